@@ -10,9 +10,11 @@ import os
 import statistics
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from harness import race
+from loops import tzoo_train
 
 MODEL, BATCH = "google-bert/bert-base-uncased", 16
 TURNS, REPEATS = 5, 5
@@ -21,19 +23,6 @@ TURNS, REPEATS = 5, 5
 def sentences() -> list[dict[str, str]]:
     with Path(os.environ["TZOO_DATA"], "sst2/train.tsv").open(encoding="utf-8") as file:
         return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
-
-
-def ours(ticks: Iterator[None]) -> None:
-    from lightning.pytorch import Callback
-
-    import tzoo
-
-    class Paced(Callback):
-        def on_train_batch_start(self, *_: object) -> None:
-            next(ticks)
-
-    with tempfile.TemporaryDirectory() as out:
-        tzoo.train("bert_sst2", out, progress=False, callbacks=[Paced()])
 
 
 def theirs(ticks: Iterator[None]) -> None:
@@ -66,7 +55,9 @@ def theirs(ticks: Iterator[None]) -> None:
 
 if __name__ == "__main__":
     steps = math.ceil(len(sentences()) / BATCH)
-    timings = race("One step", {"tzoo": ours, "Trainer": theirs}, TURNS, REPEATS)
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = partial(tzoo_train, "bert_sst2", {}, Path(scratch))
+        timings = race("One step", {"tzoo": ours, "Trainer": theirs}, TURNS, REPEATS)
     for name, timing in timings.items():
         epoch = statistics.mean(timing.turns) * steps
         print(f"{name}: {epoch:,.0f} s an epoch of {steps} steps, from {TURNS * REPEATS} of them")

@@ -1,10 +1,10 @@
 """Peak memory of a float32 training step at 32,768 tokens: 2 layers, dim 128, 4 heads."""
 
 import multiprocessing
-import resource
 import sys
 
 import torch
+from memory import whole_peak
 
 import tzoo
 from tzoo.cli.output import print_table
@@ -25,12 +25,10 @@ def step(attention, extras):
     optimizer = torch.optim.AdamW(model.parameters())
     model(inputs).square().mean().backward()
     optimizer.step()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    gigabytes = peak * (1 if sys.platform == "darwin" else 1024) / 1e9
     return (
         attention,
         ", ".join(f"{key} {value}" for key, value in extras.items()),
-        f"{gigabytes:.2f}",
+        f"{whole_peak() / 1e9:.2f}",
     )
 
 

@@ -9,13 +9,12 @@ import sys
 from functools import partial
 
 import torch
-from harness import race
+from harness import DEVICE, race
 
 import tzoo
 from tzoo.blocks.hardware import keep_freed_memory
 
 VOCAB, DIM, DEPTH, HEADS, HIDDEN, LENGTH = 1000, 256, 2, 4, 1024, 4096
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 PATTERNS = {
     "longformer": {"window": 512, "global_tokens": 1, "global_projections": True},
@@ -62,7 +61,7 @@ def contender(make, name, dtype, ticks):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     ids = torch.randint(3, VOCAB, (1, LENGTH), device=DEVICE)
     for _ in ticks:
-        with torch.autocast(DEVICE, dtype, enabled=mixed):
+        with torch.autocast(DEVICE.type, dtype, enabled=mixed):
             loss = hidden_of(ids).square().mean()
         loss.backward()
         optimizer.step()

@@ -3,10 +3,9 @@
 from functools import partial
 
 import torch
-from harness import race
+from harness import DEVICE, race
 
 WINDOW, HEADS, WIDTH = 256, 4, 64
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def ours(length):
@@ -37,7 +36,7 @@ def contender(make, length, dtype, ticks):
     *inputs, gradient = torch.randn(4, 1, HEADS, length, WIDTH, dtype=dtype, device=DEVICE)
     inputs = [x.requires_grad_() for x in inputs]
     for _ in ticks:
-        torch.autograd.grad(attend(*inputs), inputs, gradient)[0][0, 0, 0, 0].item()
+        torch.autograd.grad(attend(*inputs), inputs, gradient)
 
 
 if __name__ == "__main__":
