@@ -14,7 +14,6 @@ from tzoo.models.base import Model
 from tzoo.training.choices import choose, describe_hardware, pick_device
 from tzoo.training.config import Run, Train, overridden
 from tzoo.training.folder import FORMAT, RunFolder
-from tzoo.training.provenance import refuse_trained_rows
 from tzoo.training.runner import on_devices
 from tzoo.training.scoring import score
 from tzoo.training.setup import Setup, prepare
@@ -37,7 +36,7 @@ def evaluate(source: str | Path, overrides: Mapping[str, Any] | None = None) -> 
 
 
 def evaluation_setup(source: str | Path, overrides: Mapping[str, Any] | None) -> Setup:
-    folder, overrides = RunFolder(Path(source)), overrides or {}
+    folder, overrides = RunFolder(Path(source).expanduser()), overrides or {}
     if folder.result.exists():
         document = _own_run(folder)
     elif "data" not in merge({}, overrides):
@@ -49,10 +48,7 @@ def evaluation_setup(source: str | Path, overrides: Mapping[str, Any] | None) ->
     run = parse(Run, overridden(document, overrides))
     if run.train.steps != 0:
         raise TzooError("train: evaluation takes no budget. Fine-tune with `tzoo train`.")
-    setup = prepare(run)
-    if trained := sources.outline(source).trained_on:
-        refuse_trained_rows(trained, run.data, setup.data)
-    return setup
+    return prepare(run)
 
 
 def _own_run(folder: RunFolder) -> dict[str, Any]:

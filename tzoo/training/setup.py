@@ -16,7 +16,7 @@ from tzoo.models.base import Family, Model, SpecialIds
 from tzoo.tasks.regression import Regression
 from tzoo.training.adaptation import adapt
 from tzoo.training.config import Pretrained, Run
-from tzoo.training.provenance import training_data
+from tzoo.training.provenance import refuse_trained_rows, training_data
 
 # A trained model keeps these: its tables may have spare rows, or it may have no token types.
 _TRAINED_SIZES = ("vocab_size", "target_vocab_size", "token_types")
@@ -173,13 +173,15 @@ def _from_trained(run: Run, start: Pretrained) -> Setup:
     if run.train.steps == 0:
         brought["usual_length"] = trained.trained_length
     needs = replace(run.task.settled_needs(trained.options, start.source), **brought)
-    # Its labels, in their order, stay if they cover the data's; other labels get a new head.
+    # Its labels stay, in their order, if they cover the data's.
     labels = tuple(trained.labels or ())
     data = run.data.prepare(
         replace(needs, labels=labels or None) if run.train.steps == 0 else needs
     )
     if data.labels and data.labels != labels and set(data.labels) <= set(labels):
         data = run.data.prepare(replace(needs, labels=labels))
+    if run.train.steps == 0 and trained.trained_on:
+        refuse_trained_rows(trained.trained_on, run.data, data)
     asked = run.task.model_options(data, trained.options)
     settled = {key: value for key, value in asked.items() if key not in _TRAINED_SIZES}
     before, after = trained.options.dump(), trained.options.changed(settled).dump()
