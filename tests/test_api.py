@@ -56,3 +56,44 @@ def test_a_fault_in_a_file_is_placed(tmp_path):
     (tmp_path / "model.yaml").write_text("type: decoder\nattention: sliding_windw\n")
     with pytest.raises(TzooError, match=r"model\.yaml:2: attention: .* 'sliding_window'"):
         tzoo.build(tmp_path / "model.yaml")
+
+
+def test_a_compiled_model_is_taken_wherever_a_model_is(tmp_path):
+    sizes = {"dim": 16, "depth": 1, "heads": 2}
+    run = {"model": {"type": "encoder", **sizes}, "task": "classification", "data": "nested"}
+    model = tzoo.build(run).eval()
+
+    def no_tracing(graph, inputs):
+        raise AssertionError("each new length would be traced")
+
+    compiled, text = torch.compile(model, backend=no_tracing), "[MAX 2 4 ]"
+    assert tzoo.predict(compiled, text) == tzoo.predict(model, text)
+    assert tzoo.inspect(compiled, text).heads == tzoo.inspect(model, text).heads
+    assert tzoo.quantize(compiled).options.quantization
+    tzoo.save(compiled, tmp_path / "saved")
+    assert tzoo.load(tmp_path / "saved").options == model.options
+
+    decoder, ids = tzoo.build("decoder", position="learned", **OPTIONS), torch.arange(5)[None]
+    compiled = torch.compile(decoder, backend=no_tracing)
+    assert tzoo.generate(compiled, ids).equal(tzoo.generate(decoder, ids))
+    assert (tzoo.export(compiled, tmp_path / "exported") / "config.json").exists()
+
+
+@pytest.mark.parametrize("name", ["save", "export", "generate", "predict", "inspect"])
+def test_what_is_no_model_is_named(name, tmp_path):
+    with pytest.raises(TzooError, match="not a Linear"):
+        getattr(tzoo, name)(torch.nn.Linear(1, 1), tmp_path / "out")
+
+
+def test_a_tilde_is_the_home_folder_for_a_run_as_it_is_for_a_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    data = {"type": "copy", "length": 8, "val": 4}
+    run = {"model": "decoder", "task": "causal_lm", "data": data, "train": {"steps": 0}}
+    result = tzoo.train(run, "~/run", {"model.dim": 16, "model.depth": 1})
+    assert tzoo.load("~/run").options == result.model.options
+    assert tzoo.evaluate("~/run")["val/loss"] == pytest.approx(result.metrics["val/loss"])
+    (tmp_path / "home" / "registry.yaml").write_text("model: {mine: {options: {type: decoder}}}")
+    tzoo.add_registry("~/registry.yaml")
+    assert tzoo.build("mine", **OPTIONS)
+    assert not (tmp_path / "~").exists()

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tzoo.core.errors import TzooError
+
 if TYPE_CHECKING:
     import torch
 
@@ -57,14 +59,14 @@ def save(model: "Model", folder: str | Path) -> None:
     """Writes the model's options, weights, tokenizer or preprocessing and labels to `folder`."""
     from tzoo.models import storage
 
-    storage.save(model, Path(folder))
+    storage.save(_plain(model), Path(folder))
 
 
 def quantize(model: "Model") -> "Model":
     """A copy with int8 weights, which saves, loads, evaluates and generates like any model."""
     from tzoo.deploy import quantize
 
-    return quantize.quantize(model)
+    return quantize.quantize(_plain(model))
 
 
 def export(
@@ -82,7 +84,7 @@ def export(
     """
     from tzoo.deploy import formats
 
-    return formats.export(model, Path(path), format, cache, int8, inputs).files[0]
+    return formats.export(_plain(model), Path(path), format, cache, int8, inputs).files[0]
 
 
 def generate(
@@ -94,7 +96,7 @@ def generate(
     """Token ids, with the options and the layout of `transformers`' `generate`."""
     from tzoo.decoding import generate
 
-    return generate.generate(model, input_ids, attention_mask, **options)
+    return generate.generate(_plain(model), input_ids, attention_mask, **options)
 
 
 def predict(
@@ -116,7 +118,7 @@ def predict(
 
     if isinstance(model, str | Path):
         model = load(model).to("cuda" if torch.cuda.is_available() else "cpu")
-    return prediction.predict(model, inputs, top_k, batch_size, labels, templates)
+    return prediction.predict(_plain(model), inputs, top_k, batch_size, labels, templates)
 
 
 def record(model: "Model", *names: str) -> "AbstractContextManager[dict[str, torch.Tensor]]":
@@ -162,7 +164,8 @@ def inspect(
     """
     from tzoo.analysis.inspection import result
 
-    return result.inspect(model, given, target, ablate, metric, examples, overrides)
+    source = model if isinstance(model, str | Path) else _plain(model)
+    return result.inspect(source, given, target, ablate, metric, examples, overrides)
 
 
 def train(
@@ -182,7 +185,7 @@ def train(
     checked = read_run(run, overrides)  # before the slower imports, so that faults show at once
     from tzoo.training import runner
 
-    return runner.train(checked, Path(out), progress, loggers, callbacks)
+    return runner.train(checked, Path(out).expanduser(), progress, loggers, callbacks)
 
 
 def evaluate(source: str | Path, overrides: Overrides = None) -> dict[str, Any]:
@@ -216,3 +219,15 @@ def check(name: str | None = None, **options: Any) -> "Report":
     from tzoo.analysis import conformance
 
     return conformance.check(name, **options)
+
+
+def _plain(model: Any) -> "Model":
+    """The model, outside of torch.compile's wrapper, which would trace every new length."""
+    from tzoo.models.base import Model
+
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, Model):
+        raise TzooError(
+            f"expected a model of tzoo's, not a {type(model).__name__}. Get one from tzoo.load."
+        )
+    return model

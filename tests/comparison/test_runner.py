@@ -190,6 +190,13 @@ def test_a_folder_in_use_or_holding_other_work_is_left_alone(compare, launched, 
     assert (tmp_path / "out/report.md").read_text() == "mine"
 
 
+def test_a_tilde_is_the_home_folder(base, launched, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    found = tzoo.compare({"base": base, "variants": {"dense": {}}, "seeds": 1}, "~/out")
+    assert found.folder == runner.report("~/out").folder == tmp_path / "home" / "out"
+
+
 def test_another_experiment_in_the_same_folder_keeps_the_earlier_report(compare):
     first = compare(variants={"a": {}})
     text, trial = first.paths["json"].read_text(), first.variants[0]["trials"][0]["folder"]

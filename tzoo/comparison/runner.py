@@ -49,7 +49,7 @@ def compare(
 
     A trial that fails stops nothing and raises nothing: see `failures` of the result.
     """
-    rules, out = read_experiment(experiment, overrides), Path(out)
+    rules, out = read_experiment(experiment, overrides), Path(out).expanduser()
     _check(out, jobs, launcher)
     with ExitStack() as held:
         local = held.enter_context(closing(LocalLauncher())) if launcher == "local" else None
@@ -89,7 +89,7 @@ def preview(
     launcher: str = "local",
 ) -> Preview:
     """Validates every trial and times a few of its steps. Writes nothing to `out`."""
-    rules, out = read_experiment(experiment, overrides), Path(out)
+    rules, out = read_experiment(experiment, overrides), Path(out).expanduser()
     _check(out, jobs, launcher)
     from tzoo.analysis.timing import estimate_seconds
     from tzoo.comparison import scheduling
@@ -122,13 +122,14 @@ def preview(
 
 def report(folder: str | Path, overrides: Mapping[str, Any] | None = None) -> "Comparison":
     """Writes the report again from the trials that are there; `overrides` may judge them anew."""
-    plan = Plan.read(Path(folder))
+    folder = Path(folder).expanduser()
+    plan = Plan.read(folder)
     judging = parse(Judging, plan.judging | with_own_margin(overrides))
     from tzoo.comparison.report.comparison import Comparison
     from tzoo.comparison.report.files import write_report
     from tzoo.comparison.results import gather
 
-    results = gather(Path(folder), plan, judging)
+    results = gather(folder, plan, judging)
     write_report(results)
     return Comparison(results)
 

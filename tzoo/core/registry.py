@@ -55,7 +55,7 @@ class Entry:
 
 def add_registry(file: str | Path) -> None:
     """Adds the names in `file`, for this process and those that it starts."""
-    files = tuple(dict.fromkeys([*_user_files(), str(Path(file).resolve())]))
+    files = tuple(dict.fromkeys([*_user_files(), str(Path(file).expanduser().resolve())]))
     _catalogue(files)  # a faulty file is refused before it is kept
     os.environ[VARIABLE] = os.pathsep.join(files)
 

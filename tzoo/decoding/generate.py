@@ -29,7 +29,6 @@ def generate(
     The `num_return_sequences` results of a prompt are neighbouring rows. `options` are those of
     `Generation`.
     """
-    model = getattr(model, "_orig_mod", model)  # torch.compile would trace every new length
     settings = Generation.over(model.generation, options)
     prompts = Prompts.of(model, input_ids, attention_mask, settings)
     written = write(model, prompts, settings, logits_processor)

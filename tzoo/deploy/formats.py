@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from tzoo.core.errors import TzooError, suggest
 from tzoo.deploy import onnx
-from tzoo.deploy.quantize import require_model
 from tzoo.hub import export as hf
 from tzoo.models.base import Model
 
@@ -23,7 +22,7 @@ class Written(NamedTuple):
 def export(
     model: Model, path: Path, format: str | None, cache: bool, int8: bool, inputs: Sequence[str]
 ) -> Written:
-    model, inputs = require_model(model), [inputs] if isinstance(inputs, str) else inputs
+    inputs = [inputs] if isinstance(inputs, str) else inputs
     if choose(path, format, cache, int8, inputs) == "hf":
         return Written([hf.export(model, path)])
     return Written(*onnx.export(model, path.expanduser(), cache, int8, inputs))

@@ -12,7 +12,6 @@ from tzoo.models.quantization import to_int8
 
 def quantize(model: Model) -> Model:
     """A copy in eval mode. `model` stays as it is, and shares no weight with it."""
-    model = require_model(model)
     if model.options.quantization:
         raise TzooError("this model is in int8 already. Quantize the float model instead.")
     if any(hasattr(module, "lora") for module in model.modules()):
@@ -26,15 +25,6 @@ def quantize(model: Model) -> Model:
                 setattr(module, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
     small.options = model.options.changed({"quantization": "int8"})
     return small.eval()
-
-
-def require_model(model: Any) -> Model:
-    model = getattr(model, "_orig_mod", model)  # the module inside torch.compile's wrapper
-    if not isinstance(model, Model):
-        raise TzooError(
-            f"expected a model of tzoo's, not a {type(model).__name__}. Get one from tzoo.load."
-        )
-    return model
 
 
 def _shared(model: Model) -> dict[int, Any]:

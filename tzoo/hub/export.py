@@ -19,7 +19,7 @@ _MANIFEST = "tzoo_export"
 
 def export(model: Model, folder: str | Path) -> Path:
     """Writes all or nothing. It replaces an earlier export, and nothing else."""
-    model, folder = getattr(model, "_orig_mod", model), Path(folder).expanduser()
+    folder = Path(folder).expanduser()
     if model.options.quantization:
         raise TzooError("transformers reads no int8 model. Export the float one, or export ONNX.")
     counterpart = counterparts.find(model)
