@@ -1,1 +1,1 @@
-"""Cost and conformance."""
+"""Cost, conformance, inspection and the catalogue."""

@@ -23,6 +23,7 @@ from tzoo.blocks.kernels.plan import Plan
 from tzoo.blocks.kernels.reach import Reach
 from tzoo.blocks.stack import Stack
 from tzoo.models.base import Family, Model, SpecialIds
+from tzoo.models.transfer import skeleton
 
 if TYPE_CHECKING:
     from tzoo.data.base import Batch
@@ -86,8 +87,7 @@ class Cost:
 
 
 def count_parameters(options: Family) -> int:
-    with torch.device("meta"):
-        return _size(options.build().parameters())
+    return _size(skeleton(options).parameters())
 
 
 def run_cost(setup: "Setup") -> Cost:

@@ -16,6 +16,7 @@ from tzoo.core.options import Part
 from tzoo.models.base import Family, Model
 from tzoo.models.dual_encoder import DualEncoder
 from tzoo.models.seq2seq import Seq2Seq
+from tzoo.models.transfer import skeleton
 from tzoo.models.vit import Vit
 from tzoo.training.config import Pretrained, Run
 from tzoo.training.setup import prepare
@@ -106,8 +107,7 @@ def _describe_run(run: Run) -> Description:
 
 
 def _trace(options: Family, length: int) -> tuple[dict[str, list[int]], Layer, Work]:
-    with torch.device("meta"):
-        model = options.build()
+    model = skeleton(options)
     shapes: dict[str, list[int]] = {}  # in the order in which modules finish
 
     def noting(name: str) -> Callable[..., None]:

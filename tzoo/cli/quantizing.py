@@ -20,7 +20,7 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Write an int8 copy of a model, about a quarter of its size."""
-    from tzoo.comparison.report.numbers import size
+    from rich.filesize import decimal
 
     source = Path(model).expanduser().resolve()
     if out.expanduser().resolve() in (source, source / "model"):
@@ -33,6 +33,6 @@ def quantize(
         print_json({"folder": str(out), "float32_bytes": before, "int8_bytes": after})
     else:
         print(
-            f"The model is in {out}: {size(after)} of weights, "
-            f"{before / after:.1f} times less than {size(before)} in float32."
+            f"The model is in {out}: {decimal(after)} of weights, "
+            f"{before / after:.1f} times less than {decimal(before)} in float32."
         )

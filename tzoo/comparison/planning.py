@@ -17,8 +17,8 @@ from tzoo.comparison import identity, levelling
 from tzoo.comparison.changes import Changes, combinations
 from tzoo.comparison.experiment import TOLERANCE, Cell, Experiment, Judging
 from tzoo.comparison.plan import Measure, Picture, Plan, Recipe, Stage, Variant
-from tzoo.comparison.samples import as_png
 from tzoo.core.errors import TzooError
+from tzoo.core.pages import as_png
 from tzoo.models import storage
 from tzoo.training.adaptation import merge_lora
 from tzoo.training.choices import choose, count_devices, pick_device

@@ -1,7 +1,5 @@
 """What a trained model makes of a few held-out examples."""
 
-import base64
-import io
 from typing import Any
 
 import numpy as np
@@ -9,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from tzoo.core.pages import as_png
 from tzoo.data.base import IGNORED, Batch
 from tzoo.data.captions import Captioned
 from tzoo.decoding.texts import complete
@@ -98,13 +97,6 @@ def _thumbnail(pixels: Tensor) -> str:
     image = Image.fromarray((255 * spread).byte().expand(3, -1, -1).permute(1, 2, 0).numpy())
     image.thumbnail((96, 96))
     return as_png(image)
-
-
-def as_png(image: Image.Image) -> str:
-    """In base 64."""
-    stream = io.BytesIO()
-    image.save(stream, "png")
-    return base64.b64encode(stream.getvalue()).decode()
 
 
 def _sample(given: str, output: str, expected: str = "", image: str = "") -> dict[str, str]:

@@ -1,6 +1,13 @@
-"""Templates of HTML pages, in which users' text stays text."""
+"""What HTML pages share: templates in which users' text stays text, and inline pictures."""
+
+import base64
+import io
+from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 def templates_of(package: str) -> Environment:
@@ -12,3 +19,9 @@ def templates_of(package: str) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+def as_png(image: "Image") -> str:
+    """In base 64."""
+    image.save(stream := io.BytesIO(), "png")
+    return base64.b64encode(stream.getvalue()).decode()

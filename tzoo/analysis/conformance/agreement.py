@@ -23,7 +23,7 @@ from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.models import storage
 from tzoo.models.base import Model
-from tzoo.training.choices import can_compile as can_compile
+from tzoo.training.choices import can_compile
 
 Results = tuple[Tensor, dict[str, Tensor | None]]
 

@@ -2,16 +2,16 @@
 
 import base64
 import hashlib
-import io
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from tzoo.analysis.inspection.maps import Maps
-from tzoo.core.pages import templates_of
+from tzoo.core.pages import as_png, templates_of
 from tzoo.models.vit import Vit
 
 if TYPE_CHECKING:
@@ -42,9 +42,7 @@ def page(found: "Inspection") -> str:
             (_TITLES.get((maps.stack, maps.kind), "Self-attention"), maps, _tables(found, maps))
             for maps in found.maps
         ],
-        image=None
-        if image is None
-        else _png(Image.fromarray(image.squeeze(-1) if image.shape[-1] == 1 else image)),
+        image=None if image is None else _png(image),
         data=data,
         style=style,
         script=script,
@@ -104,9 +102,9 @@ def _table(
     return {"title": title, "note": note, "rows": rows}
 
 
-def _png(image: Image.Image) -> str:
-    image.save(file := io.BytesIO(), "PNG")
-    return f"data:image/png;base64,{_text(file.getvalue())}"
+def _png(pixels: np.ndarray) -> str:
+    image = Image.fromarray(pixels.squeeze(-1) if pixels.shape[-1] == 1 else pixels)
+    return f"data:image/png;base64,{as_png(image)}"
 
 
 def _text(content: bytes) -> str:
