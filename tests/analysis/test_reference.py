@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from tzoo.analysis.reference import describe_entry, inline
 from tzoo.core import registry
 from tzoo.core.documents import parse_overrides
+from tzoo.core.options import choose
 
 
 def options_of(name):
@@ -31,6 +32,14 @@ def test_types_are_given_in_words_with_their_bounds():
     assert options["metrics"]["type"] == "metric or list"
     assert options["generation.early_stopping"]["type"] == "true | false | never"
     assert options_of("mix")["sets"]["required"]
+
+
+def test_a_group_of_options_shows_the_defaults_that_its_owner_gives_it():
+    for name in ("cifar10", "mnist", "images"):
+        given = {"type": name, "augment": {}} | ({"train": "photos"} if name == "images" else {})
+        for key, value in choose("data", given).augment.dump().items():
+            assert options_of(name)[f"augment.{key}"]["default"] == value
+    assert options_of("muon")["adamw.lr"]["default"] == choose("optimizer", "muon").adamw.lr
 
 
 @given(

@@ -45,6 +45,10 @@ def test_a_mistyped_name_gets_a_suggestion(cli, arguments, hint):
     assert f"Did you mean '{hint}'?" in cli(*arguments, code=2).error
 
 
+def test_show_knows_the_shipped_files_that_list_names(cli):
+    assert "tzoo init quickstart" in cli("show", "quickstart", code=2).error
+
+
 def test_show_gives_options_defaults_and_paper(cli):
     shown = cli("show", "sliding_window").out
     assert "arXiv:2004.05150" in shown

@@ -1,4 +1,4 @@
-"""Writes the catalogue page and its pictures: `python -m tzoo.analysis.catalogue docs`."""
+"""Writes the manual's pages of names and options: `python -m tzoo.analysis.catalogue docs`."""
 
 import re
 import sys
@@ -51,15 +51,25 @@ Every name that a config can use. A block is a name, or a mapping with `type` an
 In the pictures each row is a query and its dark cells are the keys that it sees: in a bidirectional
 stack on the left, and in a causal one on the right."""
 
+OPTIONS_INTRODUCTION = """\
+<!-- Made from registry.yaml by `python -m tzoo.analysis.catalogue docs`. Do not edit. -->
+# Options of tasks, data and optimizers
+
+Each name below is given as a mapping with `type`, as in `data: {type: text, length: 512}`. Names
+that take no options, and those of models, are in the [catalogue](catalogue.md).
+[Config files](configs.md) shows where each kind goes, and [generation](generation.md#options) has
+the keys of `generation`."""
+
 
 def files() -> dict[str, str]:
-    """The text of the page and of each picture, by its path below the docs folder."""
+    """The text of each page and picture, by its path below the docs folder."""
     pictures = {
         f"patterns/{entry.name}.svg": _picture(part)
         for entry in _entries("attention")
         if isinstance(part := choose("attention", _pictured(entry.name)), Pattern)
     }
-    return {"catalogue.md": "\n\n".join(_sections(pictures)) + "\n", **pictures}
+    pages = {"catalogue.md": _sections(pictures), "options.md": _option_sections()}
+    return {name: "\n\n".join(sections) + "\n" for name, sections in pages.items()} | pictures
 
 
 def refused_pairs() -> dict[str, list[tuple[str, str]]]:
@@ -133,6 +143,31 @@ def _sections(pictures: dict[str, str]) -> Iterator[str]:
     yield _table(["kind", "name", "what it is", "source"], rows)
 
 
+def _option_sections() -> Iterator[str]:
+    yield OPTIONS_INTRODUCTION
+    kinds = [kind for kind in registry.kinds() if kind not in BLOCK_KINDS]
+    yield "Kinds: " + ", ".join(f"[`{kind}`](#{kind})" for kind in kinds) + "."
+    for kind in kinds:
+        yield f"## `{kind}`"
+        first_with: dict[str, str] = {}  # many options are inherited, and are described once
+        for entry in (entry for entry in _entries(kind) if entry.target):
+            options = describe_entry(entry)["options"]
+            # The options of generation have a page of their own.
+            own = [o for o in options if not o["name"].startswith("generation.")]
+            if not own:
+                continue
+            yield f"### `{entry.name}`"
+            owners: dict[str, list[dict[str, Any]]] = {}
+            for option in own:
+                owner = first_with.setdefault(repr(option), entry.name)
+                owners.setdefault(owner, []).append(option)
+            if entry.name in owners:
+                yield _options(owners.pop(entry.name))
+            for owner, shared in owners.items():
+                names = ", ".join(f"`{option['name']}`" for option in shared)
+                yield f"As in [`{owner}`](#{owner}): {names}."
+
+
 def _entry(page: dict[str, Any]) -> Iterator[str]:
     yield f"### `{page['name']}`"
     yield page["summary"] + (f" {page['paper']}." if page["paper"] else "")
@@ -143,7 +178,10 @@ def _entry(page: dict[str, Any]) -> Iterator[str]:
 
 
 def _options(options: list[dict[str, Any]]) -> str:
-    rows = [(f"`{o['name']}`", o["type"], f"`{inline(o['default'])}`", o["doc"]) for o in options]
+    def default(option: dict[str, Any]) -> str:
+        return "required" if option["required"] else f"`{inline(option['default'])}`"
+
+    rows = [(f"`{o['name']}`", o["type"], default(o), o["doc"]) for o in options]
     return _table(["option", "type", "default", "meaning"], rows)
 
 

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from tzoo.core import registry
-from tzoo.core.options import Choice, Options, Part
+from tzoo.core.options import Choice, Options
 
 _WORDS = {bool: "true | false", int: "integer", float: "number", str: "text", Path: "path"}
 _BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
@@ -60,7 +60,7 @@ def describe_options(shape: type[Options], given: Any = None) -> Iterator[dict[s
             "doc": " ".join((field.description or "").split()),
         }
         if inner := _nested(field):
-            for option in describe_options(inner, default):
+            for option in describe_options(inner, _filled_in(shape, name, default)):
                 yield option | {"name": f"{name}.{option['name']}"}
 
 
@@ -79,10 +79,21 @@ def inline(value: Any) -> str:
 
 def _nested(field: FieldInfo) -> type[Options] | None:
     """The field's own group of options. A registered part is shown under its own name instead."""
+    if any(isinstance(mark, Choice) for mark in field.metadata):
+        return None
     for shape in (field.annotation, *get_args(field.annotation)):
-        if isinstance(shape, type) and issubclass(shape, Options) and not issubclass(shape, Part):
+        if isinstance(shape, type) and issubclass(shape, Options):
             return shape
     return None
+
+
+def _filled_in(shape: type[Options], name: str, default: Any) -> Any:
+    """A group's values where a config leaves them out. Its owner may set them, as of `augment`."""
+    group = default if isinstance(default, dict) else {}
+    for validator in shape.__pydantic_decorators__.field_validators.values():
+        if name in validator.info.fields and validator.info.mode == "before":
+            group = validator.func(group)
+    return group
 
 
 def _type(shape: Any, marks: list[Any]) -> str:

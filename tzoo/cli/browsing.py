@@ -70,7 +70,12 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a part's options, their defaults and its paper."""
-    entries = [] if name == "train" else registry.find(name)
+    try:
+        entries = [] if name == "train" else registry.find(name)
+    except TzooError:
+        if name not in shipped_configs():
+            raise
+        raise TzooError(f"'{name}' is a shipped file. `tzoo init {name}` copies it.") from None
     from tzoo.analysis.reference import describe_entry, describe_training, inline
 
     pages = [describe_entry(entry) for entry in entries] or [describe_training()]
