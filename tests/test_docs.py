@@ -8,10 +8,11 @@ import pytest
 import typer
 
 from tzoo.cli.main import app
-from tzoo.comparison.experiment import read_experiment
+from tzoo.comparison.experiment import Experiment, read_experiment
 from tzoo.core.documents import read_yaml
 from tzoo.core.shipped import ROOT
-from tzoo.training.config import read_run
+from tzoo.decoding.options import Generation
+from tzoo.training.config import Train, read_run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r'^```(\w*)(?: title="(.+?)")?( skip)?\n(.*?)^```$', re.S | re.M)
@@ -46,6 +47,16 @@ def test_commands_exist_and_take_their_arguments(page):
         for line in (line for line in lines if line.startswith("tzoo ")):
             _, name, *arguments = shlex.split(re.sub(r"--registry \S+| > \S+", "", line), True)
             commands[name].make_context(name, arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "pages"),
+    [(Train, "training devices"), (Experiment, "comparing"), (Generation, "generation")],
+)
+def test_options_without_a_generated_page_have_a_row(options, pages):
+    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages.split())
+    first_cells = " ".join(re.findall(r"^\| ([^|]+)", text, re.M))
+    assert [name for name in options.model_fields if f"`{name}`" not in first_cells] == []
 
 
 @each_page
