@@ -52,7 +52,7 @@ def parse() -> argparse.Namespace:
     )
     option, targets = parser.add_argument, [each.__name__ for each in TARGETS]
     option("names", nargs="*", metavar="NAME", default=targets, help="by default, up to loop")
-    only = "contenders, as in 'tzoo|tuned$'; in shapes, startup and gpu, cases"
+    only = "contenders, as in 'tzoo|tuned$'; in loop, startup, shapes and gpu, cases"
     option("--only", metavar="REGEX", default="", help=only)
     option("--turns", type=int, metavar="N")
     option("--json", type=Path, metavar="FILE", help="also write the figures there")

@@ -94,10 +94,10 @@ def window(settings: Settings) -> list[Figure]:
 def loop(settings: Settings) -> list[Figure]:
     """The time of `tzoo.train`'s step as a multiple of a bare loop's over the same model."""
     turns, figures = settings.turns or 12, []
-    runs = {"decoder": (settings.sized(DECODER).run(settings.scratch), 2)}
-    if not settings.toy:
-        runs["shakespeare"] = ("shakespeare", 10)
-    for name, (run, repeats) in runs.items():
+    large = settings.sized(DECODER).run(settings.scratch)
+    for name, run, repeats in (("shakespeare", "shakespeare", 10), ("decoder", large, 2)):
+        if not settings.wants(name):
+            continue
         overrides = lasting(3 + turns * repeats)
         contenders = {
             "bare loop": partial(bare_loop, run, overrides),
