@@ -46,7 +46,7 @@ def test_bf16_keeps_the_gradient_of_a_sure_answer_and_the_loss_of_a_hopeless_one
     logits = torch.tensor([[8.0, 0, -200]], dtype=torch.bfloat16, requires_grad=True)
     found = cross_entropy.summed_loss(logits, torch.eye(3), None, torch.tensor([target]), 0)
     found.backward()
-    assert found.item() == pytest.approx(loss, abs=1e-3)
+    assert found.item() == pytest.approx(loss, abs=1e-3, rel=2e-5)  # exp(8) is rounded
     assert logits.grad[0, target].item() == pytest.approx(gradient, rel=0.01)
 
 
@@ -55,3 +55,38 @@ def test_scores_give_each_loss_and_prediction():
     logits = F.linear(*inputs)
     expected = F.cross_entropy(logits, targets, reduction="none"), logits.argmax(-1)
     torch.testing.assert_close(cross_entropy.scores(*inputs, targets), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("offset", [-200, -48, 0, 44, 120])
+@pytest.mark.parametrize("first_row", [0, 550])
+def test_logits_far_from_zero_change_nothing(dtype, offset, first_row):
+    """As GPT-2's are. From `first_row` on, so that a later chunk may be the first to have them."""
+    classes = 8200
+    whole = torch.randint(-3, 4, (600, 3)).float(), torch.randint(-1, 2, (classes, 3)).float()
+    features = F.pad(whole[0], (0, 1))
+    features[first_row:, -1] = offset  # small whole numbers, which every type holds exactly
+    inputs = [features, F.pad(whole[1], (0, 1), value=1), torch.zeros(classes)]
+    inputs, targets = [x.requires_grad_() for x in inputs], torch.randint(classes, (600,))
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        loss, gradients = with_gradients(cross_entropy.summed_loss(*inputs, targets, 0), inputs)
+    expected, exact = plain([x.double() for x in inputs], targets)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-3)
+    for found, wanted in zip(gradients, exact, strict=True):
+        assert (found - wanted).norm() < 2e-2 * wanted.norm()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-5), (True, 3e-2)])
+def test_the_compiled_loss_equals_torch(backend, autocast, tolerance):
+    inputs, targets = problem(600, 8200, 16, torch.float32)
+    torch.compiler.reset()
+    with (
+        torch.compiler.set_stance("default", force_backend=backend),
+        torch.autocast("cpu", torch.bfloat16, enabled=autocast),
+    ):
+        loss = cross_entropy.summed_loss(*inputs, targets, 0.1, compiled=True)
+    loss, gradients = with_gradients(loss, inputs)
+    expected, exact = plain([x.double() for x in inputs], targets, 0.1)
+    for found, wanted in zip([loss, *gradients], [expected, *exact], strict=True):
+        assert (found - wanted).norm() < tolerance * wanted.norm()

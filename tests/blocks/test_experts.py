@@ -75,11 +75,6 @@ def test_checkpointed_blocks_are_charged_once_and_get_the_same_gradients():
     torch.testing.assert_close(gradients(), plain)
 
 
-def test_all_but_the_top_experts_are_idle():
-    layer = build(top_k=1).stack.blocks[0].feedforward
-    assert layer.idle_parameters == 3 * (2 * 16 * 64 + 64 + 16)
-
-
 @pytest.mark.parametrize(
     ("options", "message"), [({"top_k": 5}, "top_k: cannot exceed"), ({"expert": "moe"}, "expert:")]
 )

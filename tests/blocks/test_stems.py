@@ -27,7 +27,15 @@ def pretrained(resnet, tmp_path):
 
 @pytest.mark.parametrize(
     ("stem", "size"),
-    [("conv", 1), ("conv", 4), ("conv", 7), ("conv", 12), ("backbone", 4), ("backbone", 16)],
+    [
+        ("conv", 1),
+        ("conv", 4),
+        ("conv", 7),
+        ("conv", 12),
+        ({"type": "conv", "depth": 3}, 4),
+        ("backbone", 4),
+        ("backbone", 16),
+    ],
 )
 def test_each_patch_gets_a_vector_that_does_not_depend_on_the_batch(stem, size):
     module, pixels = choose("stem", stem).build(1, size, 8), torch.randn(3, 1, 2 * size, 3 * size)

@@ -154,17 +154,20 @@ def test_a_resolved_run_reads_back_as_itself(task, data):
 
 
 def test_precision_and_compilation_suit_the_device_and_the_work(data, monkeypatch):
-    def chosen(**changes):
-        return choices.choose(prepare(tiny(data, precision="auto", **changes)), CPU)
+    def chosen(device=CPU, **changes):
+        return choices.choose(prepare(tiny(data, precision="auto", **changes)), device)
 
     for fast, precision in {True: "bf16-mixed", False: "32-true"}.items():
         monkeypatch.setattr(choices, "has_fast_bf16", lambda _, fast=fast: fast)
         assert chosen().precision == precision
         assert chosen(steps=0).precision == "32-true"
     monkeypatch.setenv("CXX", sys.executable)
-    assert [chosen(steps=steps).compile for steps in (100, 10**6)] == [False, True]
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(choices, "find_spec", bool)  # as if Triton were there
+    gpu = torch.device("cuda")
+    assert [chosen(gpu, steps=steps).compile for steps in (100, 10**6)] == [False, True]
     assert not chosen(steps=10**6).compile
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert not chosen(gpu, steps=10**6).compile
     with pytest.raises(TzooError, match=r"needs a C\+\+ compiler"):
         chosen(compile=True)
 

@@ -29,7 +29,7 @@ class Attention(nn.Module):
         super().__init__()
         self.width = stack.head_width
         self.scale = stack.attention_scale or self.width**-0.5
-        self.dropout = stack.dropout if stack.attention_dropout is None else stack.attention_dropout
+        self.dropout = stack.dropout_of_weights
         self.kernel_name = stack.kernel
         self.query_norm = RootMeanSquare(self.width, 1e-6) if stack.qk_norm else None
         self.key_norm = RootMeanSquare(self.width, 1e-6) if stack.qk_norm else None
@@ -39,7 +39,7 @@ class Attention(nn.Module):
         heads = self.mix(x, context)
         if (point := f"{self.name}.heads") in context.hooks:
             heads = context.eagerly(through, context.hooks, point, heads)
-        return context.tokenwise(self.output, heads.transpose(1, 2).flatten(2))
+        return context.tokenwise(self.output, heads.transpose(1, 2).flatten(2), mixed=True)
 
     def mix(self, x: Tensor, context: "Context") -> Tensor:
         raise NotImplementedError

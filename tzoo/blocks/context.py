@@ -14,13 +14,15 @@ from tzoo.blocks.hardware import compute_dtype
 from tzoo.blocks.hooks import Hooks
 from tzoo.blocks.kernels.plan import Bias, Plan
 from tzoo.blocks.positions.base import Site
+from tzoo.blocks.rotation import Rotation
 from tzoo.blocks.tokens import Tokens, readable
 
 if TYPE_CHECKING:
     from tzoo.blocks.patterns.base import Pattern
 
 _RECENT_PLANS = 8
-_WORTH_SKIPPING = 2**23  # padded tokens x dim squared; for less, the copies cost more
+_WORTH_SKIPPING = 2**23  # skipped tokens x dim squared; for less, the calls cost more
+_COPY_COST = 64  # moving a token costs about as much as its products would at this dim
 # Unpadded batches of one length have one plan, so training on running text plans only once.
 _recent: OrderedDict[Hashable, Plan] = OrderedDict()
 
@@ -57,10 +59,10 @@ class Context:
         self.hooks: Hooks = {}
         """On the values inside the running layer."""
         self.bias = Bias(site, x.device) if site.scheme.biases_scores else None
-        self.rotation: tuple[Tensor, Tensor] | None = None
-        if (angles := site.scheme.angles(tokens, site)) is not None:
-            self.rotation = angles.cos().to(compute_dtype(x)), angles.sin().to(compute_dtype(x))
+        angles = site.scheme.angles(tokens, site)
+        self.rotation = None if angles is None else Rotation(angles, compute_dtype(x))
         self._real_rows: Tensor | None = None
+        self._read_rows: Tensor | None = None
         self._plans: dict[Pattern, Plan] = {}
         self._histories: dict[Pattern, History] = {}
 
@@ -72,30 +74,31 @@ class Context:
 
     def skip_padding(self, x: Tensor) -> None:
         """Makes `tokenwise` leave out the padding of `x`, if there is enough to repay it."""
-        if self.tokens.layout is None and readable(x) and not torch.compiler.is_compiling():
-            rows = self.tokens.real[:, 0].expand(x.shape[:2]).flatten().nonzero()[:, 0]
-            if (x.shape[:2].numel() - len(rows)) * x.shape[-1] ** 2 >= _WORTH_SKIPPING:
-                self._real_rows = rows
+        if self.tokens.layout is None:
+            self._real_rows = self._read_rows = rows_that_repay(x, self.tokens.real[:, 0])
 
-    def tokenwise(self, module: nn.Module, x: Tensor, *more: Any) -> Tensor:
-        """Calls a module that treats each token alone. Padding that is skipped gets zeros."""
-        if self._real_rows is None:
+    def last(self, read_rows: Tensor) -> "Context":
+        """A copy for the last layer, of whose output only these rows are used."""
+        own = copy.copy(self)
+        own._read_rows = read_rows
+        return own
+
+    def tokenwise(self, module: nn.Module, x: Tensor, *more: Any, mixed: bool = False) -> Tensor:
+        """Calls a module that treats each token alone. Tokens that are skipped get zeros.
+
+        `mixed` says that no other token of this layer will read the result.
+        """
+        chosen = self._read_rows if mixed else self._real_rows
+        if chosen is None:
             return module(x, *more)
         rows = x.flatten(0, 1)
-        real = module(rows.index_select(0, self._real_rows), *more)
-        whole = real.new_zeros(len(rows), real.shape[-1]).index_copy_(0, self._real_rows, real)
+        some = module(rows.index_select(0, chosen), *more)
+        whole = some.new_zeros(len(rows), some.shape[-1]).index_copy_(0, chosen, some)
         return whole.unflatten(0, x.shape[:2])
 
     def rotate(self, heads: Tensor) -> Tensor:
         """Turns queries or keys by the position scheme's angles, if it has any."""
-        if self.rotation is None:
-            return heads
-        # Token by token, as the projection left them: the result then needs no transposing copy.
-        cos, sin, x = (part.transpose(1, 2) for part in (*self.rotation, heads))
-        pairs = cos.shape[-1]
-        a, b, rest = x.split_with_sizes([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
-        turned = [torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)]
-        return torch.cat([*turned, rest] if rest.shape[-1] else turned, -1).transpose(1, 2)
+        return self.rotation(heads) if self.rotation else heads
 
     def remember(
         self, pattern: "Pattern", k: Tensor, v: Tensor, name: str = ""
@@ -138,3 +141,16 @@ class Context:
                 self.cache.histories[pattern] = History(pattern, self.tokens, self.cache.capacity)
             self._histories[pattern] = self.cache.histories[pattern]
         return self._histories[pattern]
+
+
+def rows_that_repay(x: Tensor, needed: Tensor) -> Tensor | None:
+    """The flat indices of the `needed` tokens, if leaving out the others is worth the copies."""
+    if not readable(x) or torch.compiler.is_compiling():
+        return None
+    tokens, dim = x.shape[:2].numel(), x.shape[-1]
+    if tokens * dim**2 < _WORTH_SKIPPING or len(needed) not in (1, len(x)):
+        return None
+    rows = needed.expand(x.shape[:2]).flatten().nonzero()[:, 0]
+    skipped = tokens - len(rows)
+    repays = skipped * dim**2 >= _WORTH_SKIPPING and skipped * dim >= tokens * _COPY_COST
+    return rows if repays and len(rows) else None

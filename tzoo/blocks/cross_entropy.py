@@ -1,19 +1,29 @@
 """The output layer fused with its loss, a chunk of rows at a time, never holding all logits."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tzoo.blocks import onednn
 from tzoo.blocks.hardware import compute_dtype
 from tzoo.blocks.int8 import Int8Weight
 from tzoo.blocks.linear import linear
 
+_SAFE_EXPONENT = 50  # of the 87 that float32 allows, which leaves room for products and sums
+_ALIGNMENT = 64  # a GPU's matrix units slow down severalfold on a vocabulary such as 50,257
+
 
 def summed_loss(
-    features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    smoothing: float,
+    compiled: bool = False,
 ) -> Tensor:
     """`F.cross_entropy(F.linear(features, weight, bias), targets, reduction="sum")`."""
     if isinstance(weight, Int8Weight):  # it is never trained, so there is no gradient to fuse
@@ -23,8 +33,15 @@ def summed_loss(
         return sum(loss(linear(chunk, weight, bias).float(), wanted) for chunk, wanted in pairs)
     dtype = compute_dtype(features)
     with torch.autocast(features.device.type, enabled=False):
-        wanted = torch.is_grad_enabled()
-        return _Fused.apply(features.to(dtype), weight, bias, targets, smoothing, wanted)
+        how = 1 - smoothing, compiled, torch.is_grad_enabled()
+        total = _Fused.apply(features.to(dtype), weight, bias, targets, *how)
+        if not smoothing:
+            return total
+        # Smoothing adds each row's mean logit, which is linear, and so needs no logits.
+        means = features.sum(0, dtype=total.dtype) @ weight.mean(0, dtype=total.dtype)
+        if bias is not None:
+            means = means + len(features) * bias.mean(dtype=total.dtype)
+        return total - smoothing * means
 
 
 def scores(
@@ -47,6 +64,55 @@ def chunk_rows(weight: Tensor) -> int:
     return max(logits // len(weight), 512)
 
 
+class _Lesson(NamedTuple):
+    """The sum over rows of `logsumexp - share * the target's logit`, and its gradient."""
+
+    loss: Tensor
+    gradient: Tensor
+    scale: Tensor | None = None
+    """If set, each row of the gradient is still to be multiplied by it."""
+
+
+def _lesson(logits: Tensor, target: Tensor, share: float) -> _Lesson:
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    log_total = wide.logsumexp(-1, keepdim=True)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == target
+    gradient = (wide - log_total).exp() - share * is_target.to(wide.dtype)
+    return _Lesson((log_total - share * wide.gather(1, target)).sum(), gradient.to(logits.dtype))
+
+
+@cache
+def _compiled_lesson() -> Callable[..., _Lesson]:
+    return torch.compile(_lesson)
+
+
+def _lesson_in_place(logits: Tensor, target: Tensor, share: float, shifted: bool) -> _Lesson | None:
+    """In two passes over the logits, or four if they are first `shifted` below zero.
+
+    bfloat16 has the range of float32, so usual logits need no shift. None if these did.
+    """
+    wide = torch.promote_types(logits.dtype, torch.float32)
+    places = torch.arange(len(logits), device=logits.device)[:, None], target
+    own, top = logits[places].to(wide), logits.amax(-1, keepdim=True) if shifted else 0
+    (logits.sub_(top) if shifted else logits).exp_()
+    # p - 1 at the target is minus the sum of the others, which stays exact as p nears 1.
+    logits[places] = 0  # `scatter_` would copy all of them to float32 and back
+    others = logits.sum(-1, keepdim=True).to(wide)
+    total = others + (own - top).exp()
+    log_total = total.log()
+    if not (shifted or log_total.abs().max() < _SAFE_EXPONENT):
+        return None
+    logits[places] = ((1 - share) * total - others).to(logits.dtype)
+    return _Lesson((log_total + (top - share * own)).sum(), logits, total.reciprocal())
+
+
+def _add_in_parts(total: Tensor, narrower: Tensor) -> None:
+    """A CPU widens the whole of an operand before it adds; a part's copy stays in cache."""
+    rows = max(2**18 // total.shape[1], 1) if total.is_cpu else len(total)
+    for place, part in zip(total.split(rows), narrower.split(rows), strict=True):
+        place += part
+
+
 class _Fused(torch.autograd.Function):
     """Gradients are made in the forward pass, while each chunk's probabilities are at hand."""
 
@@ -57,40 +123,45 @@ class _Fused(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        smoothing: float,
+        share: float,
+        compiled: bool,
         wanted: bool,
     ) -> Tensor:
         dtype, wide = features.dtype, torch.promote_types(features.dtype, torch.float32)
         needs = [wanted and needed for needed in ctx.needs_input_grad[:3]]
-        d_features = torch.empty_like(features) if needs[0] else None
-        d_weight = weight.new_zeros(weight.T.shape, dtype=wide) if needs[1] else None
-        d_bias = weight.new_zeros(len(weight), dtype=wide) if needs[2] else None
+        classes, rows = len(weight), chunk_rows(weight)
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        if dtype.itemsize == 2 and (extra := -classes % _ALIGNMENT):
+            weight = F.pad(weight, (0, 0, 0, extra))
+            bias = None if bias is None else F.pad(bias, (0, extra))
+        d_features = torch.empty_like(features) if needs[0] else None
+        d_weight = weight.new_zeros(weight.shape, dtype=wide) if needs[1] else None
+        d_bias = weight.new_zeros(len(weight), dtype=wide) if needs[2] else None
         loss = features.new_zeros((), dtype=wide)
-        rows = chunk_rows(weight)
+        shifted = not features.is_cpu  # a GPU would have to wait for the check
+
+        def learn(chunk: Tensor, target: Tensor) -> _Lesson | None:
+            logits = linear(chunk, weight, bias)
+            logits[:, classes:] = -torch.inf
+            if compiled or dtype == torch.float16:  # which has too little range for the sums
+                return (_compiled_lesson() if compiled else _lesson)(logits, target, share)
+            return _lesson_in_place(logits, target, share, shifted)
+
         for start in range(0, len(features), rows):
             chunk, target = features[start : start + rows], targets[start : start + rows, None]
-            logits = linear(chunk, weight, bias)
-            # float16 has too little range for small probabilities; bfloat16 has float32's.
-            p = logits.softmax(-1, dtype=wide if dtype == torch.float16 else dtype)
-            log_total = logits.amax(-1).to(wide) - p.amax(-1).to(wide).log()
-            loss += log_total.sum() - (1 - smoothing) * logits.gather(1, target).sum(dtype=wide)
-            if smoothing:
-                loss -= smoothing * logits.mean(-1).sum(dtype=wide)
-            if not any(needs):
-                continue
-            # p - 1 at the target is minus the sum of the others, which stays exact as p nears 1.
-            others = p.scatter_(1, target, 0).sum(-1, keepdim=True)
-            d_logits = p.scatter_(1, target, smoothing - others).to(dtype)
-            if smoothing:
-                d_logits -= smoothing / len(weight)
+            while (lesson := learn(chunk, target)) is None:
+                shifted = True
+            loss += lesson.loss
+            scale = chunk.new_ones(len(chunk), 1) if lesson.scale is None else lesson.scale
             if d_features is not None:
-                d_features[start : start + rows] = linear(d_logits, weight.T)
+                d_features[start : start + rows] = linear(lesson.gradient, weight.T) * scale
             if d_weight is not None:
-                d_weight += linear(chunk.T, d_logits.T)
+                scaled = (chunk * scale).to(dtype)
+                _add_in_parts(d_weight, onednn.weight_gradient(lesson.gradient, scaled))
             if d_bias is not None:
-                d_bias += d_logits.sum(0)
-        d_weight = None if d_weight is None else d_weight.T.contiguous()
+                d_bias += (scale.T.to(dtype) @ lesson.gradient)[0]
+            del lesson  # so that the next chunk can take its place
+        d_weight, d_bias = (d if d is None else d[:classes] for d in (d_weight, d_bias))
         ctx.save_for_backward(d_features, d_weight, d_bias)
         return loss
 
@@ -98,4 +169,4 @@ class _Fused(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         gradients = (None if d is None else d * d_loss for d in ctx.saved_tensors)
-        return *gradients, None, None, None
+        return *gradients, None, None, None, None

@@ -1,14 +1,15 @@
 """Dropout whose masks cost little on a CPU, where torch draws one number at a time."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_LEVELS = 2**16  # each 64-bit draw decides four values
+_LEVELS = 256  # a byte decides each value
+_THRESHOLDS = 4096  # each is rounded at random, so that any rate is met exactly on average
 
 
 def draw_seed() -> Tensor:
@@ -18,40 +19,53 @@ def draw_seed() -> Tensor:
 
 def keep_mask(seed: int, like: Tensor, rate: float) -> Tensor:
     """1 where a value of `like` stays and 0 elsewhere. The same seed gives the same mask."""
-    if like.device.type == "cpu":
-        return torch.ge(_noise(seed, like.shape), _threshold(rate), out=torch.empty_like(like))
+    if like.is_cpu:
+        return _keep_bytes(seed, like.shape, rate).to(like.dtype)
     generator = torch.Generator(like.device).manual_seed(seed)
     return torch.empty_like(like).bernoulli_(1 - rate, generator=generator)
 
 
-def _threshold(rate: float) -> int:
-    return min(round(rate * _LEVELS), _LEVELS - 1) - _LEVELS // 2
+def _keep_bytes(seed: int, shape: Sequence[int], rate: float) -> Tensor:
+    size, bits = torch.Size(shape).numel(), np.random.SFC64(seed)
+    levels = np.random.Generator(bits).random(_THRESHOLDS, np.float32) + rate * _LEVELS
+    thresholds = torch.from_numpy(levels.astype(np.int16).clip(max=_LEVELS - 1).astype(np.uint8))
+    words = bits.random_raw((size // _THRESHOLDS + 1, _THRESHOLDS // 8))
+    kept = torch.from_numpy(words.view(np.uint8)).ge_(thresholds)
+    if rate * _LEVELS > _LEVELS - 1:  # a byte cannot hold the threshold that keeps nothing
+        kept *= torch.from_numpy(levels < _LEVELS)
+    return kept.view(-1)[:size].view(torch.int8).view(shape)
 
 
-def _noise(seed: int, shape: Sequence[int]) -> Tensor:
-    size = math.prod(shape)
-    words = np.random.SFC64(seed).random_raw(size // 4 + 1)
-    return torch.from_numpy(words.view(np.int16)[:size]).view(*shape)
+@torch.library.custom_op("tzoo::keep_bytes", mutates_args=())
+def _traceable_keep_bytes(seed: Tensor, shape: Sequence[int], rate: float) -> Tensor:
+    return _keep_bytes(int(seed), shape, rate)
 
 
-@torch.library.custom_op("tzoo::noise", mutates_args=())
-def _traceable_noise(seed: Tensor, shape: Sequence[int]) -> Tensor:
-    return _noise(int(seed), shape)
+@_traceable_keep_bytes.register_fake
+def _(seed: Tensor, shape: Sequence[int], rate: float) -> Tensor:
+    return seed.new_empty(shape, dtype=torch.int8)
 
 
-@_traceable_noise.register_fake
-def _(seed: Tensor, shape: Sequence[int]) -> Tensor:
-    return seed.new_empty(shape, dtype=torch.int16)
+class _Masked(torch.autograd.Function):
+    """Holds a byte for each value until the backward pass, and makes one new tensor each way."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kept: Tensor, rate: float) -> Tensor:
+        ctx.save_for_backward(kept)
+        ctx.rate = rate
+        return kept.to(x.dtype).mul_(x).div_(1 - rate)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Masked.apply(gradient, *ctx.saved_tensors, ctx.rate), None, None
 
 
 class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.p):
             return x
-        if x.device.type != "cpu":
+        if not x.is_cpu:
             return F.dropout(x, self.p)
         if torch.compiler.is_compiling():
-            keep = _traceable_noise(draw_seed(), x.shape) >= _threshold(self.p)
-        else:
-            keep = keep_mask(int(draw_seed()), x, self.p)
-        return x * keep / (1 - self.p)
+            return x * _traceable_keep_bytes(draw_seed(), x.shape, self.p) / (1 - self.p)
+        return _Masked.apply(x, _keep_bytes(int(draw_seed()), x.shape, self.p), self.p)

@@ -60,11 +60,6 @@ class Routed(nn.Module):
         self.router = Linear(stack.dim, options.experts, bias=False)
         self.experts = nn.ModuleList(options.expert.build(stack) for _ in range(options.experts))
 
-    @property
-    def idle_parameters(self) -> int:
-        """How many parameters any one token leaves unused."""
-        return sum(parameter.numel() for parameter in self.experts[self.top_k :].parameters())
-
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if torch.compiler.is_exporting():
             return self._through_all(x, context)

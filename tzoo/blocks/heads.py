@@ -39,6 +39,10 @@ class Readout(nn.Module):
     def pool(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         return hidden
 
+    def reads(self, tokens: Tokens, scored: Tensor | None) -> Tensor | None:
+        """Which tokens' states decide the outputs that are `scored`, unless all may."""
+        return scored if type(self).pool is Readout.pool else None
+
     def features(self, pooled: Tensor) -> Tensor:
         return pooled
 
@@ -169,9 +173,23 @@ class ClassReadout(Readout):
         real = tokens.real[:, 0, :, None]
         if self.pooling == "mean":
             return (hidden * real).sum(1) / real.sum(1).clamp(min=1)
-        # argmax gives the first of equals: the first real token, or where the count peaks.
-        index = (real.long() if self.pooling == "cls" else real.cumsum(1)).argmax(1, keepdim=True)
+        index = self._pooled_place(tokens)[..., None]
         return hidden.gather(1, index.expand(hidden.shape[0], 1, hidden.shape[-1]))[:, 0]
+
+    def reads(self, tokens: Tokens, scored: Tensor | None) -> Tensor | None:
+        if type(self).pool is not ClassReadout.pool:
+            return None
+        if self.pooling is None:
+            return scored
+        real = tokens.real[:, 0]
+        if self.pooling == "mean":
+            return real
+        return torch.arange(tokens.length, device=real.device) == self._pooled_place(tokens)
+
+    def _pooled_place(self, tokens: Tokens) -> Tensor:
+        real = tokens.real[:, 0]
+        # argmax gives the first of equals: the first real token, or where the count peaks.
+        return (real.long() if self.pooling == "cls" else real.cumsum(1)).argmax(1, keepdim=True)
 
     def features(self, pooled: Tensor) -> Tensor:
         if self.transform and self.activation:

@@ -28,8 +28,7 @@ class ExtraHop(nn.Module):
         self.scale = stack.attention_scale or self.width**-0.5
         inner = stack.heads * self.width
         self.qkv = Linear(stack.dim, [inner] * 3, stack.bias)
-        dropout = stack.dropout if stack.attention_dropout is None else stack.attention_dropout
-        self.dropout = Dropout(dropout)
+        self.dropout = Dropout(stack.dropout_of_weights)
         self.output = Linear(inner, stack.dim, stack.bias, ends_branch=True)
 
     def join(self, mixer: nn.Module) -> None:

@@ -48,6 +48,17 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Product.apply(x, weight, bias)
 
 
+def weight_gradient(d_outputs: Tensor, inputs: Tensor) -> Tensor:
+    """`d_outputs.T @ inputs`, on any device."""
+    if not speeds_up(d_outputs.T, inputs.T):
+        return d_outputs.T @ inputs
+    multiply = product if torch.is_grad_enabled() else _multiply
+    # The first operand gets a transposing copy, so the narrower one goes there.
+    if d_outputs.shape[1] <= inputs.shape[1]:
+        return multiply(d_outputs.T, inputs.T)
+    return multiply(inputs.T, d_outputs.T).T.contiguous()
+
+
 @cache
 def can_pack(dtype: torch.dtype) -> bool:
     """Whether this build of torch has the operators, and they give the public call's result."""
@@ -116,10 +127,5 @@ class _Product(torch.autograd.Function):
         rows, inputs = gradient.reshape(-1, len(weight)), x.reshape(-1, x.shape[-1])
         multiply = product if torch.is_grad_enabled() else _multiply
         d_x = multiply(gradient, weight.T) if ctx.needs_input_grad[0] else None
-        d_weight = None
-        # The first operand gets a transposing copy, so the narrower one goes there.
-        if ctx.needs_input_grad[1] and rows.shape[1] <= inputs.shape[1]:
-            d_weight = multiply(rows.T, inputs.T)
-        elif ctx.needs_input_grad[1]:
-            d_weight = multiply(inputs.T, rows.T).T.contiguous()
+        d_weight = weight_gradient(rows, inputs) if ctx.needs_input_grad[1] else None
         return d_x, d_weight, rows.sum(0) if ctx.needs_input_grad[2] else None

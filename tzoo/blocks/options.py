@@ -70,6 +70,10 @@ class StackOptions(Options):
         return self.kv_heads or self.heads
 
     @property
+    def dropout_of_weights(self) -> float:
+        return self.dropout if self.attention_dropout is None else self.attention_dropout
+
+    @property
     def distinct_layers(self) -> int:
         return self.layer_groups or self.depth
 

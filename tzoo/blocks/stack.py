@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tzoo.blocks.attention import Attention, CrossAttention
 from tzoo.blocks.cache import Cache, Memory
-from tzoo.blocks.context import Context, Penalty, call
+from tzoo.blocks.context import Context, Penalty, call, rows_that_repay
 from tzoo.blocks.dropout import Dropout
 from tzoo.blocks.feedforward import FeedForward, TwoLayers
 from tzoo.blocks.hardware import compute_dtype
@@ -54,7 +54,7 @@ class Block(nn.Module):
             x = self.leave(x, update, self.cross_attention_norm, survival, 1)
         entering, feedforward = self.enter(x, self.feedforward_norm), self.feedforward
         if isinstance(feedforward, TwoLayers):
-            update = context.tokenwise(feedforward, entering, context)
+            update = context.tokenwise(feedforward, entering, context, mixed=True)
         else:
             update = feedforward(entering, context)
         return self.leave(x, update, self.feedforward_norm, survival, 2)
@@ -92,10 +92,15 @@ class Stack(nn.Module):
         cache: Cache | None = None,
         memory: Memory | None = None,
         penalties: list[Penalty] | None = None,
+        read: Tensor | None = None,
     ) -> Tensor:
+        """If only the real tokens `read` will be used, the others may be left unfinished."""
         context = Context(x, tokens, self.position, cache, memory, penalties)
-        if self.skips_padding:
+        if read is not None and self._shows_every_token():
+            read = None
+        if self.skips_padding or (read is not None and x.is_cpu):
             context.skip_padding(x)
+        last_rows = None if read is None else rows_that_repay(x, read)
         blocks, hooks = list(self.blocks), self.hooks
         if "mask" in hooks:
             hooks["mask"](tokens.real[:, 0].expand(x.shape[:2]))
@@ -103,6 +108,8 @@ class Stack(nn.Module):
         for layer in range(self.options.depth):
             context.layer = layer
             own = context.hooked(under(hooks, f"{layer}.")) if hooks else context
+            if layer == self.options.depth - 1 and last_rows is not None:
+                own = context.last(last_rows)
             x = blocks[self.options.block_of(layer)](x, own, self._survival(layer, x))
             x = through(own.hooks, "hidden", x)
         return through(hooks, "output", self.norm(x))
@@ -116,6 +123,12 @@ class Stack(nn.Module):
                     yield from (f"{layer}.{module.name}.{point}" for point in module.points)
             yield f"{layer}.hidden"
         yield "output"
+
+    def _shows_every_token(self) -> bool:
+        """A penalty counts them all, and a hook, ours or torch's, may look at any."""
+        parts = (module for block in self.blocks for module in (block, *block.children()))
+        hooked = self.hooks or any(it._forward_hooks for it in (self, self.norm, *parts))
+        return bool(hooked) or any(part.couples_batch for part in self.options.feedforward)
 
     def _survival(self, layer: int, x: Tensor) -> Tensor | None:
         """Stochastic depth (Huang et al., 2016), scaled so that evaluation needs no correction."""

@@ -72,15 +72,18 @@ class Conv(Stem):
     """
 
     width: PositiveInt = 48
-    """Channels of the first convolution. Each later one doubles them."""
+    """Channels for the first factor. Each later one doubles them."""
+    depth: PositiveInt = 1
+    """Convolutions for each factor. All but the last are 3 x 3 with stride 1."""
 
     def build(self, channels: int, patch_size: int, dim: int) -> nn.Module:
         layers: list[nn.Module] = []
-        for number, stride in enumerate(_prime_factors(patch_size) or [1]):
-            width, side = self.width << number, max(stride - 1, 1)
-            convolution = nn.Conv2d(channels, width, 2 * side + 1, stride, side, bias=False)
-            layers += [convolution, nn.GroupNorm(math.gcd(width, 8), width), nn.ReLU()]
-            channels = width
+        for number, factor in enumerate(_prime_factors(patch_size) or [1]):
+            for stride in [1] * (self.depth - 1) + [factor]:
+                width, side = self.width << number, max(stride - 1, 1)
+                convolution = nn.Conv2d(channels, width, 2 * side + 1, stride, side, bias=False)
+                layers += [convolution, nn.GroupNorm(math.gcd(width, 8), width), nn.ReLU(True)]
+                channels = width
         return FeatureProjection(nn.Sequential(*layers), channels, dim)
 
 

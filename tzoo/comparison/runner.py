@@ -1,14 +1,12 @@
 """Runs a comparison in a folder, or resumes it there."""
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from filelock import FileLock, Timeout
 
 from tzoo.comparison import plan as stored
 from tzoo.comparison.experiment import Judging, read_experiment, with_own_margin
@@ -16,6 +14,7 @@ from tzoo.comparison.launchers import LocalLauncher, SlurmLauncher
 from tzoo.comparison.plan import Plan
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.options import parse
+from tzoo.core.storage import hold
 
 if TYPE_CHECKING:
     from tzoo.comparison.report.comparison import Comparison
@@ -65,7 +64,7 @@ def compare(
         else:
             slurm = held.enter_context(closing(SlurmLauncher(rules.slurm, out / "logs")))
             launch = partial(slurm.run, at_once=jobs)
-        held.enter_context(_holding(out))
+        held.callback(hold(out, "another comparison is running").release)
         _keep_earlier(out, plan)
         plan.write(out)
         shown = f"val/{plan.measure(rules)[0].name}" if progress else None
@@ -150,24 +149,6 @@ def _check(out: Path, jobs: int | None, launcher: str) -> None:
 
 def _earlier_shares(out: Path) -> int:
     return Plan.read(out).shares if (out / stored.FILE).exists() else 0
-
-
-@contextmanager
-def _holding(out: Path) -> Iterator[None]:
-    lock = FileLock(out / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise TzooError(
-            f"{out}: another comparison is running in this folder. "
-            "Wait for it, or choose another folder with --out."
-        ) from None
-    except OSError as error:
-        raise TzooError(f"{out}: cannot write: {error.strerror}.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _keep_earlier(out: Path, plan: Plan) -> None:

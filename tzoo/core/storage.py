@@ -7,9 +7,12 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tzoo.core.errors import TzooError
+
+if TYPE_CHECKING:
+    from filelock import FileLock
 
 
 @contextmanager
@@ -37,6 +40,22 @@ def replacing(path: Path) -> Iterator[Path]:
             shutil.rmtree(draft, ignore_errors=True)
         elif draft.exists():
             draft.unlink()
+
+
+def hold(folder: Path, rival: str) -> "FileLock":
+    """Holds `folder` until released, or until the process dies. `rival` says who else might."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise TzooError(
+            f"{folder}: {rival} in this folder. Wait for it, or choose another folder with --out."
+        ) from None
+    except OSError as error:
+        raise TzooError(f"{folder}: cannot write: {error.strerror}.") from None
+    return lock
 
 
 def write_json(path: Path, content: Mapping[str, Any], version: int) -> None:

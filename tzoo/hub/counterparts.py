@@ -113,7 +113,6 @@ def _stack_facts(stack: Stack) -> dict[str, Any]:
         part.dump() | ({"hidden": module.down.in_features} if hasattr(module, "down") else {})
         for part, module in zip(options.cycled(options.feedforward), modules, strict=True)
     ]
-    dropout = options.attention_dropout
     return {
         **{key: getattr(options, key) for key in plain},
         **_by_layer("attention", [mixer.dump() for mixer in options.cycled(options.attention)]),
@@ -125,7 +124,7 @@ def _stack_facts(stack: Stack) -> dict[str, Any]:
         "layer_groups": options.distinct_layers,
         "final_norm": any(True for _ in stack.norm.parameters()),
         "attention_scale": options.attention_scale or options.head_width**-0.5,
-        "attention_dropout": options.dropout if dropout is None else dropout,
+        "attention_dropout": options.dropout_of_weights,
     }
 
 

@@ -1,7 +1,7 @@
 """What all families share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
@@ -16,7 +16,7 @@ from tzoo.blocks.initialization import Init
 from tzoo.blocks.linear import linear
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.stack import Block
-from tzoo.blocks.tokens import Tokens
+from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, Part, as_written
 from tzoo.data.base import IGNORED
@@ -158,6 +158,7 @@ class Model(nn.Module):
         self.changes: dict[str, str] = {}
         """Each weight that loading added, altered or dropped, and how."""
         self.hooks: Hooks = {}
+        self.compiles_loss = False
         self.scaffold: nn.Module | None = None
         """What a task needs beside the model while it trains. It is never saved with it."""
 
@@ -175,7 +176,8 @@ class Model(nn.Module):
         return (module for module in self.modules() if isinstance(module, Block))
 
     def compile_blocks(self) -> None:
-        """Makes training run the blocks compiled. The state dict stays as it is."""
+        """Makes training run the blocks and the loss compiled. The state dict stays as it is."""
+        self.compiles_loss = True
         for block in self.blocks():
             block.compiled = True
 
@@ -185,20 +187,24 @@ class Model(nn.Module):
 
     def read_out(
         self,
-        hidden: Tensor,
+        run_stack: Callable[..., Tensor],
         tokens: Tokens,
         targets: Tensor | None = None,
         label_smoothing: float = 0.0,
         score: bool = False,
         last_only: bool = False,
     ) -> Any:
+        """Runs the last stack, telling it which tokens are `read`, and then the head."""
         if self.head is None:
             if targets is not None:
                 raise TzooError("this model has no head to score targets with. Set `head`.")
-            return hidden
-        pooled = self.head.pool(hidden, tokens)
+            return run_stack()
+        scored = None if targets is None else targets != IGNORED
+        # Before the stack, so that a GPU has nothing queued while Python waits for their number.
+        places = None if scored is None else scored.flatten().nonzero()[:, 0]
+        pooled = self.head.pool(run_stack(read=self._read(tokens, scored)), tokens)
         weight, bias = self.head.weights(self.output_table())
-        if targets is None:
+        if targets is None or places is None:
             features = self.head.features(pooled[:, -1:] if last_only else pooled)
             outputs = linear(through(self.hooks, "head.features", features), weight, bias)
             if self.target_scale is None:
@@ -209,12 +215,12 @@ class Model(nn.Module):
             raise TzooError(
                 f"targets have shape {tuple(targets.shape)}; expected {tuple(pooled.shape[:-1])}."
             )
-        places = (targets != IGNORED).flatten().nonzero()[:, 0]
         rows, wanted = pooled.flatten(0, -2), targets.flatten()[places]
         features = self.head.features(rows if len(places) == len(rows) else rows[places])
         features = through(self.hooks, "head.features", features)
         if not score:
-            return cross_entropy.summed_loss(features, weight, bias, wanted, label_smoothing)
+            how = label_smoothing, self.training and self.compiles_loss
+            return cross_entropy.summed_loss(features, weight, bias, wanted, *how)
         return tuple(
             values.new_full((targets.numel(),), empty)
             .index_copy(0, places, values)
@@ -223,3 +229,14 @@ class Model(nn.Module):
                 cross_entropy.scores(features, weight, bias, wanted), (0, IGNORED), strict=True
             )
         )
+
+    def _read(self, tokens: Tokens, scored: Tensor | None) -> Tensor | None:
+        """The tokens whose last states count, if the head knows them and all are real."""
+        assert self.head is not None
+        by_token = scored is not None and scored.shape[1:] == (tokens.length,)
+        read = self.head.reads(tokens, scored if by_token else None)
+        if read is None or tokens.layout is not None:
+            return read
+        real = tokens.real[:, 0]
+        fits = readable(real) and len(read) == len(real)
+        return read if fits and not (read & ~real).any() else None

@@ -1,5 +1,6 @@
 """GPT-style models."""
 
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from torch import Tensor
@@ -62,4 +63,5 @@ class DecoderModel(Model):
         )
         scaled = self.options.scales_embeddings(stack)
         x = self.embedding(input_ids, tokens, stack.position, scaled, token_type_ids)
-        return self.read_out(stack(x, tokens, cache, penalties=penalties), tokens, **read_out)
+        run_stack = partial(stack, x, tokens, cache, penalties=penalties)
+        return self.read_out(run_stack, tokens, **read_out)

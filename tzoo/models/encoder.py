@@ -1,6 +1,7 @@
 """BERT-style models."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic import NonNegativeInt
@@ -77,7 +78,8 @@ class EncoderModel(Model):
             tokens = self._linked(tokens, edges, len(input_ids))
         scaled = self.options.scales_embeddings(stack)
         x = self.embedding(input_ids, tokens, stack.position, scaled, token_type_ids)
-        return self.read_out(stack(x, tokens, penalties=penalties), tokens, **read_out)
+        run_stack = partial(stack, x, tokens, penalties=penalties)
+        return self.read_out(run_stack, tokens, **read_out)
 
     def _linked(self, tokens: Tokens, edges: Tensor, rows: int) -> Tokens:
         if not self.options.hops:

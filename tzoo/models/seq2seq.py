@@ -1,6 +1,7 @@
 """Encoder-decoder models."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, ValidationError
@@ -143,4 +144,5 @@ class Seq2SeqModel(Model):
         x = self.decoder_embedding(
             ids, tokens, stack.position, self.options.scales_embeddings(stack)
         )
-        return self.read_out(stack(x, tokens, cache, memory, penalties), tokens, **read_out)
+        run_stack = partial(stack, x, tokens, cache, memory, penalties)
+        return self.read_out(run_stack, tokens, **read_out)

@@ -1,6 +1,7 @@
 """Vision Transformers."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -98,7 +99,8 @@ class VitModel(Model):
             x = torch.cat([self.cls.weight.expand(x.shape[0], 1, -1), x], 1)
         x = self.stack.position(x, tokens)
         x = self.dropout(self.norm(x) if self.norm else x)
-        return self.read_out(self.stack(x, tokens, penalties=penalties), tokens, **read_out)
+        run_stack = partial(self.stack, x, tokens, penalties=penalties)
+        return self.read_out(run_stack, tokens, **read_out)
 
     def _locate(self, pixels: Tensor) -> Tokens:
         options, size = self.options, self.options.patch_size

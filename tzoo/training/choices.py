@@ -18,11 +18,10 @@ from tzoo.training import ranks
 from tzoo.training.config import Train
 from tzoo.training.setup import Setup
 
-# Compiling takes some 20 s. It saves up to a twentieth of a CPU's step, where matrix products
-# dominate; a GPU is assumed to save a fifth. Twice the break-even leaves a margin.
-_SECONDS_THAT_REPAY_COMPILING = {"cpu": 800, "cuda": 200}
-# Rough sustained FLOP/s in bf16, of a GPU and of a CPU's thread; float32 gives a third of it.
-_SPEED = {"cuda": 1e14, "cpu": 1.8e11}
+# Compiling takes some 20 s, and is assumed to save a fifth of a GPU's step. Twice the break-even
+# leaves a margin. On a CPU it saves no time and takes more memory.
+_SECONDS_THAT_REPAY_COMPILING = 200
+_GPU_SPEED = 1e14  # rough sustained FLOP/s in bf16; float32 gives a third of it
 _LEAST_SECONDS_PER_BLOCK = 1e-3
 
 
@@ -76,7 +75,8 @@ def choose(setup: Setup, device: torch.device) -> Choices:
         )
     compiles = train.compile is True or (
         train.compile == "auto"
-        and _expected_seconds(setup, device, precision) > _SECONDS_THAT_REPAY_COMPILING[device.type]
+        and device.type == "cuda"
+        and _expected_seconds(setup, precision) > _SECONDS_THAT_REPAY_COMPILING
         and can_compile(device)
     )
     return Choices(precision, compiles)
@@ -113,13 +113,12 @@ def can_compile(device: torch.device) -> bool:
     return bool(shutil.which(compiler) and (device.type == "cpu" or find_spec("triton")))
 
 
-def _expected_seconds(setup: Setup, device: torch.device, precision: str) -> float:
+def _expected_seconds(setup: Setup, precision: str) -> float:
     """Of the blocks, which are what is compiled."""
     if not setup.steps:
         return setup.run.train.seconds or 0
     blocks = list(setup.outline.blocks())
     weights = sum(parameter.numel() for block in blocks for parameter in block.parameters())
-    workers = ranks.size() * (torch.get_num_threads() if device.type == "cpu" else 1)
-    speed = _SPEED[device.type] * workers / (1 if "16" in precision else 3)
+    speed = _GPU_SPEED * ranks.size() / (1 if "16" in precision else 3)
     step = max(6 * weights * setup.tokens_per_step / speed, len(blocks) * _LEAST_SECONDS_PER_BLOCK)
     return setup.steps * step

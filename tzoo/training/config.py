@@ -119,7 +119,7 @@ class Train(Options):
     precision: Literal["auto"] | Precision = "auto"
     """By default `bf16-mixed` where the hardware has bf16, else `32-true`."""
     compile: bool | Literal["auto"] = "auto"
-    """By default the blocks are compiled if the run is long enough to repay it."""
+    """By default the blocks are compiled on a GPU, if the run is long enough to repay it."""
     workers: NonNegativeInt | Literal["auto"] = "auto"
     """Processes that prepare batches for each device; by default none on a CPU."""
     checkpoint_every: PositiveInt | None = None

@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from tzoo.core.documents import to_yaml
 from tzoo.core.errors import TzooError
 from tzoo.core.storage import read_json, replacing, write_json
@@ -36,20 +34,6 @@ class RunFolder:
         self.result = path / "result.json"
         self.identity = path / "run.json"
         self.checkpoints = Checkpoints(path / "checkpoints")
-
-    def lock(self) -> FileLock:
-        """Holds the folder until released, or until the process dies."""
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise TzooError(
-                f"{self.path}: another process is training in this folder. "
-                "Wait for it, or choose another folder with --out."
-            ) from None
-        except OSError as error:
-            raise TzooError(f"{self.path}: cannot write: {error.strerror}.") from None
-        return lock
 
     def check(self, setup: Setup) -> None:
         """Refuses a folder that holds other work than this run's."""

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from tzoo.core.errors import TzooError
-from tzoo.core.storage import read_json, write_json
+from tzoo.core.storage import hold, read_json, write_json
 from tzoo.models import storage
 from tzoo.models.base import Model
 from tzoo.training import launch, ranks
@@ -102,7 +102,7 @@ def _train(
     device, locks = pick_device(setup.run.train), []
 
     def begin() -> tuple[Choices, Progress] | None:
-        locks.append(folder.lock())
+        locks.append(hold(folder.path, "another process is training"))
         folder.check(setup)  # again: another process may have been here since
         if folder.result.exists():
             return None

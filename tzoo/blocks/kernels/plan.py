@@ -96,6 +96,11 @@ class Plan:
     def sparse(self) -> bool:
         return self.pattern is not None and self.pattern.subquadratic
 
+    @property
+    def sees_all(self) -> bool:
+        """No band or diagonal cuts through the pairs."""
+        return self.pattern is None or (self.pattern.allows_all and not self.causal)
+
     @cached_property
     def needs_mask(self) -> bool:
         """False if all pairs count, or just the lower triangle of a square."""

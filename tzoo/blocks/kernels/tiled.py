@@ -23,16 +23,15 @@ def attend(
     if (group := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     with torch.autocast(q.device.type, enabled=False):
-        q = q * scale
         if not plan.rounds:
-            return _attend(q, k, v, plan, bias, dropout)[0]
+            return _attend(q, k, v, plan, bias, scale, dropout)[0]
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         outs, totals = [], []
         for part in plan.rounds:
             assert part.round
             there, back = _permutations(part.round.order.expand(q.shape[:3]))
             queries, keys, values = (_Permute.apply(x, there, back) for x in (q, k, v))
-            out, total = _attend(queries, keys, values, part, bias, dropout)
+            out, total = _attend(queries, keys, values, part, bias, scale, dropout)
             outs.append(_Permute.apply(out, back, there))
             totals.append(_Permute.apply(total, back, there))
         # Rounds share no pair, so weighting by their softmax denominators gives the union's.
@@ -45,13 +44,13 @@ def attend(
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: Bias | None, dropout: float
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: Bias | None, scale: float, dropout: float
 ) -> tuple[Tensor, Tensor]:
     rows = q.shape[0] * q.shape[1]
     tiling = plan.derive((q.dtype, rows), lambda: cut(plan, q.dtype, rows))
     seed = int(draw_seed()) if dropout else 0
     small = rows * tiling.pairs <= KEPT_SCORES
-    job = _Job(tiling, bias, dropout, seed, q.dtype, small, is_round=bool(plan.round))
+    job = _Job(tiling, bias, scale, dropout, seed, q.dtype, small, is_round=bool(plan.round))
     trained = map(job.bias_term, tiling.sheets) if bias and bias.needs_gradient else []
     return _Tiled.apply(job, torch.is_grad_enabled(), q, k, v, *trained)
 
@@ -60,6 +59,7 @@ def _attend(
 class _Job:
     tiling: Tiling
     bias: Bias | None
+    scale: float
     dropout: float
     seed: int
     dtype: torch.dtype
@@ -75,6 +75,18 @@ class _Job:
 
         # A round's tiles serve one layer only, and a long input's terms are too large to hold.
         return bias.shared(sheet, make) if self.small and not self.is_round else make()
+
+    def queries(self, sheet: Sheet, q: Tensor) -> Tensor:
+        """Scaled while they are gathered."""
+        count = sum(run.stop - run.start for run in sheet.queries)
+        taken = q.new_empty(*q.shape[:2], sheet.tiles, count // sheet.tiles, q.shape[-1])
+        for place, piece in _pieces(q, sheet.queries, taken):
+            torch.mul(place, self.scale, out=piece)
+        return taken
+
+    def blank(self, q: Tensor) -> Tensor:
+        """For a result with a row for each query, in the layout of `q`."""
+        return torch.empty_like(q) if self.tiling.complete else torch.zeros_like(q)
 
     def scores(self, sheet: Sheet, q: Tensor, k: Tensor) -> Tensor:
         scores = q @ k.mT
@@ -101,9 +113,12 @@ def _pieces(whole: Tensor, runs: list[slice], part: Tensor) -> Iterator[tuple[Te
     return zip((whole[:, :, run] for run in runs), pieces, strict=True)
 
 
-def _put(whole: Tensor, runs: list[slice], part: Tensor) -> None:
+def _put(whole: Tensor, runs: list[slice], part: Tensor, scale: float = 1) -> None:
     for place, piece in _pieces(whole, runs, part):
-        place.copy_(piece)
+        if scale == 1:
+            place.copy_(piece)
+        else:
+            torch.mul(piece, scale, out=place)
 
 
 def _add(whole: Tensor, runs: list[slice], part: Tensor) -> None:
@@ -119,12 +134,12 @@ class _Tiled(torch.autograd.Function):
         ctx: Any, job: _Job, training: bool, q: Tensor, k: Tensor, v: Tensor, *terms: Tensor
     ) -> tuple[Tensor, Tensor]:
         wide = torch.promote_types(q.dtype, torch.float32)
-        out = torch.zeros_like(q)  # in the layout of q, so that merging the heads copies nothing
+        out = job.blank(q)  # so that merging the heads copies nothing
         totals = q.new_full((*q.shape[:3], 1), torch.finfo(wide).min, dtype=wide)
         kept = []
         for number, sheet in enumerate(job.tiling.sheets):
             keys, values = (_take(x, sheet.keys, sheet.tiles) for x in (k, v))
-            scores = job.scores(sheet, _take(q, sheet.queries, sheet.tiles), keys)
+            scores = job.scores(sheet, job.queries(sheet, q), keys)
             weights = scores.softmax(-1)
             if job.is_round:
                 top, share = (x.amax(-1, keepdim=True).to(wide) for x in (scores, weights))
@@ -132,10 +147,11 @@ class _Tiled(torch.autograd.Function):
             if training and job.small:
                 kept.append(weights)
             mixed = (job.keep(number, weights).mul_(weights) if job.dropout else weights) @ values
-            _put(out, sheet.queries, mixed if sheet.filled is None else mixed.mul_(sheet.filled))
+            mixed = mixed if sheet.filled is None else mixed.mul_(sheet.filled)
+            _put(out, sheet.queries, mixed, 1 / (1 - job.dropout))
         ctx.job, ctx.term_shapes = job, [term.shape for term in terms]
         ctx.save_for_backward(q, k, v, *kept)
-        return out.div_(1 - job.dropout) if job.dropout else out, totals
+        return out, totals
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -144,12 +160,17 @@ class _Tiled(torch.autograd.Function):
         q, k, v, *kept = ctx.saved_tensors
         if job.dropout:
             d_out = d_out / (1 - job.dropout)
-        d_q, d_k, d_v = (torch.zeros_like(x) for x in (q, k, v))
-        if job.tiling.overlap > 16 and k.dtype.itemsize < 4:  # long sums lose their small terms
-            d_k, d_v = d_k.float(), d_v.float()
-        d_terms = []
-        for number, sheet in enumerate(job.tiling.sheets):
-            queries, d_mixed = (_take(x, sheet.queries, sheet.tiles) for x in (q, d_out))
+        sheets = job.tiling.sheets
+        # Last sheet first: if it has every key once, its gradients need no zeros to be added to.
+        whole = bool(sheets) and sheets[-1].keys == [slice(0, k.shape[2])]
+        long_sums = job.tiling.overlap > 16 and k.dtype.itemsize < 4  # would lose small terms
+        start = torch.empty_like if whole else torch.zeros_like
+        d_k, d_v = (start(x, dtype=torch.float32 if long_sums else None) for x in (k, v))
+        d_q = job.blank(q)
+        d_terms: list[Tensor] = []
+        for number, sheet in reversed(list(enumerate(sheets))):
+            add = _put if whole and sheet is sheets[-1] else _add
+            queries, d_mixed = job.queries(sheet, q), _take(d_out, sheet.queries, sheet.tiles)
             keys, values = (_take(x, sheet.keys, sheet.tiles) for x in (k, v))
             used = weights = kept[number] if kept else job.scores(sheet, queries, keys).softmax(-1)
             if sheet.filled is not None:
@@ -159,15 +180,15 @@ class _Tiled(torch.autograd.Function):
                 keep = job.keep(number, weights)
                 d_weights *= keep
                 used = keep.mul_(weights)
-            _add(d_v, sheet.keys, used.mT @ d_mixed)
+            add(d_v, sheet.keys, used.mT @ d_mixed)
             d_scores = torch.ops.aten._softmax_backward_data(d_weights, weights, -1, q.dtype)
             if job.is_round:
                 d_scores.addcmul_(weights, _take(d_totals, sheet.queries, sheet.tiles).to(q.dtype))
             if ctx.term_shapes:
                 d_terms.append(d_scores.sum_to_size(ctx.term_shapes[number]))
-            _put(d_q, sheet.queries, d_scores @ keys)
-            _add(d_k, sheet.keys, d_scores.mT @ queries)
-        return None, None, d_q, d_k.to(k.dtype), d_v.to(v.dtype), *d_terms
+            _put(d_q, sheet.queries, d_scores @ keys, job.scale)
+            add(d_k, sheet.keys, d_scores.mT @ queries)
+        return None, None, d_q, d_k.to(k.dtype), d_v.to(v.dtype), *reversed(d_terms)
 
 
 def _permutations(order: Tensor) -> tuple[Tensor, Tensor]:

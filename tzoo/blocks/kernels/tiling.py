@@ -42,6 +42,8 @@ class Tiling:
     """Scores computed for each row and head."""
     overlap: int
     """The most tiles that share one key."""
+    complete: bool
+    """Every query is in a tile."""
 
 
 def cut(plan: Plan, dtype: torch.dtype, rows: int) -> Tiling:
@@ -50,8 +52,8 @@ def cut(plan: Plan, dtype: torch.dtype, rows: int) -> Tiling:
     budget = (CPU_SCORES if on_cpu else GPU_SCORES) // (rows * dtype.itemsize)
     reach = Reach(plan)
     sheets: list[Sheet] = []
-    pairs, uses = 0, np.zeros(reach.keys, np.int32)
-    tiles = _tiles(reach, _height(reach.typical(), budget))
+    pairs, covered, uses = 0, 0, np.zeros(reach.keys, np.int32)
+    tiles = _tiles(reach, _height(reach.typical(), budget, plan.sees_all))
     for (height, width), run in groupby(tiles, lambda tile: (len(tile[0]), len(tile[1]))):
         queries, keys = (np.stack(side) for side in zip(*run, strict=True))
         step = max(budget // (height * width), 1)
@@ -59,15 +61,16 @@ def cut(plan: Plan, dtype: torch.dtype, rows: int) -> Tiling:
             part, previous = slice(start, start + step), sheets[-1] if sheets else None
             sheets.append(_sheet(plan, queries[part], keys[part], dtype, previous))
         pairs += queries.size * width
+        covered += queries.size
         np.add.at(uses, keys.ravel(), np.int32(1))
-    return Tiling(sheets, pairs, int(uses.max()))
+    return Tiling(sheets, pairs, int(uses.max()), covered == len(plan.queries))
 
 
-def _height(keys: int, budget: int) -> int:
+def _height(keys: int, budget: int, sees_all: bool) -> int:
     """Tall tiles copy keys less often; short ones waste less beside a band or diagonal."""
-    if keys >= 2048 and 256 * keys <= 4 * budget:
+    if (sees_all or keys >= 2048) and 256 * keys <= 4 * budget:
         return 256
-    return 128 if keys >= 640 else 64
+    return 128 if sees_all or keys >= 640 else 64
 
 
 def _tiles(reach: Reach, height: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -1,0 +1,92 @@
+"""Work on tokens that no output depends on is left out. Nothing else may change."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import tzoo
+from tzoo.blocks import context
+from tzoo.blocks.heads import ClassReadout
+from tzoo.core import registry
+
+IDS = torch.arange(48).view(3, 16) % 11
+MASK = torch.arange(16) < torch.tensor([[16], [5], [9]])
+SCORED = IDS.where(MASK & (IDS % 3 == 0), -100)
+HEADS = [{"type": "classifier", "pooling": "mean"}, "classifier", "lm"]
+TEXT_PATTERNS = sorted(registry.entries("attention").keys() - {"neighbourhood"})
+
+
+def build(family="encoder", **options):
+    sizes = {"dim": 16, "depth": 2, "heads": 2, "vocab_size": 11, "init": "xavier"}
+    return tzoo.build({"type": family, **sizes, **options}).double()
+
+
+def skip_everything(monkeypatch):
+    monkeypatch.setattr(context, "_WORTH_SKIPPING", 1)
+    monkeypatch.setattr(context, "_COPY_COST", 0)
+
+
+def outcome(model, call):
+    with FlopCounterMode(display=False) as counter:
+        value = call()
+    gradients = torch.autograd.grad(value.sin().sum(), [*model.parameters()], allow_unused=True)
+    return (value, gradients), counter.get_total_flops()
+
+
+def assert_same_for_less(model, call, monkeypatch):
+    expected, whole = outcome(model, call)
+    skip_everything(monkeypatch)
+    found, spared = outcome(model, call)
+    torch.testing.assert_close(found, expected)
+    assert spared < whole
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("head", HEADS, ids=str)
+@pytest.mark.parametrize("family", ["encoder", "decoder"])
+def test_every_head_gets_the_same_result(family, head, side, monkeypatch):
+    model = build(family, head=head, num_classes=None if head == "lm" else 3)
+    ids, mask, scored = (x.flip(1) if side == "left" else x for x in (IDS, MASK, SCORED))
+    targets = scored if head == "lm" else None
+    assert_same_for_less(model, lambda: model(ids, mask, targets=targets), monkeypatch)
+
+
+@pytest.mark.parametrize("attention", TEXT_PATTERNS)
+def test_every_mixer_gets_the_same_result(attention, monkeypatch):
+    causal = attention in ("prefix", "segment_memory")
+    model = build("decoder" if causal else "encoder", head="lm", attention=attention)
+    assert_same_for_less(model, lambda: model(IDS, MASK, targets=SCORED), monkeypatch)
+
+
+def test_a_vit_gets_the_same_result(monkeypatch):
+    options = {"dim": 16, "depth": 2, "image_size": 8, "num_classes": 3, "layer_groups": 1}
+    model, pixels = tzoo.build({"type": "vit", **options}), torch.randn(2, 3, 8, 8)
+    assert_same_for_less(model, lambda: model(pixels), monkeypatch)
+
+
+def test_a_target_on_padding_is_still_scored(monkeypatch):
+    model = build(head="lm")
+    expected = model(IDS, MASK, targets=IDS)
+    skip_everything(monkeypatch)
+    torch.testing.assert_close(model(IDS, MASK, targets=IDS), expected)
+
+
+def test_a_forward_hook_sees_every_token(monkeypatch):
+    model, seen = build(num_classes=3), []
+    model.stack.blocks[-1].register_forward_hook(lambda _, __, output: seen.append(output))
+    model(IDS)
+    skip_everything(monkeypatch)
+    model(IDS)
+    torch.testing.assert_close(*seen)
+
+
+def test_a_head_with_its_own_pooling_gets_every_token(monkeypatch):
+    class Largest(ClassReadout):
+        def pool(self, hidden, tokens):
+            return hidden.amax(1)
+
+    model = build(num_classes=3)
+    model.head.__class__ = Largest
+    expected = model(IDS)
+    skip_everything(monkeypatch)
+    torch.testing.assert_close(model(IDS), expected)
