@@ -29,7 +29,7 @@ from tzoo.training.config import read_run
 from tzoo.training.setup import Setup, prepare
 from tzoo.training.startup import import_lightning
 
-LONG_RUN = 100_000  # steps, which is long enough for tzoo to compile by default
+LONG_RUN = 100_000  # steps, which is long enough for tzoo to compile by default on a GPU
 _RANDOM_BATCHES = 16
 Run = str | Mapping[str, Any]
 
@@ -75,7 +75,8 @@ def tzoo_train(run: Run, overrides: Mapping[str, Any], scratch: Path, ticks: Tic
             _note(ticks, learner.model, "16" in trainer.precision, learner.compiles)
 
         def on_train_batch_start(self, trainer: Any, learner: Any, piece: Any, _: int) -> None:
-            next(ticks)
+            if piece.opens_step:
+                next(ticks)
             ticks.tokens += piece.tokens
 
     checked = read_run(run, overrides)  # which imports its parts
@@ -95,13 +96,16 @@ def bare_loop(run: Run, overrides: Mapping[str, Any], ticks: Ticks) -> None:
     if choices.compile:
         model.compile_blocks()
     _note(ticks, model, bf16 := "16" in choices.precision, choices.compile)
+    weights = list(model.parameters())
     for step, _ in enumerate(ticks):
         batch = {k: v.to(DEVICE) for k, v in setup.batch("train", *setup.batches[step]).items()}
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bf16):
             loss = task.loss(model, batch, None) / task.count(batch)
         optimizer.zero_grad()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip, foreach=True)
+        norm = torch.nn.utils.get_total_norm([p.grad for p in weights], foreach=True)
+        if not norm.is_cpu or norm > train.clip:
+            torch.nn.utils.clip_grads_with_norm_(weights, train.clip, norm, foreach=True)
         optimizer.step()
 
 
@@ -150,8 +154,9 @@ class Field:
         self.file = Path(tempfile.mkdtemp(dir=scratch), "batches")
         torch.save(list(zip(self.batches, self.tokens, strict=True)), self.file)
 
-    def ours(self, steps: int = LONG_RUN) -> Contender:
-        return partial(tzoo_train, self.run, lasting(steps), self.scratch)
+    def ours(self, steps: int = LONG_RUN, **train: int) -> Contender:
+        changes = {f"train.{key}": value for key, value in train.items()}
+        return partial(tzoo_train, self.run, lasting(steps) | changes, self.scratch)
 
     def peer(self, make: Callable[..., Peer], tuning: str) -> Contender:
         return partial(peer_loop, make, self.work, TUNINGS[tuning], self.file)

@@ -122,6 +122,8 @@ def x_transformers(work: Workload, fused: bool | None = None, **changes: Any) ->
         "alibi": {"alibi_pos_bias": True},
         "relative": {"rel_pos_bias": True},
     }.get(work.position, {})
+    if work.attention == "top_k":
+        options["attn_sparse_topk"] = 8
 
     def stack(kind: type, table: nn.Module | None = None, **more: Any) -> nn.Module:
         return x.TransformerWrapper(

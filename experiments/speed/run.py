@@ -1,7 +1,7 @@
 """Races tzoo beside its peers, and sums up which targets are met.
 
-A short run of tzoo is not compiled by default and a long one is, so both race. A "tuned" peer has
-bf16 autocast, torch.compile and fused AdamW; a "bf16" one is the same without torch.compile.
+"tzoo" is at its defaults. A "tuned" peer has bf16 autocast, torch.compile and fused AdamW; a "bf16"
+one is the same without torch.compile.
 """
 
 import argparse

@@ -60,12 +60,12 @@ _FLOPS_IN_A_TURN, _MOST_REPEATS, _WARMUP = 1.5e10, 10, 3
 
 
 def nearest_peer(work: Workload) -> tuple[str, Callable[..., peers.Peer]]:
-    """Its attention is always dense, and timm's positions are always learned."""
+    """Its attention is dense, except for `top_k`, and timm's positions are always learned."""
     if work.family == "vit":
         return "timm", peers.timm
     if work.family == "seq2seq":
         return "nn.Transformer", peers.torch_transformer
-    if work.position == "learned":
+    if work.position == "learned" and work.attention != "top_k":
         return "transformers", peers.transformers
     return "x-transformers", peers.x_transformers
 

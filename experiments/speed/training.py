@@ -6,7 +6,7 @@ from functools import partial
 
 import peers
 from figures import Figure, Settings, leads, memory_shares
-from harness import Timing, race
+from harness import DEVICE, Timing, race
 from loops import Field, bare_loop, lasting, tzoo_train
 from workload import Workload
 
@@ -27,6 +27,7 @@ WINDOW = Workload(length=8192, batch=1, attention={"type": "sliding_window", "wi
 
 _TEXT_PEERS = {"transformers": peers.transformers, "x-transformers": peers.x_transformers}
 _USUAL = ("default", "tuned", "tuned, plain attention")
+_LEAN = {"accumulate: 4": {"accumulate": 4}, "checkpointing": {"activation_checkpointing": True}}
 _TURNS, _PAIRS_STEPS = 5, 12
 
 
@@ -39,6 +40,7 @@ def against_peers(
     repeats: int = 3,
     warmup: int = 3,
     per_epoch: bool = False,
+    options: Mapping[str, Mapping[str, int]] = {},
 ) -> dict[str, Timing]:
     field, turns = Field(settings.sized(work), settings.scratch), settings.turns or _TURNS
     tokens = sum(field.tokens) if per_epoch else None
@@ -46,8 +48,10 @@ def against_peers(
         steps = len(field.batches)
         repeats = math.ceil(steps / turns) if settings.whole_epoch else repeats
         title += f" of {steps} steps, scaled by real tokens from {turns} turns of {repeats}"
-    short = field.ours(warmup + turns * repeats)
-    contenders = {"tzoo, long run": field.ours(), "tzoo, short run": short}
+    contenders = {"tzoo": field.ours()}
+    if DEVICE.type == "cuda":  # where only a long run is compiled
+        contenders["tzoo, short run"] = field.ours(warmup + turns * repeats)
+    contenders |= {f"tzoo, {name}": field.ours(**changes) for name, changes in options.items()}
     for name, make in libraries.items():
         contenders |= {f"{name} {tuning}": field.peer(make, tuning) for tuning in tunings}
     return race(title, settings.chosen(contenders), turns, repeats, warmup, tokens)
@@ -55,13 +59,13 @@ def against_peers(
 
 def decoder(settings: Settings) -> list[Figure]:
     """A decoder's step: 4 layers, dim 256, 16 rows of 256 tokens, 8,192 words."""
-    timings = against_peers("Decoder step", DECODER, _TEXT_PEERS, settings)
+    timings = against_peers("Decoder step", DECODER, _TEXT_PEERS, settings, options=_LEAN)
     return leads("decoder", timings, 1.5, 2) + memory_shares("decoder memory", timings, 0.6, 0.5)
 
 
 def masked_lm(settings: Settings) -> list[Figure]:
     """BERT's step at the decoder's size, with dropout 0.1 and 15% of the tokens masked."""
-    timings = against_peers("Masked-LM step", MASKED_LM, _TEXT_PEERS, settings)
+    timings = against_peers("Masked-LM step", MASKED_LM, _TEXT_PEERS, settings, options=_LEAN)
     shares = memory_shares("masked_lm memory", timings, 0.6, 0.5)
     return leads("masked_lm", timings, 2, 2.5) + shares
 

@@ -32,10 +32,11 @@ class Seq2Seq(TextFamily):
     """Options of the stack, such as `depth` or `attention`, that differ in the encoder."""
     decoder: dict[str, Any] = Field(default_factory=dict)
     """Options of the stack that differ in the decoder."""
+    _stacks: tuple[StackOptions, ...]
 
     @property
     def stacks(self) -> tuple[StackOptions, ...]:
-        return self._side("encoder"), self._side("decoder")
+        return self._stacks
 
     def check_stacks(self) -> None:
         for side in ("encoder", "decoder"):
@@ -50,6 +51,7 @@ class Seq2Seq(TextFamily):
             except OptionError as error:
                 key = f"{side}.{error.key}" if error.key in changed else error.key
                 raise OptionError(key, str(error)) from None
+        self._stacks = self._side("encoder"), self._side("decoder")
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         result = super().changed(changes)

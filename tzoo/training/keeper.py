@@ -74,7 +74,6 @@ class Keeper(Callback):
         if failed:
             raise next(error for error in ranks.gathered(failure) if error)
         best = learner.settings.keeps_best and progress.best_step == progress.step
-        self.gauge.read()
         if last or overdue or signalled or best or (every and progress.step % every == 0):
             self._save(trainer, learner)
         if self.bar:
@@ -85,6 +84,7 @@ class Keeper(Callback):
 
     def _save(self, trainer: Trainer, learner: Any) -> None:
         progress = learner.progress
+        self.gauge.read()
         progress.peak_memory = max(progress.peak_memory, *ranks.gathered(self.gauge.peak))
         ranks.on_first(self.folder.sync_log)
         extras = {name: holder.state_dict() for name, holder in _stateful(trainer).items()}

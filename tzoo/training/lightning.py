@@ -119,7 +119,7 @@ class Learner(LightningModule):
         limit = self.settings.clip if gradient_clip_val is None else gradient_clip_val
         if limit and gradient_clip_algorithm == "value":
             torch.nn.utils.clip_grad_value_(moved, limit)
-        elif limit:
+        elif limit and not (self._norm.is_cpu and shards.whole(self._norm) <= limit):
             torch.nn.utils.clip_grads_with_norm_(moved, limit, self._norm, foreach=True)
 
     def optimizer_step(self, epoch: int, index: int, optimizer: Any, closure: Any = None) -> None:

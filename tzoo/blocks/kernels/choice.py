@@ -21,6 +21,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
 
 FEW_QUERIES = 16  # up to here, as in decoding, a full mask is linear in the keys anyway
 SHORT = 256  # up to here, sparsity saves less than its bookkeeping costs
+MANY_SCORES = 2**17  # beyond these, tiles in bf16 repay their many calls on a CPU
 LARGEST_MASK = 1024  # the side of the largest mask that is held whole
 
 
@@ -41,9 +42,8 @@ def choose(asked: KernelName, q: Tensor, plan: Plan, bias: Bias | None, dropout:
         if not large_mask:
             return "dense"
         return "flex" if q.is_cuda and not flex.refusal(q, plan, dropout, training) else "tiled"
-    # torch's CPU kernel falls back to N x N scores with dropout or a trained bias, and its
-    # backward pass gains nothing from 16 bits.
-    slow_fused = (
-        dropout or (bias and bias.needs_gradient) or (training and q.dtype == torch.bfloat16)
-    )
+    # torch's CPU kernel falls back to N x N scores with dropout or a trained bias, and gains
+    # nothing from 16 bits.
+    many = q.shape[:3].numel() * keys > MANY_SCORES * (1 if training else 4)
+    slow_fused = dropout or (bias and bias.needs_gradient) or (many and q.dtype == torch.bfloat16)
     return "tiled" if slow_fused or large_mask or (plan.sparse and keys > SHORT) else "dense"

@@ -10,8 +10,8 @@ from tzoo.blocks.kernels.plan import Bias, Plan, as_term, rows_with_keys
 def attend(
     q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: Bias | None, scale: float, dropout: float
 ) -> Tensor:
-    if q.dtype == torch.bfloat16 and q.shape[2] == 1 and q.is_cpu:
-        # For the one query of decoding, torch's float32 kernel is twice as fast, copies included.
+    if q.dtype == torch.bfloat16 and q.is_cpu:
+        # torch's float32 kernel is as fast at worst, copies included, and ten times at best.
         with torch.autocast("cpu", enabled=False):
             return attend(q.float(), k.float(), v.float(), plan, bias, scale, dropout).bfloat16()
     term = filled = None
