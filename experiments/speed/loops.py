@@ -44,6 +44,7 @@ class Tuning(NamedTuple):
 TUNINGS = {
     "default": Tuning(),
     "bf16": Tuning(True, False, True),
+    "bf16, plain attention": Tuning(True, False, False),
     "tuned": Tuning(True, True, True),
     "tuned, plain attention": Tuning(True, True, False),  # which can be faster on a CPU
 }
@@ -122,12 +123,21 @@ def peer_loop(
     if tuning.compile:
         loss_of = torch.compile(loss_of, dynamic=work.family == "seq2seq")
     optimizer = torch.optim.AdamW(model.parameters(), fused=tuning.bf16 or None)
-    for _, (batch, tokens) in zip(ticks, itertools.cycle(batches), strict=False):
+
+    def step(batch: Mapping[str, torch.Tensor]) -> None:
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=tuning.bf16):
             loss = loss_of(**batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+
+    if tuning.compile and work.family == "seq2seq":  # long and short sides get graphs of their own
+        pairs = [batch for batch, _ in batches]
+        sides = torch.tensor([[b[key].shape[1] for key in ("input_ids", "targets")] for b in pairs])
+        for direction in itertools.product((-1, 1), repeat=2):
+            step(pairs[(sides @ torch.tensor(direction)).argmax()])
+    for _, (batch, tokens) in zip(ticks, itertools.cycle(batches), strict=False):
+        step(batch)
         ticks.tokens += tokens
 
 

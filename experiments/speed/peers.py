@@ -105,6 +105,8 @@ def torch_transformer(work: Workload, fused: bool | None = None) -> Peer:
         )
         return _loss(F.linear(hidden, table.weight), targets, LABEL_SMOOTHING)
 
+    if fused is False:  # for this process, which runs one contender
+        torch.backends.cuda.enable_flash_sdp(False)  # it governs a CPU's kernel too
     return model, loss_of
 
 

@@ -78,7 +78,8 @@ def vit(settings: Settings) -> list[Figure]:
 def seq2seq(settings: Settings) -> list[Figure]:
     """An epoch of Transformer-Tiny on Multi30k. The peers take shuffled, padded batches."""
     libraries = {"nn.Transformer": peers.torch_transformer, "x-transformers": peers.x_transformers}
-    tunings = ("default", "bf16", "tuned")
+    # torch's fused attention is several times slower than the plain one on short rows in bf16.
+    tunings = ("default", "bf16", "bf16, plain attention", "tuned, plain attention")
     timings = against_peers(
         "Multi30k epoch", SEQ2SEQ, libraries, settings, tunings, _PAIRS_STEPS, 10, per_epoch=True
     )
