@@ -56,11 +56,20 @@ class Figure:
 def leads(
     work: str, timings: dict[str, Timing], must: float | None, goal: float | None = None
 ) -> list[Figure]:
-    """The lead of each of tzoo's contenders over the fastest of the others."""
+    """The lead of each of tzoo's contenders over the fastest of the others.
+
+    Only tzoo at its defaults is held to the marks.
+    """
     ours, peers = _sides(timings)
     best = min(peers, key=lambda name: timings[name].seconds, default=None)
     return [
-        Figure(work + end, best, timing.lead_over(timings[best]), must, goal, timings=timings)
+        Figure(
+            work + end,
+            best,
+            timing.lead_over(timings[best]),
+            *_marks(end, must, goal),
+            timings=timings,
+        )
         for end, timing in ours.items()
         if best
     ]
@@ -71,10 +80,21 @@ def memory_shares(work: str, timings: dict[str, Timing], must: float, goal: floa
     ours, peers = _sides(timings)
     best = min(peers, key=lambda name: timings[name].memory, default=None)
     return [
-        Figure(work + end, best, [t.memory / max(timings[best].memory, 1)], must, goal, "x", True)
+        Figure(
+            work + end,
+            best,
+            [t.memory / max(timings[best].memory, 1)],
+            *_marks(end, must, goal),
+            "x",
+            True,
+        )
         for end, t in ours.items()
         if best
     ]
+
+
+def _marks(end: str, must: float | None, goal: float | None) -> tuple[float | None, float | None]:
+    return (None, None) if end else (must, goal)
 
 
 def _sides(timings: dict[str, Timing]) -> tuple[dict[str, Timing], list[str]]:

@@ -43,13 +43,16 @@ def window(settings: Settings, turns: int) -> list[Figure]:
     return leads(title, race(title, contenders, turns, 20, 3), 8)
 
 
-def _decode(work: Workload, ours: bool, ticks: Ticks) -> None:
-    if ours:
+def _decode(work: Workload, cache: str | None, ticks: Ticks) -> None:
+    """By tzoo, or by `transformers` with this `cache`. A static one makes it compile on a GPU."""
+    if cache is None:
         model = tzoo.build(work.model(), vocab_size=work.vocab)
         generate = partial(tzoo.generate, model)
     else:
         model, _ = peers.transformers(work)
-        generate = partial(model.generate, use_cache=True, pad_token_id=0)
+        generate = partial(
+            model.generate, use_cache=True, cache_implementation=cache, pad_token_id=0
+        )
     model.to(DEVICE, torch.bfloat16).eval()
     prompt, new = torch.randint(1, work.vocab, (1, _PROMPT), device=DEVICE), work.length // 4
     for _ in ticks:
@@ -60,7 +63,8 @@ def _decode(work: Workload, ours: bool, ticks: Ticks) -> None:
 def decoding(settings: Settings, turns: int) -> list[Figure]:
     """GPT-2 124M in bf16 writes 256 tokens greedily for one prompt."""
     decode = partial(_decode, settings.sized(GPT2))
-    contenders = {"tzoo": partial(decode, True), "transformers": partial(decode, False)}
+    caches = {"tzoo": None, "transformers": "dynamic", "transformers, static cache": "static"}
+    contenders = {name: partial(decode, cache) for name, cache in caches.items()}
     return leads("GPT-2 decoding", race("GPT-2 decoding", contenders, turns, 1, 3), 3)
 
 

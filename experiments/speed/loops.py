@@ -1,8 +1,9 @@
 """The training loops that race: `tzoo.train`, a peer's, and a bare loop over tzoo's model.
 
 Only tzoo's pay for making batches and for clipping gradients. A peer takes ready batches of the
-same data from memory. Each side counts its memory from after its imports, the compiler's included,
-so the model, its gradients, the optimizer and the activations all count.
+same data from memory, and leaves the C library's allocator as it is, which tzoo does not. Each side
+counts its memory from after its imports, the compiler's included, so the model, its gradients, the
+optimizer and the activations all count.
 """
 
 import io

@@ -26,7 +26,7 @@ SEQ2SEQ = Workload(
 WINDOW = Workload(length=8192, batch=1, attention={"type": "sliding_window", "window": 256})
 
 _TEXT_PEERS = {"transformers": peers.transformers, "x-transformers": peers.x_transformers}
-_USUAL = ("default", "tuned", "tuned, plain attention")
+_USUAL = ("default", "bf16", "tuned", "tuned, plain attention")
 _LEAN = {"accumulate: 4": {"accumulate": 4}, "checkpointing": {"activation_checkpointing": True}}
 _TURNS, _PAIRS_STEPS = 5, 12
 
@@ -80,6 +80,7 @@ def seq2seq(settings: Settings) -> list[Figure]:
     libraries = {"nn.Transformer": peers.torch_transformer, "x-transformers": peers.x_transformers}
     # torch's fused attention is several times slower than the plain one on short rows in bf16.
     tunings = ("default", "bf16", "bf16, plain attention", "tuned, plain attention")
+    tunings += ("tuned",) * (DEVICE.type == "cuda")
     timings = against_peers(
         "Multi30k epoch", SEQ2SEQ, libraries, settings, tunings, _PAIRS_STEPS, 10, per_epoch=True
     )

@@ -90,3 +90,11 @@ def test_the_compiled_loss_equals_torch(backend, autocast, tolerance):
     expected, exact = plain([x.double() for x in inputs], targets, 0.1)
     for found, wanted in zip([loss, *gradients], [expected, *exact], strict=True):
         assert (found - wanted).norm() < tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("target", [-1, 7])
+def test_a_target_that_is_no_class_is_refused(target, dtype):
+    inputs, _ = problem(1, 7, dtype=dtype)
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|DATA bounds|bounds)"):
+        cross_entropy.summed_loss(*inputs, torch.tensor([target]), 0)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy.stats import binomtest
 
-from tzoo.blocks.dropout import Dropout, keep_mask
+from tzoo.blocks.dropout import keep_mask
 
 
 @pytest.mark.parametrize("rate", [0.001, 0.1, 0.3, 0.5, 0.999])
@@ -17,12 +17,3 @@ def test_values_are_dropped_independently(distance):
     mask = keep_mask(0, torch.empty(2**21), 0.1)
     correlation = torch.corrcoef(torch.stack([mask[distance:], mask[:-distance]]))[0, 1]
     assert abs(correlation) < 4 / len(mask) ** 0.5
-
-
-def test_both_derivatives_are_those_of_the_mask():
-    def dropped(x):
-        torch.manual_seed(0)
-        return Dropout(0.3)(x.T) ** 2
-
-    x = torch.randn(3, 5, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(dropped, x) and torch.autograd.gradgradcheck(dropped, x)

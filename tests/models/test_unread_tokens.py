@@ -5,7 +5,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import tzoo
-from tzoo.blocks import context
+from tzoo.blocks import context, feedforward
+from tzoo.blocks.feedforward import TwoLayers
 from tzoo.blocks.heads import ClassReadout
 from tzoo.core import registry
 
@@ -71,13 +72,34 @@ def test_a_target_on_padding_is_still_scored(monkeypatch):
     torch.testing.assert_close(model(IDS, MASK, targets=IDS), expected)
 
 
-def test_a_forward_hook_sees_every_token(monkeypatch):
+@pytest.mark.parametrize("place", ["blocks.1", "blocks.1.feedforward.up", "norm"])
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hook_sees_every_token(register, place, monkeypatch):
     model, seen = build(num_classes=3), []
-    model.stack.blocks[-1].register_forward_hook(lambda _, __, output: seen.append(output))
-    model(IDS)
+    module = model.stack.get_submodule(place)
+    getattr(module, register)(lambda _, inputs, *output: seen.append((inputs[0], output)))
+    model(IDS, MASK)
     skip_everything(monkeypatch)
-    model(IDS)
+    model(IDS, MASK)
     torch.testing.assert_close(*seen)
+
+
+@pytest.mark.parametrize("tokenwise", [False, True])
+def test_a_users_feedforward_gets_every_token_unless_it_treats_each_alone(tokenwise, monkeypatch):
+    class Mixing(TwoLayers):
+        def forward(self, x, context):
+            return super().forward(x + x.roll(1, 1), context)
+
+    class Alone(TwoLayers):
+        tokenwise = True
+
+    monkeypatch.setattr(feedforward, "TwoLayers", Alone if tokenwise else Mixing)
+    model = build(num_classes=3)
+    expected, whole = outcome(model, lambda: model(IDS))
+    skip_everything(monkeypatch)
+    found, spent = outcome(model, lambda: model(IDS))
+    torch.testing.assert_close(found, expected)
+    assert (spent < whole) == tokenwise
 
 
 def test_a_head_with_its_own_pooling_gets_every_token(monkeypatch):

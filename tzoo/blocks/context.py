@@ -143,13 +143,17 @@ class Context:
         return self._histories[pattern]
 
 
+def is_large(x: Tensor) -> bool:
+    """Whether leaving out some of its tokens is possible, and could repay itself."""
+    known = readable(x) and not torch.compiler.is_compiling()
+    return known and x.numel() * x.shape[-1] >= _WORTH_SKIPPING
+
+
 def rows_that_repay(x: Tensor, needed: Tensor) -> Tensor | None:
     """The flat indices of the `needed` tokens, if leaving out the others is worth the copies."""
-    if not readable(x) or torch.compiler.is_compiling():
+    if not is_large(x) or len(needed) not in (1, len(x)):
         return None
     tokens, dim = x.shape[:2].numel(), x.shape[-1]
-    if tokens * dim**2 < _WORTH_SKIPPING or len(needed) not in (1, len(x)):
-        return None
     rows = needed.expand(x.shape[:2]).flatten().nonzero()[:, 0]
     skipped = tokens - len(rows)
     repays = skipped * dim**2 >= _WORTH_SKIPPING and skipped * dim >= tokens * _COPY_COST

@@ -93,10 +93,10 @@ def _lesson_in_place(logits: Tensor, target: Tensor, share: float, shifted: bool
     """
     wide = torch.promote_types(logits.dtype, torch.float32)
     places = torch.arange(len(logits), device=logits.device)[:, None], target
-    own, top = logits[places].to(wide), logits.amax(-1, keepdim=True) if shifted else 0
+    own, top = logits.gather(1, target).to(wide), logits.amax(-1, keepdim=True) if shifted else 0
     (logits.sub_(top) if shifted else logits).exp_()
     # p - 1 at the target is minus the sum of the others, which stays exact as p nears 1.
-    logits[places] = 0  # `scatter_` would copy all of them to float32 and back
+    logits[places] = logits.new_zeros(())  # `scatter_` would copy them all to float32 and back
     others = logits.sum(-1, keepdim=True).to(wide)
     total = others + (own - top).exp()
     log_total = total.log()
@@ -130,6 +130,7 @@ class _Fused(torch.autograd.Function):
         dtype, wide = features.dtype, torch.promote_types(features.dtype, torch.float32)
         needs = [wanted and needed for needed in ctx.needs_input_grad[:3]]
         classes, rows = len(weight), chunk_rows(weight)
+        weight[:, 0].index_select(0, targets)  # refuses a target that is no class, without a wait
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         if dtype.itemsize == 2 and (extra := -classes % _ALIGNMENT):
             weight = F.pad(weight, (0, 0, 0, extra))

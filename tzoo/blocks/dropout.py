@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tzoo.blocks.gradients import written_out
+
 _LEVELS = 256  # a byte decides each value
 _THRESHOLDS = 4096  # each is rounded at random, so that any rate is met exactly on average
 
@@ -66,6 +68,6 @@ class Dropout(nn.Dropout):
             return x
         if not x.is_cpu:
             return F.dropout(x, self.p)
-        if torch.compiler.is_compiling():
+        if not written_out(x):
             return x * _traceable_keep_bytes(draw_seed(), x.shape, self.p) / (1 - self.p)
         return _Masked.apply(x, _keep_bytes(int(draw_seed()), x.shape, self.p), self.p)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tzoo.blocks.dropout import Dropout
+from tzoo.blocks.gradients import written_out
 from tzoo.blocks.linear import Linear
 from tzoo.core.options import Part, Probability
 
@@ -34,15 +35,13 @@ class _SquaredRelu(torch.autograd.Function):
         return x.relu().square_()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return ctx.saved_tensors[0].relu().mul_(gradient).mul_(2)
+        positive = ctx.saved_tensors[0].relu()
+        return (positive * gradient if torch.is_grad_enabled() else positive.mul_(gradient)).mul_(2)
 
 
 def _squared_relu(x: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        return x.relu() * x.relu()
-    return _SquaredRelu.apply(x)
+    return _SquaredRelu.apply(x) if written_out(x) else x.relu().square()
 
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -66,7 +65,10 @@ class FeedForward(Part, ABC):
 
     @abstractmethod
     def build(self, stack: "StackOptions") -> nn.Module:
-        """A module called with `(x, context)`, from (..., dim) to (..., dim)."""
+        """A module called with `(x, context)`, from (..., dim) to (..., dim).
+
+        If its class sets `tokenwise = True`, it is called only on the tokens that are needed.
+        """
 
 
 class Mlp(FeedForward):
@@ -96,6 +98,8 @@ class Gated(Mlp):
 
 
 class TwoLayers(nn.Module):
+    tokenwise = True
+
     def __init__(self, options: Mlp, stack: "StackOptions", hidden: int, gated: bool) -> None:
         super().__init__()
         self.gated = gated

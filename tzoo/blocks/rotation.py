@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tzoo.blocks.gradients import written_out
+
 
 class Rotation:
     def __init__(self, angles: Tensor, dtype: torch.dtype) -> None:
@@ -16,8 +18,7 @@ class Rotation:
     def __call__(self, heads: Tensor) -> Tensor:
         """Takes and gives (batch, heads, length, width). Values beyond the pairs stay."""
         x, width = heads.transpose(1, 2), self.cos.shape[-1]
-        by_hand = x.requires_grad and not (self.cos.requires_grad or torch.compiler.is_compiling())
-        turn = _Turn.apply if by_hand else _turned
+        turn = _Turn.apply if written_out(x) and not self.cos.requires_grad else _turned
         if width == x.shape[-1]:
             return turn(x, self.cos, self.sin, 1).transpose(1, 2)
         turned = turn(x[..., :width], self.cos, self.sin, 1)

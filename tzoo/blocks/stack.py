@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from tzoo.blocks.attention import Attention, CrossAttention
 from tzoo.blocks.cache import Cache, Memory
-from tzoo.blocks.context import Context, Penalty, call, rows_that_repay
+from tzoo.blocks.context import Context, Penalty, call, is_large, rows_that_repay
 from tzoo.blocks.dropout import Dropout
-from tzoo.blocks.feedforward import FeedForward, TwoLayers
+from tzoo.blocks.feedforward import FeedForward
 from tzoo.blocks.hardware import compute_dtype
 from tzoo.blocks.hooks import Hooks, through, under
 from tzoo.blocks.mixer import Mixer
@@ -36,6 +36,8 @@ class Block(nn.Module):
             self.cross_attention = CrossAttention(options)
         self.feedforward_norm = options.norm.build(options.dim, options.bias)
         self.feedforward = feedforward.build(options)
+        # By its own class's word: a subclass may do more than its base.
+        self.tokenwise_feedforward = vars(type(self.feedforward)).get("tokenwise", False)
         self.dropout = Dropout(options.dropout)
 
     def forward(self, x: Tensor, context: Context, survival: Tensor | None = None) -> Tensor:
@@ -53,7 +55,7 @@ class Block(nn.Module):
             update = self.cross_attention(self.enter(x, self.cross_attention_norm), context)
             x = self.leave(x, update, self.cross_attention_norm, survival, 1)
         entering, feedforward = self.enter(x, self.feedforward_norm), self.feedforward
-        if isinstance(feedforward, TwoLayers):
+        if self.tokenwise_feedforward:
             update = context.tokenwise(feedforward, entering, context, mixed=True)
         else:
             update = feedforward(entering, context)
@@ -96,9 +98,10 @@ class Stack(nn.Module):
     ) -> Tensor:
         """If only the real tokens `read` will be used, the others may be left unfinished."""
         context = Context(x, tokens, self.position, cache, memory, penalties)
-        if read is not None and self._shows_every_token():
+        if read is not None and not (is_large(x) and self._may_skip_tokens()):
             read = None
-        if self.skips_padding or (read is not None and x.is_cpu):
+        # Compiled blocks would meet a new number of rows at each step.
+        if self.skips_padding or (read is not None and x.is_cpu and not self.blocks[0].compiled):
             context.skip_padding(x)
         last_rows = None if read is None else rows_that_repay(x, read)
         blocks, hooks = list(self.blocks), self.hooks
@@ -124,11 +127,19 @@ class Stack(nn.Module):
             yield f"{layer}.hidden"
         yield "output"
 
-    def _shows_every_token(self) -> bool:
-        """A penalty counts them all, and a hook, ours or torch's, may look at any."""
-        parts = (module for block in self.blocks for module in (block, *block.children()))
-        hooked = self.hooks or any(it._forward_hooks for it in (self, self.norm, *parts))
-        return bool(hooked) or any(part.couples_batch for part in self.options.feedforward)
+    def _may_skip_tokens(self) -> bool:
+        """A penalty counts all tokens, and a hook or a user's own module may look at any."""
+        if self.hooks or any(part.couples_batch for part in self.options.feedforward):
+            return False
+        for module in self.modules():
+            hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+            if not all(map(_is_ours, hooks)):
+                return False
+        return all(
+            _is_ours(block.attention)
+            and (_is_ours(block.feedforward) or block.tokenwise_feedforward)
+            for block in self.blocks
+        )
 
     def _survival(self, layer: int, x: Tensor) -> Tensor | None:
         """Stochastic depth (Huang et al., 2016), scaled so that evaluation needs no correction."""
@@ -136,6 +147,10 @@ class Stack(nn.Module):
             return None
         chance = 1 - self.options.stochastic_depth * (layer + 1) / self.options.depth
         return x.new_empty(3, len(x), 1, 1).bernoulli_(chance) / chance
+
+
+def _is_ours(code: object) -> bool:
+    return getattr(code, "__module__", "").startswith("tzoo.")
 
 
 @cache

@@ -233,6 +233,8 @@ class Model(nn.Module):
     def _read(self, tokens: Tokens, scored: Tensor | None) -> Tensor | None:
         """The tokens whose last states count, if the head knows them and all are real."""
         assert self.head is not None
+        if scored is None and not tokens.position.is_cpu:  # counting them would stall a GPU
+            return None
         by_token = scored is not None and scored.shape[1:] == (tokens.length,)
         read = self.head.reads(tokens, scored if by_token else None)
         if read is None or tokens.layout is not None:
