@@ -54,6 +54,8 @@ def against_peers(
     contenders |= {f"tzoo, {name}": field.ours(**changes) for name, changes in options.items()}
     for name, make in libraries.items():
         contenders |= {f"{name} {tuning}": field.peer(make, tuning) for tuning in tunings}
+    if per_epoch:  # it compiles again for each new length, for half a minute
+        contenders = {k: v for k, v in contenders.items() if "x-transformers tuned" not in k}
     return race(title, settings.chosen(contenders), turns, repeats, warmup, tokens)
 
 
