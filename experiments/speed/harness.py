@@ -91,6 +91,8 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.pipe.close()
+        self.process.join(5)
         self.process.kill()
         self.process.join()
 
@@ -104,11 +106,12 @@ class Worker:
 
 
 def _serve(pipe: Connection) -> None:
-    while True:
-        with suppress(Finished):
-            pipe.recv()(Ticks(pipe))
-            sys.exit("The contender ended before the race did.")
-        pipe.send(None)
+    with suppress(EOFError, ConnectionError):  # the race is over
+        while True:
+            with suppress(Finished):
+                pipe.recv()(Ticks(pipe))
+                sys.exit("The contender ended before the race did.")
+            pipe.send(None)
 
 
 def spread(values: Sequence[float], unit: str = "x") -> str:

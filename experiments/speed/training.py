@@ -28,7 +28,7 @@ WINDOW = Workload(length=8192, batch=1, attention={"type": "sliding_window", "wi
 _TEXT_PEERS = {"transformers": peers.transformers, "x-transformers": peers.x_transformers}
 _USUAL = ("default", "bf16", "tuned", "tuned, plain attention")
 _LEAN = {"accumulate: 4": {"accumulate": 4}, "checkpointing": {"activation_checkpointing": True}}
-_TURNS, _PAIRS_STEPS = 5, 12
+_TURNS, _PAIRS_STEPS = 5, 8
 
 
 def against_peers(
@@ -80,11 +80,11 @@ def vit(settings: Settings) -> list[Figure]:
 def seq2seq(settings: Settings) -> list[Figure]:
     """An epoch of Transformer-Tiny on Multi30k. The peers take shuffled, padded batches."""
     libraries = {"nn.Transformer": peers.torch_transformer, "x-transformers": peers.x_transformers}
-    # torch's fused attention is several times slower than the plain one on short rows in bf16.
-    tunings = ("default", "bf16", "bf16, plain attention", "tuned, plain attention")
-    tunings += ("tuned",) * (DEVICE.type == "cuda")
+    # On a CPU, torch's fused attention is several times slower on short rows in bf16.
+    tunings = ("default", "bf16, plain attention", "tuned, plain attention")
+    tunings += ("bf16", "tuned") * (DEVICE.type == "cuda")
     timings = against_peers(
-        "Multi30k epoch", SEQ2SEQ, libraries, settings, tunings, _PAIRS_STEPS, 10, per_epoch=True
+        "Multi30k epoch", SEQ2SEQ, libraries, settings, tunings, _PAIRS_STEPS, 4, per_epoch=True
     )
     return leads("seq2seq", timings, 2, 3)
 
