@@ -2,8 +2,9 @@
 
 import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from harness import Contender, Timing
@@ -56,48 +57,35 @@ class Figure:
 def leads(
     work: str, timings: dict[str, Timing], must: float | None, goal: float | None = None
 ) -> list[Figure]:
-    """The lead of each of tzoo's contenders over the fastest of the others.
-
-    Only tzoo at its defaults is held to the marks.
-    """
-    ours, peers = _sides(timings)
-    best = min(peers, key=lambda name: timings[name].seconds, default=None)
-    return [
-        Figure(
-            work + end,
-            best,
-            timing.lead_over(timings[best]),
-            *_marks(end, must, goal),
-            timings=timings,
-        )
-        for end, timing in ours.items()
-        if best
-    ]
+    """The lead of each of tzoo's contenders over the fastest of the others."""
+    figure = partial(Figure, timings=timings)
+    return _against_best(work, timings, "seconds", Timing.lead_over, figure, (must, goal))
 
 
 def memory_shares(work: str, timings: dict[str, Timing], must: float, goal: float) -> list[Figure]:
     """The memory of each of tzoo's contenders as a share of the leanest other's."""
-    ours, peers = _sides(timings)
-    best = min(peers, key=lambda name: timings[name].memory, default=None)
+
+    def share(ours: Timing, theirs: Timing) -> list[float]:
+        return [ours.memory / max(theirs.memory, 1)]
+
+    figure = partial(Figure, at_most=True)
+    return _against_best(work, timings, "memory", share, figure, (must, goal))
+
+
+def _against_best(
+    work: str,
+    timings: dict[str, Timing],
+    cost: str,
+    compare: Callable[[Timing, Timing], list[float]],
+    figure: Callable[..., Figure],
+    marks: tuple[float | None, float | None],
+) -> list[Figure]:
+    """Each "tzoo" contender against the peer of least `cost`. Only the default has the marks."""
+    ours = {name[4:]: timing for name, timing in timings.items() if name.startswith("tzoo")}
+    peers = (name for name in timings if not name.startswith("tzoo"))
+    best = min(peers, key=lambda name: getattr(timings[name], cost), default=None)
     return [
-        Figure(
-            work + end,
-            best,
-            [t.memory / max(timings[best].memory, 1)],
-            *_marks(end, must, goal),
-            "x",
-            True,
-        )
-        for end, t in ours.items()
+        figure(work + end, best, compare(timing, timings[best]), *(() if end else marks))
+        for end, timing in ours.items()
         if best
     ]
-
-
-def _marks(end: str, must: float | None, goal: float | None) -> tuple[float | None, float | None]:
-    return (None, None) if end else (must, goal)
-
-
-def _sides(timings: dict[str, Timing]) -> tuple[dict[str, Timing], list[str]]:
-    """tzoo's timings by what follows "tzoo" in their names, and the names of the peers."""
-    ours = {name[4:]: timing for name, timing in timings.items() if name.startswith("tzoo")}
-    return ours, [name for name in timings if not name.startswith("tzoo")]

@@ -41,6 +41,7 @@ def against_peers(
     warmup: int = 3,
     per_epoch: bool = False,
     options: Mapping[str, Mapping[str, int]] = {},
+    without: Sequence[str] = (),
 ) -> dict[str, Timing]:
     field, turns = Field(settings.sized(work), settings.scratch), settings.turns or _TURNS
     tokens = sum(field.tokens) if per_epoch else None
@@ -54,8 +55,7 @@ def against_peers(
     contenders |= {f"tzoo, {name}": field.ours(**changes) for name, changes in options.items()}
     for name, make in libraries.items():
         contenders |= {f"{name} {tuning}": field.peer(make, tuning) for tuning in tunings}
-    if per_epoch:  # it compiles again for each new length, for half a minute
-        contenders = {k: v for k, v in contenders.items() if "x-transformers tuned" not in k}
+    contenders = {name: each for name, each in contenders.items() if name not in without}
     return race(title, settings.chosen(contenders), turns, repeats, warmup, tokens)
 
 
@@ -83,8 +83,11 @@ def seq2seq(settings: Settings) -> list[Figure]:
     # On a CPU, torch's fused attention is several times slower on short rows in bf16.
     tunings = ("default", "bf16, plain attention", "tuned, plain attention")
     tunings += ("bf16", "tuned") * (DEVICE.type == "cuda")
+    # These compile again for each new length, for half a minute.
+    without = ("x-transformers tuned", "x-transformers tuned, plain attention")
+    pace = {"repeats": _PAIRS_STEPS, "warmup": 4, "per_epoch": True}
     timings = against_peers(
-        "Multi30k epoch", SEQ2SEQ, libraries, settings, tunings, _PAIRS_STEPS, 4, per_epoch=True
+        "Multi30k epoch", SEQ2SEQ, libraries, settings, tunings, **pace, without=without
     )
     return leads("seq2seq", timings, 2, 3)
 

@@ -69,8 +69,8 @@ class _Lesson(NamedTuple):
 
     loss: Tensor
     gradient: Tensor
-    scale: Tensor | None = None
-    """If set, each row of the gradient is still to be multiplied by it."""
+    scale: Tensor
+    """What each row of the gradient is still to be multiplied by."""
 
 
 def _lesson(logits: Tensor, target: Tensor, share: float) -> _Lesson:
@@ -78,7 +78,8 @@ def _lesson(logits: Tensor, target: Tensor, share: float) -> _Lesson:
     log_total = wide.logsumexp(-1, keepdim=True)
     is_target = torch.arange(logits.shape[1], device=logits.device) == target
     gradient = (wide - log_total).exp() - share * is_target.to(wide.dtype)
-    return _Lesson((log_total - share * wide.gather(1, target)).sum(), gradient.to(logits.dtype))
+    loss = (log_total - share * wide.gather(1, target)).sum()
+    return _Lesson(loss, gradient.to(logits.dtype), logits.new_ones(len(logits), 1))
 
 
 @cache
@@ -153,7 +154,7 @@ class _Fused(torch.autograd.Function):
             while (lesson := learn(chunk, target)) is None:
                 shifted = True
             loss += lesson.loss
-            scale = chunk.new_ones(len(chunk), 1) if lesson.scale is None else lesson.scale
+            scale = lesson.scale
             if d_features is not None:
                 d_features[start : start + rows] = linear(lesson.gradient, weight.T) * scale
             if d_weight is not None:

@@ -39,19 +39,21 @@ class Seq2Seq(TextFamily):
         return self._stacks
 
     def check_stacks(self) -> None:
+        self._stacks = ()
         for side in ("encoder", "decoder"):
             changed = {key.split(".")[0] for key in getattr(self, side)}
             if "dim" in changed:
                 raise OptionError(f"{side}.dim", "both stacks have one width; set it on the model")
             try:
-                self._side(side).refuse_conflicts(causal=side == "decoder", grid=False)
+                stack = StackOptions.model_validate(self._document(side))
+                stack.refuse_conflicts(causal=side == "decoder", grid=False)
             except ValidationError as error:
                 path, message = first_fault(error, self._document(side))
                 raise OptionError(".".join([side, *map(str, path)]), message) from None
             except OptionError as error:
                 key = f"{side}.{error.key}" if error.key in changed else error.key
                 raise OptionError(key, str(error)) from None
-        self._stacks = self._side("encoder"), self._side("decoder")
+            self._stacks += (stack,)
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         result = super().changed(changes)
@@ -73,9 +75,6 @@ class Seq2Seq(TextFamily):
     def _document(self, side: str) -> dict[str, Any]:
         shared = self.model_dump(mode="json", include=set(StackOptions.model_fields))
         return merge(shared, getattr(self, side))
-
-    def _side(self, side: str) -> StackOptions:
-        return StackOptions.model_validate(self._document(side))
 
 
 class Seq2SeqModel(Model):

@@ -46,7 +46,6 @@ class _Stored(Options):
 
 def save(model: Model, folder: str | Path) -> Path:
     """Writes `model`, all or nothing. It replaces an earlier saved model, and nothing else."""
-    model = getattr(model, "_orig_mod", model)  # the module inside torch.compile's wrapper
     folder = Path(folder).expanduser()
     refuse_to_destroy(folder, _saved_files(folder), "a saved model")
     with replacing(folder) as draft:
