@@ -12,7 +12,8 @@ from tzoo.comparison.experiment import Experiment, read_experiment
 from tzoo.core.documents import read_yaml
 from tzoo.core.shipped import ROOT
 from tzoo.decoding.options import Generation
-from tzoo.training.config import Train, read_run
+from tzoo.training.config import read_run
+from tzoo.training.settings import Train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r'^```(\w*)(?: title="(.+?)")?( skip)?\n(.*?)^```$', re.S | re.M)

@@ -29,8 +29,8 @@ def build(source: Config, /, **options: Any) -> "Model":
 
     A run gives its model as training would start it, with the sizes and tokenizer of its data.
     """
-    from tzoo.analysis.configs import read_config
     from tzoo.models.base import Family
+    from tzoo.training.any_config import read_config
 
     config = read_config(source, {"model": options} if options else {})
     if isinstance(config, Family):

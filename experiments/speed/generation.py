@@ -12,9 +12,10 @@ import torch
 from harness import race
 
 import tzoo
-from tzoo.blocks.linear import Linear, linear
-from tzoo.blocks.prepacked import Spell
+from tzoo.blocks.linear import Linear
 from tzoo.data.sentences import model_inputs
+from tzoo.ops.linear import linear
+from tzoo.ops.prepacked import PackedWeights
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
 SENTENCE = (
@@ -81,7 +82,7 @@ def products(work: Workload, dtype: torch.dtype, ticks: Iterator[None]) -> None:
         if isinstance(module, Linear) and not name.endswith("key_value")
     ] + [(model.output_table(), None)]
     rows = [torch.randn(work.prompts * work.beams, w.shape[1], dtype=dtype) for w, _ in maps]
-    with torch.inference_mode(), Spell().applied():
+    with torch.inference_mode(), PackedWeights().applied():
         for _ in ticks:
             for _ in range(work.tokens):
                 for x, (weight, bias) in zip(rows, maps, strict=True):

@@ -24,7 +24,7 @@ from peers import Peer
 from workload import Workload
 
 import tzoo
-from tzoo.blocks.hardware import keep_freed_memory
+from tzoo.ops.hardware import keep_freed_memory
 from tzoo.training.choices import choose
 from tzoo.training.config import read_run
 from tzoo.training.setup import Setup, prepare

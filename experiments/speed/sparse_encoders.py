@@ -12,7 +12,7 @@ import torch
 from harness import DEVICE, race
 
 import tzoo
-from tzoo.blocks.hardware import keep_freed_memory
+from tzoo.ops.hardware import keep_freed_memory
 
 VOCAB, DIM, DEPTH, HEADS, HIDDEN, LENGTH = 1000, 256, 2, 4, 1024, 4096
 

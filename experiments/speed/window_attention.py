@@ -10,12 +10,12 @@ WINDOW, HEADS, WIDTH = 256, 4, 64
 
 def ours(length):
     from tzoo.blocks.kernels.choice import KERNELS, choose
-    from tzoo.blocks.kernels.plan import Plan
+    from tzoo.blocks.kernels.plan import AttentionPlan
     from tzoo.blocks.patterns.sliding_window import SlidingWindow
     from tzoo.blocks.tokens import Tokens
 
     # A model plans once for all layers and steps of one length.
-    plan = Plan.of(SlidingWindow(window=WINDOW), True, Tokens.run(length, DEVICE), length)
+    plan = AttentionPlan.of(SlidingWindow(window=WINDOW), True, Tokens.run(length, DEVICE), length)
 
     def attend(q, k, v):
         kernel = KERNELS[choose("auto", q, plan, None, 0.0)]

@@ -1,9 +1,9 @@
 import pytest
 
 from tzoo import TzooError
-from tzoo.analysis import bench as benchmarks
-from tzoo.analysis.bench import LEAD, bench, overtakes_at
-from tzoo.analysis.cost import count_parameters
+from tzoo.analysis.cost import bench as benchmarks
+from tzoo.analysis.cost.bench import LEAD, bench, overtakes_at
+from tzoo.analysis.cost.counting import count_parameters
 from tzoo.core.options import choose
 
 WINDOW = {"type": "sliding_window", "window": 8}
@@ -11,7 +11,7 @@ WINDOW = {"type": "sliding_window", "window": 8}
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
-    monkeypatch.setattr("tzoo.analysis.timing.TIMING_SECONDS", 0)
+    monkeypatch.setattr("tzoo.analysis.cost.timing.TIMING_SECONDS", 0)
 
 
 def model(family, **options):

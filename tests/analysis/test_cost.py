@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 import tzoo
-from tzoo.analysis.cost import allowed_pairs, call_cost, run_cost
-from tzoo.blocks.kernels.plan import Plan
+from tzoo.analysis.cost.counting import allowed_pairs, call_cost, run_cost
+from tzoo.blocks.kernels.plan import AttentionPlan
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.blocks.tokens import Tokens
 from tzoo.core import registry
@@ -94,7 +94,7 @@ def test_pairs_counted_by_tile_are_those_of_the_whole_mask(pattern, causal, leng
     ids = torch.zeros(1, length, dtype=torch.long)
     segments = 1 + (torch.arange(length) >= border).long()[None] if border < length else None
     tokens, keys = Tokens.of(ids, None, segments), torch.randn(1, 2, length, 8)
-    plan = Plan.of(choose("attention", pattern), causal, tokens, length, keys)
+    plan = AttentionPlan.of(choose("attention", pattern), causal, tokens, length, keys)
     assert allowed_pairs(plan) == pytest.approx(plan.mask.sum((2, 3)).double().mean().item())
 
 
@@ -103,7 +103,7 @@ def test_a_users_pattern_is_counted_from_its_definition():
         def allows(self, q, k, causal):
             return q.position % 2 == k.position % 2
 
-    plan = Plan.of(EveryOther(), False, Tokens.run(200, torch.device("cpu")), 200)
+    plan = AttentionPlan.of(EveryOther(), False, Tokens.run(200, torch.device("cpu")), 200)
     assert allowed_pairs(plan) == 200 * 100
 
 

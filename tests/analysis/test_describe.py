@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import tzoo
-from tzoo.analysis.configs import read_config
-from tzoo.analysis.describe import describe
+from tzoo.analysis.cost.describe import describe
 from tzoo.core import registry
+from tzoo.training.any_config import read_config
 
 SMALL = {"dim": 16, "depth": 4, "heads": 2}
 MODELS = [

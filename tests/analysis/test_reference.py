@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tzoo.analysis.reference import describe_entry, inline
+from tzoo.analysis.reference.entries import describe_entry, inline
 from tzoo.core import registry
 from tzoo.core.documents import parse_overrides
 from tzoo.core.options import choose

@@ -5,7 +5,7 @@ from jsonschema import Draft202012Validator
 from typer.testing import CliRunner
 
 import tzoo
-from tzoo.analysis.schema import run_schema
+from tzoo.analysis.reference.schema import run_schema
 from tzoo.cli.main import app
 from tzoo.core.documents import merge, read_yaml
 from tzoo.core.shipped import shipped_configs

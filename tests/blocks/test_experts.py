@@ -16,9 +16,13 @@ def build(**options):
 
 
 def run_layer(model, x, mask=None):
-    penalties, tokens = [], Tokens.of(x[..., 0], mask)
+    aux_losses, tokens = [], Tokens.of(x[..., 0], mask)
     layer = model.stack.blocks[0].feedforward
-    return layer, layer(x, Context(x, tokens, model.stack.position, penalties=penalties)), penalties
+    return (
+        layer,
+        layer(x, Context(x, tokens, model.stack.position, aux_losses=aux_losses)),
+        aux_losses,
+    )
 
 
 @pytest.mark.parametrize("expert", ["mlp", "gated"])
@@ -39,10 +43,10 @@ def test_the_balance_loss_is_that_of_transformers_and_ignores_padding():
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
     x, mask = torch.randn(3, 9, 16), torch.arange(9) < torch.tensor([[9], [2], [5]])
-    layer, _, [penalty] = run_layer(build(balance=0.5), x, mask)
+    layer, _, [aux_loss] = run_layer(build(balance=0.5), x, mask)
     wanted = load_balancing_loss_func((layer.router(x).flatten(0, 1),), 4, 2, mask)
     # Theirs counts each token once for each of its experts.
-    torch.testing.assert_close(penalty.share(penalty.totals), 0.5 * wanted / 2)
+    torch.testing.assert_close(aux_loss.share(aux_loss.totals), 0.5 * wanted / 2)
 
 
 def test_shares_of_a_split_batch_add_up_to_the_whole():
@@ -54,9 +58,9 @@ def test_shares_of_a_split_batch_add_up_to_the_whole():
 
 @pytest.mark.parametrize("real", [0, 1])
 def test_an_expert_without_tokens_still_gets_a_gradient(real):
-    model, penalties = build(top_k=1), []
-    logits = model(torch.tensor([[3]]), torch.tensor([[real]]), penalties=penalties)
-    (logits.sum() + sum(each.share(each.totals) for each in penalties)).backward()
+    model, aux_losses = build(top_k=1), []
+    logits = model(torch.tensor([[3]]), torch.tensor([[real]]), aux_losses=aux_losses)
+    (logits.sum() + sum(each.share(each.totals) for each in aux_losses)).backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
@@ -64,10 +68,10 @@ def test_checkpointed_blocks_are_charged_once_and_get_the_same_gradients():
     model, ids = build(balance=1.0), torch.randint(50, (2, 9))
 
     def gradients():
-        penalties = []
-        loss = model(ids, targets=ids, penalties=penalties)
-        loss = loss + sum(each.share(each.totals) for each in penalties)
-        return torch.autograd.grad(loss, list(model.parameters())), len(penalties)
+        aux_losses = []
+        loss = model(ids, targets=ids, aux_losses=aux_losses)
+        loss = loss + sum(each.share(each.totals) for each in aux_losses)
+        return torch.autograd.grad(loss, list(model.parameters())), len(aux_losses)
 
     plain = gradients()
     for block in model.blocks():

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 import tzoo
 from tzoo.blocks.kernels import flex, reference, tiled, tiling
 from tzoo.blocks.kernels.choice import KERNELS, choose
-from tzoo.blocks.kernels.plan import Bias, Plan
+from tzoo.blocks.kernels.plan import AttentionPlan, Bias
 from tzoo.blocks.tokens import Tokens
 from tzoo.core import options
 
@@ -55,7 +55,7 @@ def test_every_kernel_equals_the_reference(pattern, tokens, causal, biased, grou
     pattern = options.choose("attention", pattern)
     q, k, v = heads(len(tokens), 2 if grouped and not pattern.reads_content else 4)
     site = relative_site().double()
-    plan, upstream = Plan.of(pattern, causal, tokens, len(tokens), k), torch.randn_like(q)
+    plan, upstream = AttentionPlan.of(pattern, causal, tokens, len(tokens), k), torch.randn_like(q)
 
     def results(name):
         out = KERNELS[name](q, k, v, plan, Bias(site, CPU) if biased else None, 0.3, 0.0)
@@ -69,7 +69,7 @@ def test_every_kernel_equals_the_reference(pattern, tokens, causal, biased, grou
 
 def window_plan(length, window=20):
     pattern = options.choose("attention", {"type": "sliding_window", "window": window})
-    return Plan.of(pattern, True, Tokens.run(length, CPU), length)
+    return AttentionPlan.of(pattern, True, Tokens.run(length, CPU), length)
 
 
 def test_the_reference_equals_torch_under_a_mask_made_by_hand():
@@ -102,7 +102,7 @@ def test_tiled_dropout_drops_weights_at_its_rate_and_rescales_the_rest():
 @pytest.mark.parametrize("pattern", PATTERNS[1:4], ids=str)
 def test_sparse_work_grows_linearly(pattern):
     pattern = options.choose("attention", pattern)
-    plans = (Plan.of(pattern, False, Tokens.run(n, CPU), n) for n in (2048, 16384))
+    plans = (AttentionPlan.of(pattern, False, Tokens.run(n, CPU), n) for n in (2048, 16384))
     short, long = (tiling.cut(plan, torch.float32, 4).pairs for plan in plans)
     assert long < 10 * short
 
@@ -123,7 +123,7 @@ def test_a_kernel_that_cannot_run_is_refused_not_replaced():
 @settings(max_examples=8)
 @given(layouts(), st.booleans())
 def test_the_flex_block_list_covers_every_allowed_pair(pattern, tokens, causal):
-    plan = Plan.of(options.choose("attention", pattern), causal, tokens, len(tokens))
+    plan = AttentionPlan.of(options.choose("attention", pattern), causal, tokens, len(tokens))
     listed = flex.block_mask(plan).to_dense()[0, 0]
     *_, queries, keys = plan.mask.nonzero().T
     assert listed[queries // flex.BLOCK, keys // flex.BLOCK].all()
@@ -138,7 +138,9 @@ def test_flex_equals_the_reference(pattern, device):
     """On a CPU FlexAttention has only a forward pass."""
     trains, device = device == "cuda", torch.device(device)
     mask = torch.arange(400, device=device) >= torch.tensor([[0], [37]], device=device)
-    plan = Plan.of(options.choose("attention", pattern), True, Tokens.of(mask.long(), mask), 400)
+    plan = AttentionPlan.of(
+        options.choose("attention", pattern), True, Tokens.of(mask.long(), mask), 400
+    )
     inputs = heads(400, 2, dtype=torch.float32, device=device, requires_grad=trains)
     site = relative_site().to(device).requires_grad_(trains)
 

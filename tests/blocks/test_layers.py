@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import tzoo
 from tzoo.blocks.dropout import Dropout
-from tzoo.blocks.linear import linear
+from tzoo.ops.linear import linear
 
 
 def build(family="encoder", **options):

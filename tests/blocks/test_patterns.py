@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tzoo
-from tzoo.blocks.kernels.plan import Plan
+from tzoo.blocks.kernels.plan import AttentionPlan
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.options import choose
 
@@ -15,7 +15,9 @@ CPU = torch.device("cpu")
 
 
 def seen(pattern, length, causal, keys=None):
-    plan = Plan.of(choose("attention", pattern), causal, Tokens.run(length, CPU), length, keys)
+    plan = AttentionPlan.of(
+        choose("attention", pattern), causal, Tokens.run(length, CPU), length, keys
+    )
     return [set(row.nonzero()[:, 0].tolist()) for row in plan.mask[0, 0]]
 
 

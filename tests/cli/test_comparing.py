@@ -44,7 +44,7 @@ def test_a_dry_run_lists_the_trials_and_trains_none(tzoo, tmp_path):
 
 
 def test_bench_takes_an_experiment_or_a_model(tzoo, monkeypatch):
-    monkeypatch.setattr("tzoo.analysis.timing.TIMING_SECONDS", 0)
+    monkeypatch.setattr("tzoo.analysis.cost.timing.TIMING_SECONDS", 0)
     assert "window is faster than [red]dense" in tzoo("bench", "trial.yaml", "--lengths=8").stdout
     ran = tzoo("bench", "encoder", "dim=16", "depth=1", "--lengths", "8,16", "--json")
     assert [it["length"] for it in json.loads(ran.stdout)["measurements"]] == [8, 8, 16, 16]

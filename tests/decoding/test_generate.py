@@ -7,7 +7,7 @@ import tzoo
 from tzoo.blocks.cache import Cache
 from tzoo.core import registry
 from tzoo.core.options import choose
-from tzoo.models.base import SpecialIds
+from tzoo.models.metadata import SpecialIds
 
 NARROW = {
     "sliding_window": {"window": 3},

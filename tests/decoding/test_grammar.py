@@ -19,7 +19,7 @@ from tzoo.cli.main import app
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.data.tokenizer_types import ROLES, Bpe, Char
 from tzoo.decoding import texts
-from tzoo.models.base import SpecialIds
+from tzoo.models.metadata import SpecialIds
 
 pytestmark = pytest.mark.filterwarnings("error::tzoo.CutOff")
 

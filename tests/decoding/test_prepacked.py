@@ -9,14 +9,14 @@ import torch
 from torch.nn import functional as F
 
 import tzoo
-from tzoo.blocks import onednn, prepacked
 from tzoo.blocks.linear import Linear
+from tzoo.ops import onednn, prepacked
 
 pytestmark = pytest.mark.skipif(not onednn.can_pack(torch.float32), reason="needs oneDNN")
 
 
 def decoded(layer, x):
-    with torch.inference_mode(), prepacked.Spell().applied():
+    with torch.inference_mode(), prepacked.PackedWeights().applied():
         return layer(x)
 
 

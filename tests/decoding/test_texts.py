@@ -8,7 +8,7 @@ import tzoo
 from tzoo.cli.main import main
 from tzoo.data.tokenizer_types import Byte, Char
 from tzoo.decoding.texts import complete, stream
-from tzoo.models.base import SpecialIds
+from tzoo.models.metadata import SpecialIds
 
 
 def build(family, tokenizer):

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from tzoo.blocks import onednn
-from tzoo.blocks.int8 import Int8Weight
+from tzoo.ops import onednn
+from tzoo.ops.int8 import Int8Weight
 
 WAYS = ["operators", "widened"]
 

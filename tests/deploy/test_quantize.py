@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import tzoo
 from tests.deploy.models import FAMILIES, example, registered, share, tiny
-from tzoo.blocks.int8 import Int8Weight
+from tzoo.ops.int8 import Int8Weight
 
 GENTLE = {"dim": 64, "depth": 2, "init": {"type": "normal", "std": 0.05}}
 RUN = {

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tzoo
-from tzoo.analysis.configs import read_config
-from tzoo.analysis.describe import describe
+from tzoo.analysis.cost.describe import describe
+from tzoo.training.any_config import read_config
 
 SMALL = {"dim": 16, "depth": 1, "heads": 2, "vocab_size": 11, "image_size": 8}
 TOWERS = {

@@ -20,7 +20,7 @@ from tests.training.runs import (
     weights,
 )
 from tzoo import TzooError
-from tzoo.analysis.cost import run_cost
+from tzoo.analysis.cost.counting import run_cost
 from tzoo.comparison.identity import run_key, scoring_keys
 from tzoo.data.base import IGNORED
 from tzoo.tasks.distillation import losses

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tzoo.blocks.hooks import through
 from tzoo.blocks.kernels import reference
 from tzoo.blocks.kernels.choice import KERNELS, choose
-from tzoo.blocks.kernels.plan import Bias, Plan
+from tzoo.blocks.kernels.plan import AttentionPlan, Bias
 from tzoo.blocks.kernels.selection import narrowed
 from tzoo.blocks.linear import Linear
 from tzoo.blocks.norms import RootMeanSquare
@@ -44,7 +44,9 @@ class Attention(nn.Module):
     def mix(self, x: Tensor, context: "Context") -> Tensor:
         raise NotImplementedError
 
-    def kernel(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: Bias | None) -> Tensor:
+    def kernel(
+        self, q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, bias: Bias | None
+    ) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         if not q.dtype == k.dtype == v.dtype:  # autocast widens the output of norms on some devices
             q, k = q.to(v.dtype), k.to(v.dtype)
@@ -62,7 +64,7 @@ class Attention(nn.Module):
         hooks = context.hooks
         return bool(hooks) and (f"{self.name}.scores" in hooks or f"{self.name}.weights" in hooks)
 
-    def scores(self, q: Tensor, k: Tensor, plan: Plan, bias: Bias | None) -> Tensor:
+    def scores(self, q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None) -> Tensor:
         return reference.scores(q, k, self._narrowed(q, k, plan, bias), bias, self.scale)
 
     def weights(self, scores: Tensor, context: "Context") -> Tensor:
@@ -73,13 +75,21 @@ class Attention(nn.Module):
         return reference.average(weights, v, self.dropout if self.training else 0.0)
 
     def apply_plan(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: Bias | None, context: "Context"
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        plan: AttentionPlan,
+        bias: Bias | None,
+        context: "Context",
     ) -> Tensor:
         if self.shows_maps(context):
             return self.weighted(self.weights(self.scores(q, k, plan, bias), context), v)
         return self.kernel(q, k, v, plan, bias)
 
-    def _narrowed(self, q: Tensor, k: Tensor, plan: Plan, bias: Bias | None) -> Plan:
+    def _narrowed(
+        self, q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None
+    ) -> AttentionPlan:
         selects = plan.pattern and plan.pattern.reads_scores
         return narrowed(q, k, plan, bias, self.scale) if selects else plan
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from tzoo.blocks.cache import Cache, History, Memory
-from tzoo.blocks.hardware import compute_dtype
 from tzoo.blocks.hooks import Hooks
-from tzoo.blocks.kernels.plan import Bias, Plan
+from tzoo.blocks.kernels.plan import AttentionPlan, Bias
 from tzoo.blocks.positions.base import Site
-from tzoo.blocks.rotation import Rotation
 from tzoo.blocks.tokens import Tokens, readable
+from tzoo.ops.hardware import compute_dtype
+from tzoo.ops.rotation import Rotation
 
 if TYPE_CHECKING:
     from tzoo.blocks.patterns.base import Pattern
@@ -24,10 +24,10 @@ _RECENT_PLANS = 8
 _WORTH_SKIPPING = 2**23  # skipped tokens x dim squared; for less, the calls cost more
 _COPY_COST = 64  # moving a token costs about as much as its products would at this dim
 # Unpadded batches of one length have one plan, so training on running text plans only once.
-_recent: OrderedDict[Hashable, Plan] = OrderedDict()
+_recent: OrderedDict[Hashable, AttentionPlan] = OrderedDict()
 
 
-class Penalty(NamedTuple):
+class AuxLoss(NamedTuple):
     """A loss that depends on statistics of the whole batch, such as the balance of experts."""
 
     totals: Tensor
@@ -48,9 +48,9 @@ class Context:
         site: Site,
         cache: Cache | None = None,
         memory: Memory | None = None,
-        penalties: list[Penalty] | None = None,
+        aux_losses: list[AuxLoss] | None = None,
     ) -> None:
-        self.tokens, self.cache, self.memory, self.penalties = tokens, cache, memory, penalties
+        self.tokens, self.cache, self.memory, self.aux_losses = tokens, cache, memory, aux_losses
         self.causal = site.causal
         self.layer = 0
         """The layer that is running, to key what it keeps in the cache."""
@@ -63,7 +63,7 @@ class Context:
         self.rotation = None if angles is None else Rotation(angles, compute_dtype(x))
         self._real_rows: Tensor | None = None
         self._read_rows: Tensor | None = None
-        self._plans: dict[Pattern, Plan] = {}
+        self._plans: dict[Pattern, AttentionPlan] = {}
         self._histories: dict[Pattern, History] = {}
 
     def hooked(self, hooks: Hooks) -> "Context":
@@ -109,16 +109,16 @@ class Context:
         history = self._history(pattern)
         return history.store((self.layer, name, "k"), k), history.store((self.layer, name, "v"), v)
 
-    def plan(self, pattern: "Pattern", keys: Tensor | None = None) -> Plan:
+    def plan(self, pattern: "Pattern", keys: Tensor | None = None) -> AttentionPlan:
         if pattern in self._plans:
             return self._plans[pattern]
         seen = self.tokens if self.cache is None else self._history(pattern).tokens
         if pattern.reads_content:
-            return Plan.of(pattern, self.causal, seen, self.tokens.length, keys)
+            return AttentionPlan.of(pattern, self.causal, seen, self.tokens.length, keys)
         key = pattern, self.causal, seen.layout, torch.is_inference_mode_enabled()
         repeats = self.cache is None and seen.layout is not None and readable(seen.position)
         plan = _recent.pop(key, None) if repeats else None
-        plan = plan or Plan.of(pattern, self.causal, seen, self.tokens.length)
+        plan = plan or AttentionPlan.of(pattern, self.causal, seen, self.tokens.length)
         self._plans[pattern] = plan
         if repeats:
             _recent[key] = plan
@@ -127,10 +127,10 @@ class Context:
         return plan
 
     @cached_property
-    def cross_plan(self) -> Plan:
+    def cross_plan(self) -> AttentionPlan:
         assert self.memory
         unpadded = self.tokens.layout is not None and self.memory.tokens.layout is not None
-        return Plan(None, False, self.tokens, self.memory.tokens, unpadded, aligned=False)
+        return AttentionPlan(None, False, self.tokens, self.memory.tokens, unpadded, aligned=False)
 
     def _history(self, pattern: "Pattern") -> History:
         assert self.cache

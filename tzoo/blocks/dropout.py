@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tzoo.blocks.gradients import written_out
+from tzoo.ops.gradients import written_out
 
 _LEVELS = 256  # a byte decides each value
 _THRESHOLDS = 4096  # each is rounded at random, so that any rate is met exactly on average

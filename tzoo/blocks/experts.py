@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
-from tzoo.blocks.context import Context, Penalty
+from tzoo.blocks.context import AuxLoss, Context
 from tzoo.blocks.feedforward import FeedForward
 from tzoo.blocks.linear import Linear
 from tzoo.core.errors import OptionError
@@ -82,9 +82,9 @@ class Routed(nn.Module):
         ]
         weighted = torch.cat(outputs) * gates.flatten()[order, None].to(x.dtype)
         # A checkpointed block runs again in the backward pass, and must not be charged twice.
-        if self.balance and context.penalties is not None and not ModuleTracker().is_bw:
+        if self.balance and context.aux_losses is not None and not ModuleTracker().is_bw:
             share = partial(self._imbalance, chances.sum(0))
-            context.penalties.append(Penalty(chances.new_tensor(loads), share))
+            context.aux_losses.append(AuxLoss(chances.new_tensor(loads), share))
         return torch.zeros_like(rows).index_add_(0, sources, weighted.to(x.dtype)).view_as(x)
 
     def _through_all(self, x: Tensor, context: Context) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tzoo.blocks.dropout import Dropout
-from tzoo.blocks.gradients import written_out
 from tzoo.blocks.linear import Linear
 from tzoo.core.options import Part, Probability
+from tzoo.ops.gradients import written_out
 
 if TYPE_CHECKING:
     from tzoo.blocks.context import Context
@@ -60,7 +60,7 @@ class FeedForward(Part, ABC):
 
     @property
     def couples_batch(self) -> bool:
-        """Whether it adds a penalty that is computed over the whole batch."""
+        """Whether it adds an auxiliary loss that is computed over the whole batch."""
         return False
 
     @abstractmethod

@@ -1,21 +1,8 @@
 """The linear map that every block uses."""
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from tzoo.blocks import onednn, prepacked
-from tzoo.blocks.int8 import Int8Weight
-
-
-def linear(x: Tensor, weight: Tensor | Int8Weight, bias: Tensor | None = None) -> Tensor:
-    if isinstance(weight, Int8Weight):
-        return weight.product(x, bias)
-    # A packed copy gives no gradient, and torch.compile cannot trace the search for it.
-    plain = torch.is_grad_enabled() or torch.compiler.is_compiling()
-    if not plain and (spell := prepacked.active.get()):
-        return spell.linear(x, weight, bias)
-    return (onednn.product if onednn.speeds_up(x, weight) else F.linear)(x, weight, bias)
+from tzoo.ops.linear import linear
 
 
 class Linear(nn.Linear):

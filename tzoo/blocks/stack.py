@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from tzoo.blocks.attention import Attention, CrossAttention
 from tzoo.blocks.cache import Cache, Memory
-from tzoo.blocks.context import Context, Penalty, call, is_large, rows_that_repay
+from tzoo.blocks.context import AuxLoss, Context, call, is_large, rows_that_repay
 from tzoo.blocks.dropout import Dropout
 from tzoo.blocks.feedforward import FeedForward
-from tzoo.blocks.hardware import compute_dtype
 from tzoo.blocks.hooks import Hooks, through, under
 from tzoo.blocks.mixer import Mixer
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.positions.base import Site
 from tzoo.blocks.tokens import Tokens
+from tzoo.ops.hardware import compute_dtype
 
 
 class Block(nn.Module):
@@ -93,11 +93,11 @@ class Stack(nn.Module):
         tokens: Tokens,
         cache: Cache | None = None,
         memory: Memory | None = None,
-        penalties: list[Penalty] | None = None,
+        aux_losses: list[AuxLoss] | None = None,
         read: Tensor | None = None,
     ) -> Tensor:
         """If only the real tokens `read` will be used, the others may be left unfinished."""
-        context = Context(x, tokens, self.position, cache, memory, penalties)
+        context = Context(x, tokens, self.position, cache, memory, aux_losses)
         if read is not None and not (is_large(x) and self._may_skip_tokens()):
             read = None
         # Compiled blocks would meet a new number of rows at each step.
@@ -128,7 +128,7 @@ class Stack(nn.Module):
         yield "output"
 
     def _may_skip_tokens(self) -> bool:
-        """A penalty counts all tokens, and a hook or a user's own module may look at any."""
+        """An auxiliary loss counts all tokens, and a hook or a user's module may look at any."""
         if self.hooks or any(part.couples_batch for part in self.options.feedforward):
             return False
         for module in self.modules():

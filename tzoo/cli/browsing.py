@@ -76,7 +76,7 @@ def show(
         if name not in shipped_configs():
             raise
         raise TzooError(f"'{name}' is a shipped file. `tzoo init {name}` copies it.") from None
-    from tzoo.analysis.reference import describe_entry, describe_training, inline
+    from tzoo.analysis.reference.entries import describe_entry, describe_training, inline
 
     pages = [describe_entry(entry) for entry in entries] or [describe_training()]
     if as_json:

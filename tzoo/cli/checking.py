@@ -59,6 +59,6 @@ def check(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of run files, for an editor to complete and check them."""
-    from tzoo.analysis.schema import run_schema
+    from tzoo.analysis.reference.schema import run_schema
 
     print_json(run_schema())

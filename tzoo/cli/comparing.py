@@ -12,7 +12,7 @@ from tzoo.core.documents import parse_overrides
 from tzoo.core.errors import TzooError
 
 if TYPE_CHECKING:
-    from tzoo.analysis.bench import Bench
+    from tzoo.analysis.cost.bench import Bench
     from tzoo.comparison.report.comparison import Comparison
     from tzoo.comparison.runner import Preview
 
@@ -93,7 +93,7 @@ def bench(
         raise TzooError(f"--lengths: expected whole numbers, as in 256,1024 (got '{lengths}').")
     # torch reads this as it loads. Its profiler would warn of each older tensor that is freed.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    from tzoo.analysis import bench
+    from tzoo.analysis.cost import bench
     from tzoo.comparison.models import models_of
 
     models = models_of(source, parse_overrides(overrides or []))

@@ -15,6 +15,7 @@ from tzoo.cli import (
     exporting,
     generating,
     inspecting,
+    predicting,
     quantizing,
     running,
 )
@@ -31,6 +32,7 @@ app = typer.Typer(
 for commands in (
     browsing,
     running,
+    predicting,
     comparing,
     generating,
     checking,

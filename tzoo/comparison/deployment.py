@@ -7,9 +7,9 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from tzoo.analysis.timing import median_seconds
-from tzoo.blocks.hardware import keep_freed_memory
+from tzoo.analysis.cost.timing import median_seconds
 from tzoo.models.storage import WEIGHTS
+from tzoo.ops.hardware import keep_freed_memory
 from tzoo.training.choices import pick_device
 from tzoo.training.setup import Setup
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from functools import cache
 from typing import Any
 
-from tzoo.analysis.cost import Cost, count_parameters
+from tzoo.analysis.cost.counting import Cost, count_parameters
 from tzoo.comparison.changes import Changes, flatten
 from tzoo.comparison.experiment import TOLERANCE
 from tzoo.core.errors import TzooError

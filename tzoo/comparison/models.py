@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tzoo.analysis.configs import read_config
 from tzoo.comparison.experiment import read_experiment
 from tzoo.comparison.planning import Planner
 from tzoo.core.documents import read_yaml
 from tzoo.core.shipped import shipped_configs
 from tzoo.hub import sources
 from tzoo.models.base import Family
+from tzoo.training.any_config import read_config
 from tzoo.training.config import Pretrained, Run
 from tzoo.training.setup import prepare
 

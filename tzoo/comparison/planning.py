@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from tzoo.analysis.cost import Cost, allowed_pairs, count_parameters, run_cost
-from tzoo.blocks.kernels.plan import Plan as AttentionPlan
+from tzoo.analysis.cost.counting import Cost, allowed_pairs, count_parameters, run_cost
+from tzoo.blocks.kernels.plan import AttentionPlan
 from tzoo.comparison import identity, levelling
 from tzoo.comparison.changes import Changes, combinations
 from tzoo.comparison.experiment import TOLERANCE, Cell, Experiment, Judging

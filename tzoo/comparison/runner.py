@@ -90,7 +90,7 @@ def preview(
     """Validates every trial and times a few of its steps. Writes nothing to `out`."""
     rules, out = read_experiment(experiment, overrides), Path(out).expanduser()
     _check(out, jobs, launcher)
-    from tzoo.analysis.timing import estimate_seconds
+    from tzoo.analysis.cost.timing import estimate_seconds
     from tzoo.comparison import scheduling
     from tzoo.comparison.planning import Planner
 

@@ -65,7 +65,12 @@ def write_json(path: Path, content: Mapping[str, Any], version: int) -> None:
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
-    """What `write_json` stored, if its format is `version`."""
+    """What `write_json` stored, if its format is `version` or an earlier one."""
+    return read_versioned(path, version)[1]
+
+
+def read_versioned(path: Path, newest: int) -> tuple[int, dict[str, Any]]:
+    """The format that `write_json` stored and the content, for a reader that migrates it."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -73,7 +78,7 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise TzooError(f"{path}: damaged ({error}). Restore it from a copy.") from None
     found = content.pop("format", None) if isinstance(content, dict) else None
-    if found != version:
+    if type(found) is not int or not 1 <= found <= newest:
         fix = "Upgrade tzoo." if isinstance(found, int) else "tzoo did not write this file."
-        raise TzooError(f"{path}: has format {found}, and this release reads {version}. {fix}")
-    return content
+        raise TzooError(f"{path}: has format {found}, and this release reads {newest}. {fix}")
+    return found, content

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
+from tzoo.core.notices import Notice
 from tzoo.core.options import Part
 from tzoo.data.cache import key_of
 
@@ -69,6 +70,8 @@ class Needs:
     target_tokenizer: "Tokenizer | None" = None
     preprocess: "Preprocess | None" = None
     labels: tuple[str, ...] | None = None
+    format: int = 2
+    """The run's format. Format 1 keeps the splits, lengths and token ids of release 0.1."""
 
     def require_hops(self) -> None:
         if not self.hops:
@@ -130,6 +133,8 @@ class Data:
     token_types: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     """What the result reports about the data, such as `val/truncated`."""
+    notices: list[Notice] = field(default_factory=list)
+    """What is cut, unknown or overlapping, to be shown beside every score."""
 
     @property
     def fingerprint(self) -> str:

@@ -135,7 +135,7 @@ def _check_distinct(places: Mapping[str, object]) -> None:
         if len(plain) > 1 and (other := spelled.setdefault(plain, label)) != label:
             raise TzooError(
                 f"{place}: the label '{label}' is another spelling of '{other}'. "
-                "Spell them alike, or tell them apart with data.label_names."
+                "PackedWeights them alike, or tell them apart with data.label_names."
             )
     if len(places) == 1:
         raise TzooError(f"{place}: every training label is '{label}'. There must be two or more.")

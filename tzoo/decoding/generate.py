@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tzoo.blocks.prepacked import Spell
 from tzoo.core.errors import TzooError
 from tzoo.decoding import beams, sampling
 from tzoo.decoding.grammar import report_cut_off
@@ -15,6 +14,7 @@ from tzoo.decoding.options import Generation
 from tzoo.decoding.prompts import Prompts
 from tzoo.decoding.scores import Processor
 from tzoo.models.base import Model
+from tzoo.ops.prepacked import PackedWeights
 
 
 def generate(
@@ -60,7 +60,7 @@ class Decoding:
 
     def __init__(self, model: Model) -> None:
         self.training = [module for module in model.modules() if module.training]
-        self.spell = Spell()
+        self.packed_weights = PackedWeights()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -68,7 +68,7 @@ class Decoding:
         try:
             for module in self.training:
                 module.training = False
-            with torch.inference_mode(), self.spell.applied():
+            with torch.inference_mode(), self.packed_weights.applied():
                 yield
         finally:
             for module in self.training:

@@ -15,7 +15,8 @@ from tzoo.hub.architectures import ARCHITECTURES
 from tzoo.hub.architectures.base import Architecture, Config
 from tzoo.hub.checkpoint import Checkpoint
 from tzoo.hub.processors import read_preprocess, read_tokenizer
-from tzoo.models.base import Family, Origin, SpecialIds
+from tzoo.models.base import Family
+from tzoo.models.metadata import Metadata, Origin, SpecialIds
 from tzoo.models.transfer import Trained, Weights, refuse_misfits, skeleton
 
 _MOST_LABELS = 1_000_000
@@ -80,7 +81,7 @@ def _interpret(checkpoint: Checkpoint, head_chosen: bool) -> Trained:
     if not options.images:
         carried["special"], carried["generation"] = _generation(config, generation, options)
     reader = partial(_weights, checkpoint, architecture, config, options, head is None)
-    return Trained(checkpoint, options, carried, reader)
+    return Trained(checkpoint, options, Metadata(**carried), reader)
 
 
 def _identify(place: str, values: Mapping[str, Any]) -> tuple[Architecture, str | None]:

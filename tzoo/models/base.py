@@ -2,29 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
-from tzoo.blocks import cross_entropy
 from tzoo.blocks.heads import Head, Readout
 from tzoo.blocks.hooks import Hooks, through
 from tzoo.blocks.initialization import Init
-from tzoo.blocks.linear import linear
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.stack import Block
 from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, Part, as_written
 from tzoo.data.base import IGNORED
+from tzoo.models.metadata import Metadata
 from tzoo.models.quantization import to_int8
-
-if TYPE_CHECKING:
-    from tzoo.data.preprocess import Preprocess
-    from tzoo.data.tokenizer import Tokenizer
+from tzoo.ops import cross_entropy
+from tzoo.ops.linear import linear
 
 
 class Family(Part, StackOptions, ABC):
@@ -100,35 +96,7 @@ class Family(Part, StackOptions, ABC):
         return to_int8(model) if self.quantization else model
 
 
-@dataclass(frozen=True)
-class SpecialIds:
-    """The ids that generation needs. A seq2seq decoder begins with `start`."""
-
-    pad: int | None = None
-    start: int | None = None
-    end: int | None = None
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The Hugging Face architecture that a model's weights began in."""
-
-    model_type: str
-    heads: dict[str, dict[str, Any]]
-    """Each head's options there, so that a new head is one that the architecture has."""
-
-
-@dataclass(frozen=True)
-class TrainingData:
-    """Hashes by which the data that a model learnt from is known again."""
-
-    sources: tuple[str, ...]
-    """Of each name, path and file that the training examples were read from."""
-    splits: dict[str, str]
-    """Of each split's content."""
-
-
-class Model(nn.Module):
+class Model(nn.Module, Metadata):
     """A plain module that also carries what is needed to use it on raw text or images.
 
     Every family's call takes three more keywords. With `targets` (`IGNORED` where there is none)
@@ -139,22 +107,9 @@ class Model(nn.Module):
     head: Readout | None
 
     def __init__(self, options: Family) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
+        Metadata.__init__(self)
         self.options = options
-        self.tokenizer: Tokenizer | None = None
-        self.target_tokenizer: Tokenizer | None = None
-        self.preprocess: Preprocess | None = None
-        self.labels: tuple[str, ...] | None = None
-        self.special = SpecialIds()
-        self.generation: dict[str, Any] = {}
-        """Defaults for the options of `generate`."""
-        self.origin: Origin | None = None
-        self.task: dict[str, Any] | None = None
-        self.trained_length: int | None = None
-        """The most tokens that training gave it in a row, and so the default of every later use."""
-        self.trained_on: TrainingData | None = None
-        self.target_scale: tuple[float, float] | None = None
-        """The mean and deviation that turn a regression head's output into the data's units."""
         self.changes: dict[str, str] = {}
         """Each weight that loading added, altered or dropped, and how."""
         self.hooks: Hooks = {}

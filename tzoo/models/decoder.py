@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from torch import Tensor
 
 from tzoo.blocks.cache import Cache
-from tzoo.blocks.context import Penalty
+from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.heads import Head
 from tzoo.core.options import Choice, as_written
 from tzoo.models.base import Model
@@ -47,7 +47,7 @@ class DecoderModel(Model):
         global_attention_mask: Tensor | None = None,
         prefix_lengths: Tensor | int | None = None,
         cache: Cache | None = None,
-        penalties: list[Penalty] | None = None,
+        aux_losses: list[AuxLoss] | None = None,
         **read_out: Any,
     ) -> Tensor:
         """`last_only=True` gives the logits of the last column alone, as decoding needs."""
@@ -63,5 +63,5 @@ class DecoderModel(Model):
         )
         scaled = self.options.scales_embeddings(stack)
         x = self.embedding(input_ids, tokens, stack.position, scaled, token_type_ids)
-        run_stack = partial(stack, x, tokens, cache, penalties=penalties)
+        run_stack = partial(stack, x, tokens, cache, aux_losses=aux_losses)
         return self.read_out(run_stack, tokens, **read_out)

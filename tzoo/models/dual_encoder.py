@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, ValidationError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tzoo.blocks.context import Penalty
+from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.heads import Classifier, NoHead
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.positions.base import Position
@@ -141,7 +141,7 @@ class DualEncoderModel(Model):
         pixel_values: Tensor | None = None,
         *,
         factors: bool = False,
-        penalties: list[Penalty] | None = None,
+        aux_losses: list[AuxLoss] | None = None,
         **layout: Any,
     ) -> Any:
         """Logits of shape (images, texts); given only one of the two, its unit embeddings.
@@ -152,10 +152,10 @@ class DualEncoderModel(Model):
         if (input_ids is None or pixel_values is None) and (factors or input_ids is pixel_values):
             raise TzooError(f"pass input_ids {'and' if factors else 'or'} pixel_values.")
         if pixel_values is not None:
-            images = _unit(self.image(pixel_values, penalties=penalties))
+            images = _unit(self.image(pixel_values, aux_losses=aux_losses))
             if input_ids is None:
                 return images
-        texts = _unit(self.text(input_ids, attention_mask, penalties=penalties, **layout))
+        texts = _unit(self.text(input_ids, attention_mask, aux_losses=aux_losses, **layout))
         if pixel_values is None:
             return texts
         images = images * self.scale

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from tzoo.blocks.context import Penalty
+from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.hops import ExtraHop, Graph
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import OptionError, TzooError
@@ -66,7 +66,7 @@ class EncoderModel(Model):
         segment_ids: Tensor | None = None,
         edges: Tensor | None = None,
         global_attention_mask: Tensor | None = None,
-        penalties: list[Penalty] | None = None,
+        aux_losses: list[AuxLoss] | None = None,
         **read_out: Any,
     ) -> Tensor:
         """`edges[row, i, j]` lets the i-th of the passages in `segment_ids` read the j-th."""
@@ -78,7 +78,7 @@ class EncoderModel(Model):
             tokens = self._linked(tokens, edges, len(input_ids))
         scaled = self.options.scales_embeddings(stack)
         x = self.embedding(input_ids, tokens, stack.position, scaled, token_type_ids)
-        run_stack = partial(stack, x, tokens, penalties=penalties)
+        run_stack = partial(stack, x, tokens, aux_losses=aux_losses)
         return self.read_out(run_stack, tokens, **read_out)
 
     def _linked(self, tokens: Tokens, edges: Tensor, rows: int) -> Tokens:

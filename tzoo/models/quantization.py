@@ -8,11 +8,11 @@ from torch import nn
 from tzoo.blocks.embeddings import TokenEmbedding
 from tzoo.blocks.experts import Routed
 from tzoo.blocks.heads import VocabularyReadout
-from tzoo.blocks.int8 import Int8Weight
 from tzoo.blocks.linear import Linear
 from tzoo.blocks.positions.base import Site
 from tzoo.blocks.stack import Stack
 from tzoo.core.errors import TzooError
+from tzoo.ops.int8 import Int8Weight
 
 M = TypeVar("M", bound=nn.Module)
 

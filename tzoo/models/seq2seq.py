@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, ValidationError
 from torch import Tensor
 
 from tzoo.blocks.cache import Cache, Memory
-from tzoo.blocks.context import Penalty
+from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.embeddings import TokenEmbedding
 from tzoo.blocks.heads import Head
 from tzoo.blocks.options import StackOptions
@@ -103,12 +103,12 @@ class Seq2SeqModel(Model):
         attention_mask: Tensor | None = None,
         segment_ids: Tensor | None = None,
         global_attention_mask: Tensor | None = None,
-        penalties: list[Penalty] | None = None,
+        aux_losses: list[AuxLoss] | None = None,
     ) -> Memory:
         stack = self.encoder
         tokens = locate(stack, input_ids, attention_mask, segment_ids, global_attention_mask)
         x = self.embedding(input_ids, tokens, stack.position, self.options.scales_embeddings(stack))
-        return Memory(stack(x, tokens, penalties=penalties), tokens)
+        return Memory(stack(x, tokens, aux_losses=aux_losses), tokens)
 
     def forward(
         self,
@@ -122,7 +122,7 @@ class Seq2SeqModel(Model):
         global_attention_mask: Tensor | None = None,
         prefix_lengths: Tensor | int | None = None,
         cache: Cache | None = None,
-        penalties: list[Penalty] | None = None,
+        aux_losses: list[AuxLoss] | None = None,
         **read_out: Any,
     ) -> Tensor:
         """A cache keeps the encoded source, so later calls may leave `input_ids` as None."""
@@ -135,7 +135,7 @@ class Seq2SeqModel(Model):
             if input_ids is None:
                 raise TzooError("pass input_ids: no source has been encoded yet.")
             marks = attention_mask, segment_ids, global_attention_mask
-            memory = self.encode(input_ids, *marks, penalties)
+            memory = self.encode(input_ids, *marks, aux_losses)
         if cache:
             cache.memory = memory
         stack, ids = self.decoder, decoder_input_ids
@@ -145,5 +145,5 @@ class Seq2SeqModel(Model):
         x = self.decoder_embedding(
             ids, tokens, stack.position, self.options.scales_embeddings(stack)
         )
-        run_stack = partial(stack, x, tokens, cache, memory, penalties)
+        run_stack = partial(stack, x, tokens, cache, memory, aux_losses)
         return self.read_out(run_stack, tokens, **read_out)

@@ -16,7 +16,8 @@ from tzoo.core.options import Options, choose, parse
 from tzoo.core.storage import read_json, replacing, write_json
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
-from tzoo.models.base import Model, Origin, SpecialIds, TrainingData
+from tzoo.models.base import Model
+from tzoo.models.metadata import Metadata, Origin, SpecialIds, TrainingData
 from tzoo.models.transfer import Trained, Weights
 
 FORMAT = 1
@@ -80,7 +81,9 @@ def read(folder: str | Path) -> Trained:
     for name in set(_TOKENIZERS) & set(stored.tokenizers):
         carried[name] = Tokenizer.load(folder, name)
     options = choose("model", stored.model, folder / CONFIG)
-    return Trained(folder, options, carried, lambda _: Weights(read_weights(folder / WEIGHTS)))
+    return Trained(
+        folder, options, Metadata(**carried), lambda _: Weights(read_weights(folder / WEIGHTS))
+    )
 
 
 def load(folder: str | Path, dtype: torch.dtype | str | None = None, **overrides: Any) -> Model:

@@ -15,6 +15,7 @@ from tzoo.core.errors import TzooError
 from tzoo.data.preprocess import Preprocess
 from tzoo.models.base import Family, Model
 from tzoo.models.dual_encoder import DualEncoder
+from tzoo.models.metadata import Metadata
 from tzoo.models.quantization import to_float, to_int8
 from tzoo.models.vit import Vit
 
@@ -60,8 +61,7 @@ class Trained:
 
     source: object
     options: Family
-    carried: Mapping[str, Any]
-    """Attributes of the model beside its weights: `tokenizer`, `labels` and so on."""
+    metadata: Metadata
     read_weights: Callable[[Family], Weights]
     """Is told the options that are wanted."""
 
@@ -70,7 +70,7 @@ class Trained:
         overrides = merge({}, overrides)
         if overrides.get("num_classes") and not self.options.num_classes:
             overrides.setdefault("head", "classifier")
-        options, origin = self.options.changed(overrides), self.carried.get("origin")
+        options, origin = self.options.changed(overrides), self.metadata.origin
         name = options.head.entry().name
         if origin and name in origin.heads and type(options.head) is not type(self.options.head):
             options = options.changed({"head": merge(origin.heads[name], overrides["head"])})
@@ -92,8 +92,7 @@ class Trained:
         return self._equip(skeleton(self.changed(overrides)))
 
     def _equip(self, model: Model) -> Model:
-        for name, value in self.carried.items():
-            setattr(model, name, value)
+        model.adopt(self.metadata)
         old, new = self.options, model.options
         if type(old.head) is not type(new.head) or old.num_classes != new.num_classes:
             model.labels = model.task = model.target_scale = None

@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tzoo.blocks.context import Penalty
+from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.dropout import Dropout
 from tzoo.blocks.heads import HeadSizes, NoHead
 from tzoo.blocks.positions.base import Position, Site
@@ -90,7 +90,7 @@ class VitModel(Model):
         self.head = options.head.build(HeadSizes(options, False, options.num_classes))
 
     def forward(
-        self, pixel_values: Tensor, *, penalties: list[Penalty] | None = None, **read_out: Any
+        self, pixel_values: Tensor, *, aux_losses: list[AuxLoss] | None = None, **read_out: Any
     ) -> Tensor:
         tokens = self._locate(pixel_values)
         dtype = next(it.dtype for it in self.parameters() if it.is_floating_point())
@@ -99,7 +99,7 @@ class VitModel(Model):
             x = torch.cat([self.cls.weight.expand(x.shape[0], 1, -1), x], 1)
         x = self.stack.position(x, tokens)
         x = self.dropout(self.norm(x) if self.norm else x)
-        run_stack = partial(self.stack, x, tokens, penalties=penalties)
+        run_stack = partial(self.stack, x, tokens, aux_losses=aux_losses)
         return self.read_out(run_stack, tokens, **read_out)
 
     def _locate(self, pixels: Tensor) -> Tokens:

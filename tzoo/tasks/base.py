@@ -13,7 +13,7 @@ from tzoo.core.options import Choice, Part, as_written
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
 
 if TYPE_CHECKING:
-    from tzoo.blocks.context import Penalty
+    from tzoo.blocks.context import AuxLoss
     from tzoo.models.base import Family, Model
 
 Record = dict[str, Any]
@@ -141,8 +141,8 @@ class Task(Part, ABC):
         return int((batch["targets"] != IGNORED).sum())
 
     @abstractmethod
-    def loss(self, model: "Model", batch: Batch, penalties: "list[Penalty] | None") -> Tensor:
-        """The summed training loss, from one call of `model`, which also fills `penalties`."""
+    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
+        """The summed training loss, from one call of `model`, which also fills `aux_losses`."""
 
     @abstractmethod
     def records(

@@ -12,7 +12,7 @@ from tzoo.tasks.base import Metrics, Record, by_row, default_metrics
 from tzoo.tasks.supervised import Supervised
 
 if TYPE_CHECKING:
-    from tzoo.blocks.context import Penalty
+    from tzoo.blocks.context import AuxLoss
     from tzoo.models.base import Model
 
 
@@ -28,8 +28,8 @@ class Classification(Supervised):
     metrics: Metrics = default_metrics("accuracy", "macro_f1", "loss")
     """What evaluation reports; the first is the main one."""
 
-    def loss(self, model: "Model", batch: Batch, penalties: "list[Penalty] | None") -> Tensor:
-        logits = self.outputs(model, batch, penalties).flatten(0, -2)
+    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
+        logits = self.outputs(model, batch, aux_losses).flatten(0, -2)
         targets = batch["targets"].flatten()
         return F.cross_entropy(
             logits, targets, reduction="sum", label_smoothing=self.label_smoothing

@@ -17,7 +17,7 @@ from tzoo.tasks.retrieval import ranked
 from tzoo.tasks.supervised import image_needs
 
 if TYPE_CHECKING:
-    from tzoo.blocks.context import Penalty
+    from tzoo.blocks.context import AuxLoss
     from tzoo.models.base import Family, Model
 
 _INPUTS = ("input_ids", "attention_mask", "pixel_values")
@@ -56,8 +56,8 @@ class Contrastive(Task):
     def count(self, batch: Batch) -> int:
         return len(batch["input_ids"])
 
-    def loss(self, model: "Model", batch: Batch, penalties: "list[Penalty] | None") -> Tensor:
-        images, texts = _factors(model, batch, penalties)
+    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
+        images, texts = _factors(model, batch, aux_losses)
         everyone, first = _gathered(torch.stack([images, texts], 1))
         all_images, all_texts = everyone.unbind(1)
         # Only this device's rows are scored, so the logits grow with its share of the batch.
@@ -79,9 +79,9 @@ class Contrastive(Task):
 
 
 def _factors(
-    model: "Model", batch: Batch, penalties: "list[Penalty] | None" = None
+    model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None" = None
 ) -> tuple[Tensor, Tensor]:
-    return model(**{key: batch[key] for key in _INPUTS}, factors=True, penalties=penalties)
+    return model(**{key: batch[key] for key in _INPUTS}, factors=True, aux_losses=aux_losses)
 
 
 def _gathered(rows: Tensor) -> tuple[Tensor, int]:

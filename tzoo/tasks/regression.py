@@ -10,7 +10,7 @@ from tzoo.tasks.base import Metrics, Record, by_row, default_metrics
 from tzoo.tasks.supervised import Supervised
 
 if TYPE_CHECKING:
-    from tzoo.blocks.context import Penalty
+    from tzoo.blocks.context import AuxLoss
     from tzoo.models.base import Model
 
 
@@ -43,9 +43,9 @@ class Regression(Supervised):
     def count(self, batch: Batch) -> int:
         return len(batch["targets"])  # -100 is a number like any other here
 
-    def loss(self, model: "Model", batch: Batch, penalties: "list[Penalty] | None") -> Tensor:
+    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
         _, deviation = model.target_scale or (0, 1)
-        errors = self.outputs(model, batch, penalties)[:, 0] - batch["targets"]
+        errors = self.outputs(model, batch, aux_losses)[:, 0] - batch["targets"]
         return (errors / deviation).square().sum()
 
     def records(

@@ -15,7 +15,7 @@ from tzoo.tasks.base import Metrics, Record, default_metrics
 from tzoo.tasks.token_prediction import TokenPrediction
 
 if TYPE_CHECKING:
-    from tzoo.blocks.context import Penalty
+    from tzoo.blocks.context import AuxLoss
     from tzoo.models.base import Family, Model
 
 
@@ -70,9 +70,9 @@ class Seq2SeqTask(TeacherForcing):
         pairs["targets"] = pairs.pop("target_ids")
         return pairs
 
-    def loss(self, model: "Model", batch: Batch, penalties: "list[Penalty] | None") -> Tensor:
+    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
         inputs = self.inputs(model, batch)
-        return model(**inputs, label_smoothing=self.label_smoothing, penalties=penalties)
+        return model(**inputs, label_smoothing=self.label_smoothing, aux_losses=aux_losses)
 
     def records(
         self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool

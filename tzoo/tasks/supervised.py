@@ -16,7 +16,7 @@ from tzoo.models.vit import Vit
 from tzoo.tasks.base import Task
 
 if TYPE_CHECKING:
-    from tzoo.blocks.context import Penalty
+    from tzoo.blocks.context import AuxLoss
     from tzoo.models.base import Family, Model
 
 
@@ -46,10 +46,10 @@ class Supervised(Task):
         return examples
 
     def outputs(
-        self, model: "Model", batch: Batch, penalties: "list[Penalty] | None" = None
+        self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None" = None
     ) -> Tensor:
         inputs = {key: value for key, value in batch.items() if key != "targets"}
-        return head_outputs(model, inputs, penalties)
+        return head_outputs(model, inputs, aux_losses)
 
 
 def image_needs(needs: Needs, model: Vit) -> Needs:
@@ -59,7 +59,9 @@ def image_needs(needs: Needs, model: Vit) -> Needs:
     return replace(needs, image_size=side or None, channels=model.channels)
 
 
-def head_outputs(model: "Model", inputs: Batch, penalties: "list[Penalty] | None" = None) -> Tensor:
+def head_outputs(
+    model: "Model", inputs: Batch, aux_losses: "list[AuxLoss] | None" = None
+) -> Tensor:
     """What the head makes of a batch of texts or images, in any family."""
     inputs, options = dict(inputs), model.options
     if isinstance(options, Seq2Seq):
@@ -68,5 +70,5 @@ def head_outputs(model: "Model", inputs: Batch, penalties: "list[Penalty] | None
         inputs["decoder_input_ids"] = torch.full_like(inputs["input_ids"][:, :1], start)
     if isinstance(options, Seq2Seq) or not getattr(options, "token_types", 0):
         inputs.pop("token_type_ids", None)  # as in DistilBERT, the separator is enough
-    outputs = model(**inputs, penalties=penalties)
+    outputs = model(**inputs, aux_losses=aux_losses)
     return outputs.to(torch.promote_types(outputs.dtype, torch.float32))

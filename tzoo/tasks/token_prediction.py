@@ -10,7 +10,7 @@ from tzoo.data.base import IGNORED, Batch, Data, Split
 from tzoo.tasks.base import Record, Task, by_row
 
 if TYPE_CHECKING:
-    from tzoo.blocks.context import Penalty
+    from tzoo.blocks.context import AuxLoss
     from tzoo.models.base import Model
 
 
@@ -25,8 +25,8 @@ class TokenPrediction(Task):
         """The keyword arguments of the model's call."""
         return batch
 
-    def loss(self, model: "Model", batch: Batch, penalties: "list[Penalty] | None") -> Tensor:
-        return model(**self.inputs(model, batch), penalties=penalties)
+    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
+        return model(**self.inputs(model, batch), aux_losses=aux_losses)
 
     def records(
         self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tzoo.blocks.hardware import has_fast_bf16
 from tzoo.blocks.kernels.choice import KERNELS
 from tzoo.core.errors import TzooError
+from tzoo.ops.hardware import has_fast_bf16
 from tzoo.training import ranks
-from tzoo.training.config import Train
+from tzoo.training.settings import Train
 from tzoo.training.setup import Setup
 
 # Compiling takes some 20 s, and is assumed to save a fifth of a GPU's step. Twice the break-even

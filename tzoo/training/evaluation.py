@@ -12,10 +12,11 @@ from tzoo.core.storage import read_json
 from tzoo.hub import sources
 from tzoo.models.base import Model
 from tzoo.training.choices import choose, describe_hardware, pick_device
-from tzoo.training.config import Run, Train, overridden
+from tzoo.training.config import Run, overridden
 from tzoo.training.folder import FORMAT, RunFolder
 from tzoo.training.runner import on_devices
 from tzoo.training.scoring import score
+from tzoo.training.settings import Train
 from tzoo.training.setup import Setup, prepare
 
 _KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate")

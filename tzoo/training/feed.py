@@ -21,7 +21,7 @@ from tzoo.training.setup import Setup
 
 
 @dataclass
-class Piece:
+class MicroBatch:
     """What one device computes in one pass."""
 
     batch: Batch
@@ -30,7 +30,7 @@ class Piece:
     seed: int = 0
     """For dropout."""
     opens_step: bool = True
-    # Over all of this rank's pieces in the step.
+    # Over all of this rank's micro_batches in the step.
     count: int = 0
     tokens: int = 0
 
@@ -44,33 +44,35 @@ class Piece:
 
 @dataclass
 class Steps(Dataset):
-    """`steps[n]` is this rank's part of global batch n, in `accumulate` pieces."""
+    """`steps[n]` is this rank's part of global batch n, in `accumulate` micro_batches."""
 
     setup: Setup
     rank: int
     ranks: int
     accumulate: int
 
-    def __getitem__(self, step: int) -> list[Piece] | TzooError:
+    def __getitem__(self, step: int) -> list[MicroBatch] | TzooError:
         try:
-            return self.pieces(step)
+            return self.micro_batches(step)
         except TzooError as error:  # raised in a worker, it would come back inside a traceback
             return error
 
-    def pieces(self, step: int) -> list[Piece]:
+    def micro_batches(self, step: int) -> list[MicroBatch]:
         setup, slots = self.setup, self.ranks * self.accumulate
         rows, seeds = setup.batches[step]
-        pieces: list[Piece] = []
+        micro_batches: list[MicroBatch] = []
         for slot in range(self.rank, slots, self.ranks):
             # Dealt like cards, so that rows sorted by length load the devices evenly.
             own = slice(slot, None, slots) if slot < len(rows) else slice(1)
             seed = np.random.SeedSequence([setup.run.train.seed, 2, step, slot]).generate_state(1)
             batch = setup.batch("train", rows[own], seeds[own])
-            pieces.append(Piece(batch, rows[slot::slots], int(seed[0]), opens_step=not pieces))
-        real = [piece.batch for piece in pieces if len(piece.rows)]
-        pieces[0].count = sum(map(setup.run.task.count, real))
-        pieces[0].tokens = sum(map(setup.count_tokens, real))
-        return pieces
+            micro_batches.append(
+                MicroBatch(batch, rows[slot::slots], int(seed[0]), opens_step=not micro_batches)
+            )
+        real = [micro_batch.batch for micro_batch in micro_batches if len(micro_batch.rows)]
+        micro_batches[0].count = sum(map(setup.run.task.count, real))
+        micro_batches[0].tokens = sum(map(setup.count_tokens, real))
+        return micro_batches
 
 
 @dataclass
@@ -88,9 +90,9 @@ class TrainingFeed:
             raise TypeError("a budget of tokens or seconds has no fixed number of steps")
         return setup.steps * self.steps.accumulate
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[MicroBatch]:
         order = itertools.count(self.reached())
-        source: Iterator[list[Piece] | TzooError] = map(self.steps.__getitem__, order)
+        source: Iterator[list[MicroBatch] | TzooError] = map(self.steps.__getitem__, order)
         if self.workers:
             source = iter(
                 DataLoader(
@@ -104,10 +106,10 @@ class TrainingFeed:
                     worker_init_fn=_leave_signals_to_parent,
                 )
             )
-        for pieces in source:
-            if isinstance(pieces, TzooError):
-                raise pieces
-            yield from pieces
+        for micro_batches in source:
+            if isinstance(micro_batches, TzooError):
+                raise micro_batches
+            yield from micro_batches
 
 
 def _leave_signals_to_parent(_: int) -> None:
@@ -142,8 +144,8 @@ class EvaluationFeed:
     def __len__(self) -> int:
         return self.length
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[MicroBatch]:
         for rows, seeds in self.own:
-            yield Piece(self.setup.batch(self.split, rows, seeds), rows)
+            yield MicroBatch(self.setup.batch(self.split, rows, seeds), rows)
         if len(self.own) < self.length:
-            yield Piece({}, np.arange(0))
+            yield MicroBatch({}, np.arange(0))

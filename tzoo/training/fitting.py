@@ -19,13 +19,13 @@ from tzoo.models.base import Model
 from tzoo.training import ranks
 from tzoo.training.budget import Progress
 from tzoo.training.choices import Choices, noting_kernels
-from tzoo.training.config import Plugin
 from tzoo.training.failures import noting_signals
 from tzoo.training.folder import RunFolder
 from tzoo.training.keeper import Keeper
 from tzoo.training.lightning import Feeds, Learner
 from tzoo.training.memory import Gauge
 from tzoo.training.progress_bar import ProgressBar
+from tzoo.training.settings import Plugin
 from tzoo.training.setup import Setup
 
 

@@ -46,9 +46,11 @@ class Keeper(Callback):
     def on_before_backward(self, trainer: Trainer, learner: Any, loss: Any) -> None:
         self.gauge.read()
 
-    def on_train_batch_start(self, trainer: Trainer, learner: Any, piece: Any, _: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, learner: Any, micro_batch: Any, _: int
+    ) -> None:
         # Not at the end of a batch: its validation comes later, and belongs in the same row.
-        if piece.opens_step:
+        if micro_batch.opens_step:
             self._between_steps(trainer, learner, last=False)
 
     def on_train_end(self, trainer: Trainer, learner: Any) -> None:

@@ -14,15 +14,15 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
-from tzoo.blocks.hardware import keep_freed_memory
 from tzoo.core.errors import TzooError
 from tzoo.models.base import Model
+from tzoo.ops.hardware import keep_freed_memory
 from tzoo.training import ranks, shards
 from tzoo.training.adaptation import recompute_blocks
 from tzoo.training.budget import Progress
 from tzoo.training.config import NO_ACCUMULATION, Run, read_run
 from tzoo.training.failures import Diverged
-from tzoo.training.feed import EvaluationFeed, Piece, Steps, TrainingFeed
+from tzoo.training.feed import EvaluationFeed, MicroBatch, Steps, TrainingFeed
 from tzoo.training.memory import refuse_if_too_big
 from tzoo.training.scoring import Scorer
 from tzoo.training.setup import Setup, prepare
@@ -79,8 +79,10 @@ class Learner(LightningModule):
         optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         return optimizer
 
-    def transfer_batch_to_device(self, piece: Piece, device: torch.device, _: int) -> Piece:
-        return piece.to(device)
+    def transfer_batch_to_device(
+        self, micro_batch: MicroBatch, device: torch.device, _: int
+    ) -> MicroBatch:
+        return micro_batch.to(device)
 
     def on_train_start(self) -> None:
         if self.device.type == "cpu":
@@ -93,21 +95,23 @@ class Learner(LightningModule):
         """What happened since the last step does not count as training time."""
         self._clock = _time_without_compilation()
 
-    def training_step(self, piece: Piece, index: int) -> Tensor:
-        if piece.opens_step:
-            self._count, self._tokens = ranks.totals(self.device, piece.count, piece.tokens)
+    def training_step(self, micro_batch: MicroBatch, index: int) -> Tensor:
+        if micro_batch.opens_step:
+            self._count, self._tokens = ranks.totals(
+                self.device, micro_batch.count, micro_batch.tokens
+            )
             self._losses: list[Tensor] = []
-        torch.default_generator.manual_seed(piece.seed)
+        torch.default_generator.manual_seed(micro_batch.seed)
         if self.device.type == "cuda":
-            torch.cuda.manual_seed(piece.seed)
-        penalties: list[Any] = []
-        weight = min(len(piece.rows), 1)
+            torch.cuda.manual_seed(micro_batch.seed)
+        aux_losses: list[Any] = []
+        weight = min(len(micro_batch.rows), 1)
         done = self.progress.step / max(self.progress.expected_steps(self.plan), 1)
-        loss = self.plan.run.task.at(done).loss(self.model, piece.batch, penalties)
+        loss = self.plan.run.task.at(done).loss(self.model, micro_batch.batch, aux_losses)
         loss = loss * (weight / max(self._count, 1))
         self._losses.append(loss.detach())
-        for penalty in penalties:
-            loss = loss + weight * penalty.share(ranks.summed(weight * penalty.totals))
+        for aux_loss in aux_losses:
+            loss = loss + weight * aux_loss.share(ranks.summed(weight * aux_loss.totals))
         # Lightning averages over passes and devices, but these shares are to be added.
         return loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size)
 
@@ -160,8 +164,8 @@ class Learner(LightningModule):
     def on_test_epoch_start(self) -> None:
         self._start_scoring("test", final=True)
 
-    def validation_step(self, piece: Piece, index: int) -> None:
-        self._scorer.add(piece)
+    def validation_step(self, micro_batch: MicroBatch, index: int) -> None:
+        self._scorer.add(micro_batch)
 
     test_step = validation_step
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from tzoo.blocks.hardware import has_fast_bf16
+from tzoo.ops.hardware import has_fast_bf16
 from tzoo.training.shards import part_like, whole
 
 # A quintic with the steepest slope at zero that keeps singular values near one.

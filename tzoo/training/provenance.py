@@ -1,14 +1,39 @@
 """What a model was trained on, so that it is never scored on that as if it were held out."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tzoo.core.errors import TzooError
-from tzoo.data.base import Data, DataSource
+from tzoo.data.base import Data, DataSource, Needs
 from tzoo.data.cache import key_of
 from tzoo.data.files import digest
-from tzoo.models.base import TrainingData
+from tzoo.models.metadata import Metadata, TrainingData
+
+
+def needs_of(trained: Metadata, needs: Needs, trains: bool) -> Needs:
+    """`needs`, with what a trained model brings along."""
+    return replace(
+        needs,
+        tokenizer=trained.tokenizer,
+        target_tokenizer=trained.target_tokenizer,
+        preprocess=trained.preprocess,
+        usual_length=None if trains else trained.trained_length,
+    )
+
+
+def check_held_out(trained: Metadata, source: DataSource, data: Data, trains: bool) -> None:
+    if trained.trained_on and not trains:
+        refuse_trained_rows(trained.trained_on, source, data)
+
+
+def note_data(model: Metadata, source: DataSource, data: Data, trains: bool, anew: bool) -> None:
+    """Records on a model what it is about to learn from. `anew` if it trains or has new weights."""
+    if anew:
+        model.trained_length = data.length
+    if trains:
+        model.trained_on = training_data(source, data)
 
 
 def training_data(source: DataSource, data: Data) -> TrainingData:

@@ -8,7 +8,7 @@ import torch
 from tzoo.models.base import Model
 from tzoo.tasks.base import Record
 from tzoo.training import ranks
-from tzoo.training.feed import EvaluationFeed, Piece
+from tzoo.training.feed import EvaluationFeed, MicroBatch
 from tzoo.training.setup import Setup
 
 DTYPES = {"32": torch.float32, "64": torch.float64, "bf16": torch.bfloat16, "16": torch.float16}
@@ -22,7 +22,7 @@ class Scores:
 
 @dataclass
 class Scorer:
-    """Collects the records of this rank's pieces."""
+    """Collects the records of this rank's micro_batches."""
 
     model: Model
     setup: Setup
@@ -32,8 +32,8 @@ class Scorer:
     """Includes the metrics that need generated text."""
     records: dict[int, Record] = field(default_factory=dict)
 
-    def add(self, piece: Piece) -> None:
-        if not len(piece.rows):
+    def add(self, micro_batch: MicroBatch) -> None:
+        if not len(micro_batch.rows):
             return
         bits, mode = self.precision.split("-")
         device = next(self.model.parameters()).device.type
@@ -43,9 +43,9 @@ class Scorer:
         with torch.no_grad(), mixed or nullcontext():
             split = self.setup.data.splits[self.split]
             found = self.setup.run.task.records(
-                self.model, piece.batch, split, piece.rows, self.final
+                self.model, micro_batch.batch, split, micro_batch.rows, self.final
             )
-        self.records |= zip(piece.rows.tolist(), found, strict=True)
+        self.records |= zip(micro_batch.rows.tolist(), found, strict=True)
 
     def scores(self) -> Scores:
         by_row = {row: it for share in ranks.gathered(self.records) for row, it in share.items()}
@@ -59,9 +59,9 @@ def score(model: Model, setup: Setup, split: str, precision: str = "32-true") ->
     dtype = DTYPES[bits] if mode == "true" else torch.float32
     device = next(model.to(dtype).eval().parameters()).device
     scorer = Scorer(model, setup, split, precision)
-    for piece in EvaluationFeed(setup, split, ranks.rank(), ranks.size()):
-        piece.batch = {
-            k: v.to(dtype) if v.is_floating_point() else v for k, v in piece.batch.items()
+    for micro_batch in EvaluationFeed(setup, split, ranks.rank(), ranks.size()):
+        micro_batch.batch = {
+            k: v.to(dtype) if v.is_floating_point() else v for k, v in micro_batch.batch.items()
         }
-        scorer.add(piece.to(device))
+        scorer.add(micro_batch.to(device))
     return scorer.scores()

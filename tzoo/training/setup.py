@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +11,12 @@ from tzoo.core.documents import merge
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.data.base import IGNORED, Batch, Data
 from tzoo.data.batching import TrainingBatches
-from tzoo.models.base import Family, Model, SpecialIds
+from tzoo.models.base import Family, Model
+from tzoo.models.metadata import SpecialIds
 from tzoo.tasks.regression import Regression
+from tzoo.training import provenance
 from tzoo.training.adaptation import adapt
 from tzoo.training.config import Pretrained, Run
-from tzoo.training.provenance import refuse_trained_rows, training_data
 
 # A trained model keeps these: its tables may have spare rows, or it may have no token types.
 _TRAINED_SIZES = ("vocab_size", "target_vocab_size", "token_types")
@@ -118,10 +118,7 @@ class Setup:
         for name in ("tokenizer", "target_tokenizer", "preprocess", "labels"):
             setattr(model, name, getattr(self.data, name))
         model.task = self.run.task.scored.dump()
-        if anew:
-            model.trained_length = self.data.length
-        if train.steps != 0:
-            model.trained_on = training_data(self.run.data, self.data)
+        provenance.note_data(model, self.run.data, self.data, train.steps != 0, anew)
         return model.train()
 
 
@@ -147,7 +144,7 @@ def prepare(run: Run) -> Setup:
 
 def _anew(run: Run) -> Setup:
     assert isinstance(run.model, Family)
-    data = run.data.prepare(run.task.settled_needs(run.model, None))
+    data = run.data.prepare(replace(run.task.settled_needs(run.model, None), format=run.format))
     options = run.model.changed(run.task.model_options(data, run.model))
     return Setup(run.model_copy(update={"model": options}), data, options)
 
@@ -167,12 +164,8 @@ def _from_trained(run: Run, start: Pretrained) -> Setup:
         run.check_model(trained.options)
     except OptionError as error:
         raise TzooError(f"{error.key}: {error} (the model is {start.source}).") from None
-    brought: dict[str, Any] = {
-        name: getattr(trained, name) for name in ("tokenizer", "target_tokenizer", "preprocess")
-    }
-    if run.train.steps == 0:
-        brought["usual_length"] = trained.trained_length
-    needs = replace(run.task.settled_needs(trained.options, start.source), **brought)
+    needs = replace(run.task.settled_needs(trained.options, start.source), format=run.format)
+    needs = provenance.needs_of(trained, needs, run.train.steps != 0)
     # Its labels stay, in their order, if they cover the data's.
     labels = tuple(trained.labels or ())
     data = run.data.prepare(
@@ -180,8 +173,7 @@ def _from_trained(run: Run, start: Pretrained) -> Setup:
     )
     if data.labels and data.labels != labels and set(data.labels) <= set(labels):
         data = run.data.prepare(replace(needs, labels=labels))
-    if run.train.steps == 0 and trained.trained_on:
-        refuse_trained_rows(trained.trained_on, run.data, data)
+    provenance.check_held_out(trained, run.data, data, run.train.steps != 0)
     asked = run.task.model_options(data, trained.options)
     settled = {key: value for key, value in asked.items() if key not in _TRAINED_SIZES}
     before, after = trained.options.dump(), trained.options.changed(settled).dump()

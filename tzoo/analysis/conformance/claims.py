@@ -19,7 +19,7 @@ from tzoo.analysis.conformance.samples import (
     unpadded,
 )
 from tzoo.analysis.conformance.subjects import Subject
-from tzoo.blocks.kernels.plan import Plan
+from tzoo.blocks.kernels.plan import AttentionPlan
 from tzoo.blocks.patterns.base import Pattern, Span
 
 LEAST_LENGTH = 1024
@@ -59,7 +59,7 @@ def subquadratic(subject: Subject, length: int) -> None:
             )
 
 
-def _expect_within_claims(plan: Plan, sample: Sample) -> None:
+def _expect_within_claims(plan: AttentionPlan, sample: Sample) -> None:
     pattern, q, k = plan.pattern, plan.queries.as_queries(), plan.keys.as_keys()
     assert pattern
     allowed = plan.mask & q.real

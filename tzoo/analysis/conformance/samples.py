@@ -141,12 +141,12 @@ class Sample:
         return (real if by_token else real.any(1)).expand(output.shape[:-1])
 
     def differentiate(self, model: Model) -> tuple[Tensor, dict[str, Tensor | None]]:
-        """The output, and the gradients of a fixed random sum of it and of any penalties."""
-        penalties: list[Any] = []
-        output = self.run(model, penalties=penalties)
+        """The output, and the gradients of a fixed random sum of it and of any aux_losses."""
+        aux_losses: list[Any] = []
+        output = self.run(model, aux_losses=aux_losses)
         weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
         loss = (output * weights * self.real(output)[..., None]).sum()
-        loss = loss + sum(penalty.share(penalty.totals).cpu() for penalty in penalties)
+        loss = loss + sum(aux_loss.share(aux_loss.totals).cpu() for aux_loss in aux_losses)
         model.zero_grad()
         try:
             loss.backward()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tzoo.analysis.conformance import samples
 from tzoo.analysis.conformance.samples import Sample
 from tzoo.blocks.attention import Attention
-from tzoo.blocks.kernels.plan import Plan
+from tzoo.blocks.kernels.plan import AttentionPlan
 from tzoo.blocks.mixer import Mixer
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.core import registry
@@ -112,11 +112,13 @@ class Subject:
             if not self.pools:
                 yield self.sample(samples.packed(length))
 
-    def plans(self, sample: Sample, length: int) -> list[Plan]:
+    def plans(self, sample: Sample, length: int) -> list[AttentionPlan]:
         """Each distinct plan of self-attention in a call."""
         model, plans = self.model(length), []
 
-        def note(kernel: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: Any) -> Tensor:
+        def note(
+            kernel: Any, q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, bias: Any
+        ) -> Tensor:
             if plan.pattern and plan.aligned and plan not in plans:
                 plans.append(plan)
             return kernel(q, k, v, plan, bias)

@@ -11,7 +11,7 @@ from tzoo.data.batching import evaluation_batches
 from tzoo.data.cache import progress
 from tzoo.models import recording
 from tzoo.models.base import Model
-from tzoo.training.feed import Piece
+from tzoo.training.feed import MicroBatch
 from tzoo.training.scoring import Scorer
 from tzoo.training.setup import Setup
 
@@ -59,11 +59,11 @@ def ablate_heads(model: Model, setup: Setup, metric: str | None, examples: int) 
     return Ablation(name, metrics[name].higher_is_better, split, scored, whole, changes)
 
 
-def _pieces(setup: Setup, split: str, examples: int) -> list[Piece]:
+def _pieces(setup: Setup, split: str, examples: int) -> list[MicroBatch]:
     held, train = setup.data.splits[split], setup.run.train
     ((rows, seeds),) = evaluation_batches(held, len(held))
     chosen = np.linspace(0, len(rows) - 1, min(examples, len(rows))).round().astype(int)
     longest: Any = held.width or (held.lengths is not None and held.lengths.max()) or 1
     size = train.eval_batch_size or train.batch_size or max((train.batch_tokens or 0) // longest, 1)
     groups = np.split(chosen, np.arange(size, len(chosen), size))
-    return [Piece(setup.batch(split, rows[each], seeds[each]), rows[each]) for each in groups]
+    return [MicroBatch(setup.batch(split, rows[each], seeds[each]), rows[each]) for each in groups]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tzoo.blocks.kernels import dense, flex, reference, tiled
-from tzoo.blocks.kernels.plan import Bias, Plan
+from tzoo.blocks.kernels.plan import AttentionPlan, Bias
 from tzoo.core.errors import TzooError
 
 KernelName = Literal["auto", "reference", "dense", "tiled", "flex"]
@@ -25,7 +25,9 @@ MANY_SCORES = 2**17  # beyond these, tiles in bf16 repay their many calls on a C
 LARGEST_MASK = 1024  # the side of the largest mask that is held whole
 
 
-def choose(asked: KernelName, q: Tensor, plan: Plan, bias: Bias | None, dropout: float) -> str:
+def choose(
+    asked: KernelName, q: Tensor, plan: AttentionPlan, bias: Bias | None, dropout: float
+) -> str:
     """The name of the kernel to run. One asked for by name is used or refused, never replaced."""
     training = q.requires_grad
     if q.is_meta:

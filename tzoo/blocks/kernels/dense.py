@@ -4,11 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tzoo.blocks.kernels.plan import Bias, Plan, as_term, rows_with_keys
+from tzoo.blocks.kernels.plan import AttentionPlan, Bias, as_term, rows_with_keys
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: Bias | None, scale: float, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: AttentionPlan,
+    bias: Bias | None,
+    scale: float,
+    dropout: float,
 ) -> Tensor:
     if q.dtype == torch.bfloat16 and q.is_cpu:
         # torch's float32 kernel is as fast at worst, copies included, and ten times at best.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tzoo.blocks.kernels.plan import Bias, Plan
+from tzoo.blocks.kernels.plan import AttentionPlan, Bias
 from tzoo.blocks.kernels.reach import Reach
 from tzoo.blocks.tokens import Tokens
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 BLOCK = 128
 
 
-def refusal(q: Tensor, plan: Plan, dropout: float, training: bool) -> str | None:
+def refusal(q: Tensor, plan: AttentionPlan, dropout: float, training: bool) -> str | None:
     """Why FlexAttention cannot do this, if so."""
     if dropout:
         return "it has no attention dropout"
@@ -32,14 +32,20 @@ def refusal(q: Tensor, plan: Plan, dropout: float, training: bool) -> str | None
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: Bias | None, scale: float, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: AttentionPlan,
+    bias: Bias | None,
+    scale: float,
+    dropout: float,
 ) -> Tensor:
     mask = plan.derive("flex", lambda: block_mask(plan))
     grouped = q.shape[1] != k.shape[1]
     return _compiled()(q, k, v, bias and _score_mod(plan, bias), mask, scale, grouped)
 
 
-def _score_mod(plan: Plan, bias: Bias) -> Callable[..., Tensor]:
+def _score_mod(plan: AttentionPlan, bias: Bias) -> Callable[..., Tensor]:
     def add_bias(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         pair = _at(plan.queries, row, head, query), _at(plan.keys, row, head, key)
         return score + bias(*pair, head).to(score.dtype)
@@ -47,7 +53,7 @@ def _score_mod(plan: Plan, bias: Bias) -> Callable[..., Tensor]:
     return add_bias
 
 
-def block_mask(plan: Plan) -> "BlockMask":
+def block_mask(plan: AttentionPlan) -> "BlockMask":
     """Lists blocks from the plan's reach. `create_block_mask` would evaluate every pair."""
     from torch.nn.attention.flex_attention import BlockMask
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Plan:
+class AttentionPlan:
     """A pattern applied to particular tokens. Kernels keep here what they derive from it."""
 
     pattern: "Pattern | None"
@@ -41,7 +41,7 @@ class Plan:
     @classmethod
     def of(
         cls, pattern: "Pattern", causal: bool, seen: Tokens, new: int, keys: Tensor | None = None
-    ) -> "Plan":
+    ) -> "AttentionPlan":
         """Self-attention of the last `new` of the tokens `seen`."""
         marked = pattern.mark(seen, causal, keys)
         queries = marked if new == seen.length else marked.last(new)
@@ -80,7 +80,7 @@ class Plan:
         return self.pattern.spans(self.queries, self.causal)
 
     @cached_property
-    def rounds(self) -> "list[Plan]":
+    def rounds(self) -> "list[AttentionPlan]":
         """The pattern's rounds as plans over reordered tokens, if it has any."""
         if self.pattern is None or self.queries is not self.keys:
             return []
@@ -111,7 +111,7 @@ class Plan:
         square_or_row = len(self.queries) in (1, len(self.keys))
         return self.causal and not (square_or_row and self.pattern.prefix_length is None)
 
-    def rows(self, index: Tensor) -> "Plan":
+    def rows(self, index: Tensor) -> "AttentionPlan":
         """The plan of some of the queries."""
         return replace(self, queries=self.queries.map(lambda x: x[..., index]), aligned=False)
 

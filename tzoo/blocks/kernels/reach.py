@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tzoo.blocks.kernels.plan import Plan
+from tzoo.blocks.kernels.plan import AttentionPlan
 
 
 class Reach:
     """For each query, stretches of key indices that hold all of its allowed keys."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: AttentionPlan) -> None:
         facts = [plan.keys.segment, *plan.keys.marks.values(), plan.queries.segment]
         rows = np.broadcast_shapes(*(fact.shape[:2] for fact in facts))
         same_band = plan.round and all(isinstance(offset, int) for offset in plan.round.span)

@@ -4,16 +4,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tzoo.blocks.kernels.plan import Bias, Plan
+from tzoo.blocks.kernels.plan import AttentionPlan, Bias
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: Bias | None, scale: float, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: AttentionPlan,
+    bias: Bias | None,
+    scale: float,
+    dropout: float,
 ) -> Tensor:
     return average(weights(scores(q, k, plan, bias, scale)), v, dropout)
 
 
-def scores(q: Tensor, k: Tensor, plan: Plan, bias: Bias | None, scale: float) -> Tensor:
+def scores(q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None, scale: float) -> Tensor:
     """(batch, heads, queries, keys) in 32 bits or more, and minus infinity where not allowed."""
     wide = torch.promote_types(q.dtype, torch.float32)
     with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):

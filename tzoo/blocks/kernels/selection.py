@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from tzoo.blocks.kernels import reference
-from tzoo.blocks.kernels.plan import Bias, Plan
+from tzoo.blocks.kernels.plan import AttentionPlan, Bias
 
 _SCORES_AT_ONCE = 2**24
 
 
 @torch.no_grad()
-def narrowed(q: Tensor, k: Tensor, plan: Plan, bias: Bias | None, scale: float) -> Plan:
+def narrowed(
+    q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None, scale: float
+) -> AttentionPlan:
     """The plan with only the pairs that its pattern `keeps`. It holds one byte for every pair."""
     pattern, (batch, heads, queries, _), keys = plan.pattern, q.shape, k.shape[2]
     assert pattern

@@ -11,14 +11,20 @@ import torch
 from torch import Tensor
 
 from tzoo.blocks.dropout import draw_seed, keep_mask
-from tzoo.blocks.kernels.plan import Bias, Plan
+from tzoo.blocks.kernels.plan import AttentionPlan, Bias
 from tzoo.blocks.kernels.tiling import Sheet, Tiling, cut
 
 KEPT_SCORES = 2**26  # beyond this many in a layer, recomputing beats holding them for backward
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: Bias | None, scale: float, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: AttentionPlan,
+    bias: Bias | None,
+    scale: float,
+    dropout: float,
 ) -> Tensor:
     if (group := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
@@ -44,7 +50,13 @@ def attend(
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: Bias | None, scale: float, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: AttentionPlan,
+    bias: Bias | None,
+    scale: float,
+    dropout: float,
 ) -> tuple[Tensor, Tensor]:
     rows = q.shape[0] * q.shape[1]
     tiling = plan.derive((q.dtype, rows), lambda: cut(plan, q.dtype, rows))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tzoo.blocks.kernels.plan import Plan, as_term, rows_with_keys
+from tzoo.blocks.kernels.plan import AttentionPlan, as_term, rows_with_keys
 from tzoo.blocks.kernels.reach import Reach
 from tzoo.blocks.tokens import Tokens
 
@@ -46,7 +46,7 @@ class Tiling:
     """Every query is in a tile."""
 
 
-def cut(plan: Plan, dtype: torch.dtype, rows: int) -> Tiling:
+def cut(plan: AttentionPlan, dtype: torch.dtype, rows: int) -> Tiling:
     """Tiles for scores of `dtype`, over `rows` = batch x heads."""
     on_cpu = plan.keys.position.is_cpu
     budget = (CPU_SCORES if on_cpu else GPU_SCORES) // (rows * dtype.itemsize)
@@ -102,7 +102,11 @@ def _runs(indices: np.ndarray) -> list[slice]:
 
 
 def _sheet(
-    plan: Plan, queries: np.ndarray, keys: np.ndarray, dtype: torch.dtype, previous: Sheet | None
+    plan: AttentionPlan,
+    queries: np.ndarray,
+    keys: np.ndarray,
+    dtype: torch.dtype,
+    previous: Sheet | None,
 ) -> Sheet:
     q, k = _pick(plan.queries, queries[:, :, None]), _pick(plan.keys, keys[:, None, :])
     allowed = plan.allows(q, k)

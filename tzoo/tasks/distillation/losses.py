@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tzoo.blocks.cross_entropy import chunk_rows
-from tzoo.blocks.linear import linear
+from tzoo.ops.cross_entropy import chunk_rows
+from tzoo.ops.linear import linear
 
 Distance = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From the student's and the teacher's (items, width): each item's summed error, and its terms."""

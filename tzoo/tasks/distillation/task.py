@@ -26,7 +26,7 @@ from tzoo.tasks.distillation.recipes import Match, Recipe
 from tzoo.tasks.distillation.teacher import Teacher, logits, outcome
 
 if TYPE_CHECKING:
-    from tzoo.blocks.context import Penalty
+    from tzoo.blocks.context import AuxLoss
 
 _ROWS = "training_rows"
 _PROBED_ROWS = 64
@@ -142,18 +142,18 @@ class Distillation(Task):
     def count(self, batch: Batch) -> int:
         return self.task.count(batch)
 
-    def loss(self, model: Model, batch: Batch, penalties: "list[Penalty] | None") -> Tensor:
+    def loss(self, model: Model, batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
         scaffold, recipe, batch = model.scaffold, self.recipe, dict(batch)
         assert isinstance(scaffold, Scaffold), "the model comes from Setup.build_model"
         rows, teacher = batch.pop(_ROWS, None), scaffold.teacher
         matches = pairing.matches(model, teacher.model, recipe)
         own_names, taught_names = self._names(model, matches)
         if not own_names:
-            return recipe.hard * self.task.loss(model, batch, penalties)
+            return recipe.hard * self.task.loss(model, batch, aux_losses)
         taught = teacher.lesson(batch, rows, taught_names, like=next(model.parameters()))
         with recording.record(model, "mask", *own_names) as values:
             # Even at weight 0: a sharded model starts its backward pass from its output.
-            loss = recipe.hard * self.task.loss(model, batch, penalties)
+            loss = recipe.hard * self.task.loss(model, batch, aux_losses)
         own = compact(values, own_names, batch)
         # A row's mean counts as often as the row does in the task's loss, so that the one divisor
         # of the whole batch serves every term, however the batch is split.

@@ -8,12 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from tzoo.blocks.hardware import compute_dtype
 from tzoo.data.base import Batch
 from tzoo.hub import sources
 from tzoo.hub.naming import fingerprint
 from tzoo.models import recording
 from tzoo.models.base import Model
+from tzoo.ops.hardware import compute_dtype
 from tzoo.tasks.base import Task
 from tzoo.tasks.distillation.lessons import FEATURES, LOGITS, Lesson, Ragged, compact
 from tzoo.tasks.distillation.losses import Logits

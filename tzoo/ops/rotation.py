@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tzoo.blocks.gradients import written_out
+from tzoo.ops.gradients import written_out
 
 
 class Rotation:

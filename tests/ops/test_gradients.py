@@ -5,7 +5,7 @@ import torch
 
 from tzoo.blocks.dropout import Dropout
 from tzoo.blocks.feedforward import ACTIVATIONS
-from tzoo.blocks.rotation import Rotation
+from tzoo.ops.rotation import Rotation
 
 
 def dropped(x):

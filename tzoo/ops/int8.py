@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tzoo.blocks import onednn
+from tzoo.ops import onednn
 
 COARSE = 127
 FINE = 254

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tzoo.blocks import onednn
-from tzoo.blocks.hardware import compute_dtype
+from tzoo.ops import onednn
+from tzoo.ops.hardware import compute_dtype
 
 SMALLEST = 2**17  # for fewer values, the operator's overhead exceeds its gain
 
@@ -29,10 +29,10 @@ class _Copy(NamedTuple):
 _copies = WeakTensorKeyDictionary()
 
 
-class Spell:
+class PackedWeights:
     """A stretch of decoding, during which no weight changes.
 
-    Each weight is checked against its copy once a spell. The check reads the values, since a
+    Each weight is checked against its copy once. The check reads the values, since a
     change through `.data` or NumPy leaves no other trace.
     """
 
@@ -60,7 +60,7 @@ class Spell:
         return onednn.packed_product(x, entry[1], bias)
 
 
-active: ContextVar[Spell | None] = ContextVar("spell", default=None)
+active: ContextVar[PackedWeights | None] = ContextVar("packed_weights", default=None)
 
 
 def _packed(weight: Tensor, dtype: torch.dtype) -> Tensor | None:

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tzoo.analysis.timing import median_seconds, peak_bytes, training_step
+from tzoo.analysis.cost.timing import median_seconds, peak_bytes, training_step
 from tzoo.blocks.cache import Cache
-from tzoo.blocks.hardware import has_fast_bf16, keep_freed_memory
 from tzoo.blocks.heads import Classifier
 from tzoo.core.errors import TzooError
 from tzoo.decoding.generate import Decoding
 from tzoo.models.base import Family
+from tzoo.ops.hardware import has_fast_bf16, keep_freed_memory
 from tzoo.training.choices import describe_hardware, pick_device
-from tzoo.training.config import Train
 from tzoo.training.failures import explained
 from tzoo.training.memory import capped
 from tzoo.training.optimizers import AdamW
+from tzoo.training.settings import Train
 
 LENGTHS = (256, 512, 1024, 2048, 4096)
 PHASES = ("step", "prefill", "decode")

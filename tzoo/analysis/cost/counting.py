@@ -19,10 +19,11 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from tzoo.blocks.attention import Attention
-from tzoo.blocks.kernels.plan import Plan
+from tzoo.blocks.kernels.plan import AttentionPlan
 from tzoo.blocks.kernels.reach import Reach
 from tzoo.blocks.stack import Stack
-from tzoo.models.base import Family, Model, SpecialIds
+from tzoo.models.base import Family, Model
+from tzoo.models.metadata import SpecialIds
 from tzoo.models.transfer import skeleton
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Work:
     """Of the query-key pairs that the patterns allow."""
     saved_bytes: float = 0
     """Activations kept for the backward pass, in float32."""
-    plans: list[Plan] = field(default_factory=list)
+    plans: list[AttentionPlan] = field(default_factory=list)
     """Each kind of self-attention in each stack, as it was applied."""
 
     @property
@@ -77,7 +78,7 @@ class Cost:
     optimizer_bytes: int
     activation_bytes: int
     """Of one pass over a whole batch, divided by `accumulate`, with nothing recomputed."""
-    plans: list[Plan] = field(repr=False)
+    plans: list[AttentionPlan] = field(repr=False)
 
     @property
     def memory_bytes(self) -> int:
@@ -100,7 +101,7 @@ def run_cost(setup: "Setup") -> Cost:
     examples = _examples(setup)
     doubled = {key: torch.cat([value] * 2) for key, value in examples[0].items()}
 
-    def per_token(backward: bool) -> tuple[np.ndarray, list[Plan]]:
+    def per_token(backward: bool) -> tuple[np.ndarray, list[AttentionPlan]]:
         with torch.set_grad_enabled(backward):
             calls = (partial(setup.run.task.loss, hollow, it, []) for it in (doubled, *examples))
             twice, *works = (_trace(hollow, call) for call in calls)
@@ -150,7 +151,7 @@ def call_cost(model: Model, **inputs: Any) -> Work:
     return _trace(hollow, lambda: hollow(**inputs))
 
 
-def allowed_pairs(plan: Plan) -> float:
+def allowed_pairs(plan: AttentionPlan) -> float:
     """How many query-key pairs the pattern's definition allows, on average in a row and head."""
     queries, keys = len(plan.queries), len(plan.keys)
     if not plan.needs_mask:
@@ -196,7 +197,7 @@ def _trace(model: Model, call: Callable[[], object]) -> Work:
             kept.add(storage)
             work.saved_bytes += storage.nbytes() / (2 if tensor.dtype == torch.float64 else 1)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, bias: object) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, bias: object) -> Tensor:
         output = q + k[:, :1, :1] + v[:, :1, :1]  # of the right shape, and joined to all three
         pairs = q.shape[:2].numel() * plan.derive("pairs", partial(allowed_pairs, plan))
         work.attention_flops += 4 * pairs * q.shape[-1] * (3 if output.requires_grad else 1)

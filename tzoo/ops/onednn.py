@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tzoo.blocks.hardware import has_fast_bf16
+from tzoo.ops.hardware import has_fast_bf16
 
 _LEAST_WORK = 2**24  # multiplications; below this the call costs more than it saves
 _TYPICAL_ROWS = 16  # told of one row, oneDNN keeps the plain layout, and is half as fast

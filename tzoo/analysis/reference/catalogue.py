@@ -1,4 +1,4 @@
-"""Writes the manual's pages of names and options: `python -m tzoo.analysis.catalogue docs`."""
+"""Writes the pages of names and options: `python -m tzoo.analysis.reference.catalogue docs`."""
 
 import re
 import sys
@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from tzoo.analysis.conformance.subjects import BLOCK_KINDS, FAMILIES
-from tzoo.analysis.reference import describe_entry, inline
-from tzoo.blocks.kernels.plan import Plan
+from tzoo.analysis.reference.entries import describe_entry, inline
+from tzoo.blocks.kernels.plan import AttentionPlan
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.blocks.tokens import Tokens
 from tzoo.core import registry
@@ -41,7 +41,7 @@ PROBED: list[tuple[str, Any]] = [
 ]
 
 INTRODUCTION = """\
-<!-- Made from registry.yaml by `python -m tzoo.analysis.catalogue docs`. Do not edit. -->
+<!-- Made from registry.yaml by `python -m tzoo.analysis.reference.catalogue docs`. Do not edit. -->
 # Catalogue
 
 Every name that a config can use. A block is a name, or a mapping with `type` and its options, as in
@@ -52,7 +52,7 @@ In the pictures each row is a query and its dark cells are the keys that it sees
 stack on the left, and in a causal one on the right."""
 
 OPTIONS_INTRODUCTION = """\
-<!-- Made from registry.yaml by `python -m tzoo.analysis.catalogue docs`. Do not edit. -->
+<!-- Made from registry.yaml by `python -m tzoo.analysis.reference.catalogue docs`. Do not edit. -->
 # Options of tasks, data and optimizers
 
 Each name below is given as a mapping with `type`, as in `data: {type: text, length: 512}`. Names
@@ -206,7 +206,7 @@ def _picture(pattern: Pattern) -> str:
     shapes = []
     for causal in [False] if pattern.needs_grid else [False, True]:
         left = causal * (count + 4)
-        mask = Plan.of(pattern, causal, tokens, count, keys).mask
+        mask = AttentionPlan.of(pattern, causal, tokens, count, keys).mask
         if pattern.reads_scores:
             mask = mask & pattern.keeps((keys.roll(1, -1) @ keys.mT).where(mask, -torch.inf))
         runs = (

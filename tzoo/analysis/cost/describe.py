@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tzoo.analysis.cost import FLOAT_BYTES, Work, call_cost, run_cost
+from tzoo.analysis.cost.counting import FLOAT_BYTES, Work, call_cost, run_cost
 from tzoo.blocks.heads import LanguageModel
 from tzoo.blocks.positions.base import Site
 from tzoo.blocks.stack import Stack

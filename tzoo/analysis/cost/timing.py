@@ -11,8 +11,8 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from tzoo.blocks.hardware import keep_freed_memory
-from tzoo.models.base import SpecialIds
+from tzoo.models.metadata import SpecialIds
+from tzoo.ops.hardware import keep_freed_memory
 from tzoo.tasks.base import Task
 from tzoo.training.choices import choose, pick_device
 from tzoo.training.failures import explained

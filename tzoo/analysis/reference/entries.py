@@ -36,7 +36,7 @@ def describe_entry(entry: registry.Entry) -> dict[str, Any]:
 
 def describe_training() -> dict[str, Any]:
     """The `train` section of a run file, in the shape of an entry."""
-    from tzoo.training.config import Train
+    from tzoo.training.settings import Train
 
     about = {"kind": "run", "name": "train", "summary": Train.__doc__, "paper": "", "doc": ""}
     return about | {"preset_of": None, "options": list(describe_options(Train))}

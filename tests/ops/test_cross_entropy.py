@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from tzoo.blocks import cross_entropy
+from tzoo.ops import cross_entropy
 
 
 def problem(rows, classes, width=8, dtype=torch.float64):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tzoo.blocks import onednn
-from tzoo.blocks.hardware import compute_dtype
-from tzoo.blocks.int8 import Int8Weight
-from tzoo.blocks.linear import linear
+from tzoo.ops import onednn
+from tzoo.ops.hardware import compute_dtype
+from tzoo.ops.int8 import Int8Weight
+from tzoo.ops.linear import linear
 
 _SAFE_EXPONENT = 50  # of the 87 that float32 allows, which leaves room for products and sums
 _ALIGNMENT = 64  # a GPU's matrix units slow down severalfold on a vocabulary such as 50,257

@@ -1,0 +1,1 @@
+"""Fast computation beneath the blocks: products, fused losses and custom gradients."""

@@ -1,0 +1,90 @@
+"""The end of a run: its model is saved and scored, and its result is written."""
+
+import sys
+from functools import partial
+from importlib.metadata import version
+
+import torch
+
+from tzoo.core.storage import write_json
+from tzoo.models import storage
+from tzoo.models.base import Model
+from tzoo.training import ranks
+from tzoo.training.adaptation import merge_lora
+from tzoo.training.budget import Progress
+from tzoo.training.choices import (
+    Choices,
+    describe_hardware,
+    noting_kernels,
+    pick_device,
+)
+from tzoo.training.folder import FORMAT, RunFolder
+from tzoo.training.memory import Gauge, capped
+from tzoo.training.scoring import Scores, score
+from tzoo.training.setup import Setup
+
+
+def finish(
+    setup: Setup,
+    folder: RunFolder,
+    progress: Progress,
+    choices: Choices,
+    model: Model,
+    gauge: Gauge,
+) -> None:
+    """Evaluates and saves the chosen checkpoint. Test data is read here and nowhere else."""
+    train, device = setup.run.train, pick_device(setup.run.train)
+    model.to(torch.float64 if choices.precision == "64-true" else torch.float32)
+    step = (progress.best_step if train.keeps_best else None) or progress.step
+    chosen = folder.checkpoints.progress(step) if step else progress
+    if step:
+        folder.checkpoints.load(step, model)
+    model.scaffold = None
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    merge_lora(model)
+    ranks.on_first(partial(storage.save, model, folder.model))
+
+    scores = {}
+    if chosen.scored_step == step:
+        scores["val"] = Scores(chosen.scores, chosen.signatures)
+    for split in ("val", "test"):
+        if split in setup.data.splits and split not in scores:
+            with capped(device), noting_kernels([] if step else progress.kernels, training=False):
+                scores[split] = score(model.to(device), setup, split, choices.precision)
+    gauge.read()
+    metrics = {f"{split}/{k}": v for split, it in scores.items() for k, v in it.values.items()}
+    if progress.step:
+        metrics["train/tokens_per_second"] = progress.tokens_per_second
+    metrics |= {
+        "train/seconds": progress.seconds,
+        "train/tokens": progress.tokens,
+        "train/steps": progress.step,
+        "train/peak_memory_bytes": progress.peak_memory or gauge.peak,
+    }
+    if train.keeps_best:
+        metrics["train/best_step"] = step
+    tokenizer = setup.data.tokenizer
+    result = {
+        "metrics": metrics,
+        "signatures": {
+            name: it for each in scores.values() for name, it in each.signatures.items()
+        },
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "trained_parameters": trained,
+        "seed": train.seed,
+        "choices": choices._asdict() | {"kernel": "+".join(sorted(progress.kernels)) or None},
+        "data": {
+            "fingerprint": setup.data.fingerprint,
+            "tokenizer": tokenizer and tokenizer.fingerprint,
+            "counts": setup.data.counts,
+        },
+        "versions": {"python": sys.version.split()[0]}
+        | {name: version(name) for name in ("tzoo", "torch", "lightning", "tokenizers")},
+        "hardware": describe_hardware(device) | {"devices": ranks.size()},
+    }
+
+    def publish() -> None:
+        write_json(folder.result, result, FORMAT)
+        folder.checkpoints.prune(kept=1)
+
+    ranks.on_first(publish)
