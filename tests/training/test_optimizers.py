@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from tests.training.runs import tiny
 from tzoo.core import registry
+from tzoo.core.errors import TzooError
 from tzoo.core.options import choose
 from tzoo.training.muon import MuonWithAdamW, orthogonalize
+from tzoo.training.optimizers import Optimizer
 from tzoo.training.setup import prepare
 
 MUON = {"lr": 0.02, "momentum": 0.95, "weight_decay": 0.1}
@@ -114,3 +116,39 @@ def test_every_step_has_a_rate_that_rises_then_falls(name, steps, warmup):
     assert min(factors) > 0 and max(factors) <= 1
     assert factors[:peak] == sorted(factors[:peak])
     assert factors[peak:] == sorted(factors[peak:], reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("given", "suggested", "rates"),
+    [
+        ("adamw", None, [1e-3]),
+        ("adamw", 5e-5, [5e-5]),
+        ({"type": "adamw", "lr": 0.5}, 5e-5, [0.5]),
+        ("sgd", None, [0.1]),
+        ("sgd", 5e-5, [5e-3]),
+        ("muon", None, [0.02, 3e-3]),
+        ("muon", 3e-5, [2e-4, 3e-5]),
+        ({"type": "muon", "lr": 0.5}, 3e-5, [0.5, 3e-5]),
+        ({"type": "muon", "adamw": {"lr": 0.5}}, None, [0.02, 0.5]),
+    ],
+)
+def test_only_unset_rates_follow_the_suggestion(given, suggested, rates, data):
+    options, model = choose("optimizer", given), prepare(tiny(data)).outline.to_empty(device="cpu")
+    for each in [options.settled(suggested).settled(1.0), *[options] * (suggested is None)]:
+        assert [*dict.fromkeys(group["lr"] for group in each.build(model).param_groups)] == rates
+
+
+def test_an_optimizer_that_declares_its_rate_keeps_it():
+    class Own(Optimizer):
+        lr: float = 0.3
+
+        def build(self, model): ...
+
+    assert Own().settled(5e-5).lr == 0.3
+
+
+def test_a_warm_up_must_end_within_the_run():
+    for warmup, steps in [(10, 10), (0.9, 1), (4000, None), (4000, 0)]:
+        choose("schedule", {"type": "linear", "warmup": warmup}).check(steps)
+    with pytest.raises(TzooError, match=r"4,000 steps of warm-up outlast the run's 10.*0\.25%"):
+        choose("schedule", {"type": "linear", "warmup": 4000}).check(10)

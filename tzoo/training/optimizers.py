@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -13,10 +13,24 @@ from tzoo.core.options import Part, Probability, as_written
 if TYPE_CHECKING:
     from tzoo.models.base import Model
 
+# The peak rates for a model that is trained from scratch.
+_ADAMW_LR, _SGD_LR, _MUON_LR, _ADAMW_BESIDE_MUON_LR = 1e-3, 0.1, 0.02, 3e-3
+
 
 class Optimizer(Part, ABC):
     kind: ClassVar[str] = "optimizer"
-    lr: PositiveFloat
+    lr: PositiveFloat | None
+
+    def settled(self, adamw_lr: float | None = None) -> Self:
+        """A copy with every unset rate filled in. A rate that is set stays.
+
+        `adamw_lr` is a rate that would suit AdamW on this model, or None for a new model.
+        """
+        return self if self.lr else self.model_copy(update={"lr": self.default_lr(adamw_lr)})
+
+    def default_lr(self, adamw_lr: float | None) -> float:
+        """The rate to use where none is set. Override it to let `lr` follow the model."""
+        return adamw_lr or _ADAMW_LR
 
     @abstractmethod
     def build(self, model: "Model") -> torch.optim.Optimizer:
@@ -28,8 +42,8 @@ class Optimizer(Part, ABC):
 
 
 class AdamW(Optimizer):
-    lr: PositiveFloat = 1e-3
-    """The peak learning rate."""
+    lr: PositiveFloat | None = None
+    """The peak learning rate; by default 0.001, or what suits a trained model."""
     betas: tuple[Probability, Probability] = (0.9, 0.99)
     """The decay of the running mean and of the running square."""
     eps: PositiveFloat = 1e-8
@@ -39,12 +53,13 @@ class AdamW(Optimizer):
 
     def build(self, model: "Model") -> torch.optim.Optimizer:
         groups = decay_groups(trainable(model), self.weight_decay)
-        return torch.optim.AdamW(groups, self.lr, self.betas, self.eps, fused=True)
+        lr = self.lr or self.default_lr(None)
+        return torch.optim.AdamW(groups, lr, self.betas, self.eps, fused=True)
 
 
 class Sgd(Optimizer):
-    lr: PositiveFloat = 0.1
-    """The peak learning rate."""
+    lr: PositiveFloat | None = None
+    """The peak learning rate; by default 0.1, or 100 times AdamW's for a trained model."""
     momentum: Probability = 0.9
     """The decay of the running gradient."""
     weight_decay: NonNegativeFloat = 0.0
@@ -52,33 +67,43 @@ class Sgd(Optimizer):
 
     def build(self, model: "Model") -> torch.optim.Optimizer:
         groups = decay_groups(trainable(model), self.weight_decay)
-        return torch.optim.SGD(groups, self.lr, self.momentum)
+        return torch.optim.SGD(groups, self.lr or self.default_lr(None), self.momentum)
+
+    def default_lr(self, adamw_lr: float | None) -> float:
+        return _rescaled(_SGD_LR, adamw_lr, _ADAMW_LR)
 
     def state_size(self, model: "Model") -> int:
         return _size(trainable(model)) if self.momentum else 0
 
 
 class Muon(Optimizer):
-    lr: PositiveFloat = 0.02
-    """The peak learning rate of the blocks' matrices."""
+    lr: PositiveFloat | None = None
+    """The peak learning rate of the blocks' matrices; by default 0.02, less for a trained model."""
     momentum: Probability = 0.95
     """The decay of their running gradient, which is used with Nesterov's look-ahead."""
     weight_decay: NonNegativeFloat = 0.0
     """The decay of the blocks' matrices."""
     iterations: PositiveInt = 5
     """Newton-Schulz iterations for each update."""
-    adamw: AdamW = as_written({"lr": 3e-3})
-    """For embeddings, heads, norms and biases."""
+    adamw: AdamW = as_written({})
+    """For embeddings, heads, norms and biases; from scratch its rate is 0.003 by default."""
+
+    def settled(self, adamw_lr: float | None = None) -> Self:
+        adamw = self.adamw.settled(adamw_lr or _ADAMW_BESIDE_MUON_LR)
+        return super().settled(adamw_lr).model_copy(update={"adamw": adamw})
+
+    def default_lr(self, adamw_lr: float | None) -> float:
+        return _rescaled(_MUON_LR, adamw_lr, _ADAMW_BESIDE_MUON_LR)
 
     def build(self, model: "Model") -> torch.optim.Optimizer:
         from tzoo.training.muon import MuonWithAdamW
 
-        sections = _matrices(model)
+        settled, sections = self.settled(), _matrices(model)
         rest = [parameter for parameter in trainable(model) if parameter not in sections]
-        adamw = self.adamw.model_dump(exclude={"weight_decay"})
+        adamw = settled.adamw.model_dump(exclude={"weight_decay"})
         groups = [group | adamw for group in decay_groups(rest, self.adamw.weight_decay)]
         if sections:
-            options = self.model_dump(exclude={"adamw"})
+            options = settled.model_dump(exclude={"adamw"})
             groups.insert(0, {"params": [*sections], "sections": [*sections.values()], **options})
         return MuonWithAdamW(groups)
 
@@ -108,6 +133,11 @@ def _matrices(model: "Model") -> dict[nn.Parameter, list[int]]:
         for name, parameter in module.named_parameters(recurse=False)
         if parameter.requires_grad and parameter.ndim > 1 and "bias" not in name
     }
+
+
+def _rescaled(lr: float, adamw_lr: float | None, usual_adamw_lr: float) -> float:
+    """`lr`, lowered in the proportion that AdamW's rate is, to two digits."""
+    return float(f"{lr * adamw_lr / usual_adamw_lr:.2g}") if adamw_lr else lr
 
 
 def _size(parameters: Iterable[nn.Parameter]) -> int:

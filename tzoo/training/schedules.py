@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeInt
 
+from tzoo.core.errors import TzooError
 from tzoo.core.options import Part, Probability
 
 
@@ -15,6 +16,15 @@ class Schedule(Part, ABC):
     kind: ClassVar[str] = "schedule"
     warmup: NonNegativeInt | Probability = 0.05
     """Steps of warm-up, or below 1 their share of the run."""
+
+    def check(self, steps: float | None) -> None:
+        """Refuses a warm-up that outlasts a run of `steps`. None is a length not yet known."""
+        if steps and self.warmup > max(steps, 1):
+            raise TzooError(
+                f"train.schedule.warmup: {self.warmup:,} steps of warm-up outlast the run's "
+                f"{steps:,.0f}, so the rate would reach only {steps / self.warmup:.2%} of its "
+                "peak. Give fewer, or a share of the run, as in train.schedule.warmup=0.05."
+            )
 
     def factor(self, step: int, steps: float) -> float:
         """The share of the peak rate for `step`, counted from 0, in a run of `steps`."""
