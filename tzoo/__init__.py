@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         save,
         train,
     )
+    from tzoo.core.registering import register
 
 __all__ = [
     "CutOff",
@@ -44,6 +45,7 @@ __all__ = [
     "predict",
     "quantize",
     "record",
+    "register",
     "save",
     "train",
 ]
@@ -52,5 +54,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # On first use, so that `import tzoo` does not wait for torch.
     if name in __all__:
-        return getattr(import_module("tzoo.api"), name)
+        module = "tzoo.core.registering" if name == "register" else "tzoo.api"
+        return getattr(import_module(module), name)
     raise AttributeError(f"module 'tzoo' has no attribute {name!r}")

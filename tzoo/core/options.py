@@ -1,5 +1,6 @@
 """Typed options, and fields that take any registered part of a kind."""
 
+import pkgutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,10 +91,17 @@ class Part(Options):
     """Options that the registry knows by name. Each kind has one base class, which sets `kind`."""
 
     kind: ClassVar[str]
+    adapter: ClassVar[str | None] = None
+    """`module:Class` of the `Plain` part through which a plain module can be of this kind."""
 
     @classmethod
     def entry(cls) -> registry.Entry:
         return registry.entry_of(cls.kind, cls)
+
+    @classmethod
+    def code(cls) -> Any:
+        """What its author wrote: this class, or the module that it adapts."""
+        return cls
 
     def dump(self) -> dict[str, Any]:
         return {"type": self.entry().name, **super().dump()}
@@ -125,12 +133,7 @@ class Choice:
             return given
         options = self.expand(given)
         entry = registry.entries(self.kind)[options.pop("type")]
-        target = entry.load()
-        if not (isinstance(target, type) and issubclass(target, Part) and target.kind == self.kind):
-            raise TzooError(
-                f"{entry.place}: {entry.target} must subclass the base class of '{self.kind}'."
-            )
-        return target.model_validate(options)
+        return part_class(entry).model_validate(options)
 
     def expand(self, given: Any) -> dict[str, Any]:
         """`given` as a mapping whose `type` names a class, with presets filled in."""
@@ -142,7 +145,7 @@ class Choice:
         for _ in range(MAX_DEPTH):
             name = options["type"]
             if not isinstance(name, str) or name not in known:
-                message = f"no {self.kind} named '{name}'. {suggest(name, known)}"
+                message = f"no {self.kind} named '{name}'. {registry.advice(name, known)}"
                 raise (
                     ValueError(message) if isinstance(given, str) else OptionError("type", message)
                 )
@@ -159,6 +162,27 @@ class Choice:
     def _dump(value: Part | tuple[Part, ...]) -> Any:
         dumps = [part.dump() for part in (value if isinstance(value, tuple) else [value])]
         return dumps[0] if len(dumps) == 1 else dumps
+
+
+def base_class(kind: str) -> type[Part]:
+    """The class that every part of a kind derives from."""
+    example = next(entry for entry in registry.entries(kind).values() if entry.target).load()
+    return next(base for base in reversed(example.__mro__) if "kind" in vars(base))
+
+
+def part_class(entry: registry.Entry) -> type[Part]:
+    """The class of an entry's options: its target, or an adapter around a plain module."""
+    target = entry.load()
+    if isinstance(target, type) and issubclass(target, Part):
+        if getattr(target, "kind", None) == entry.kind:
+            return target
+    elif callable(target) and (adapter := base_class(entry.kind).adapter):
+        return pkgutil.resolve_name(adapter).around(target, entry.name, entry.place)
+    base = base_class(entry.kind)
+    raise TzooError(
+        f"{entry.place}: {entry.target} must subclass the base class of '{entry.kind}', "
+        f"{base.__module__}.{base.__name__}{', or be an nn.Module class' * bool(base.adapter)}."
+    )
 
 
 def parse(shape: type[T], document: Any, source: object = None) -> T:
@@ -183,7 +207,7 @@ def with_types(shape: type[Options], document: Mapping[str, Any]) -> dict[str, A
             value = {"type": choice.default, **value} if choice.default else value
             entry = registry.entries(choice.kind).get(str(value.get("type")))
             # Below a preset or a trained model, it is they that name the types.
-            inner = entry.load() if entry and entry.target else None
+            inner = part_class(entry) if entry and entry.target else None
         nested = isinstance(inner, type) and issubclass(inner, Options)
         typed[name] = with_types(inner, value) if nested else value  # type: ignore[arg-type]
     return typed

@@ -1,23 +1,21 @@
-"""The one list of names, read from `registry.yaml` and from users' files of the same shape."""
+"""The one list of names: `registry.yaml`, users' files of the same shape, and `tzoo.register`."""
 
-import hashlib
 import importlib
-import importlib.util
 import os
-import sys
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from tzoo.core.documents import read_yaml
 from tzoo.core.errors import TzooError, suggest
+from tzoo.core.imports import forget_if_edited, import_beside
 from tzoo.core.shipped import ROOT
 
 BUILT_IN = ROOT / "registry.yaml"
-# Users' registries live in the environment so that every worker process inherits them.
 VARIABLE = "TZOO_REGISTRY"
 ENTRY_POINT_GROUP = "tzoo.registries"
 
@@ -28,45 +26,93 @@ class Entry:
 
     kind: str
     name: str
-    file: Path
+    file: Path | None
+    """The registry file that lists it; None if it was registered in Python."""
     place: str
     summary: str = ""
     paper: str = ""
     target: str | None = None
     options: dict[str, Any] | None = None
+    fetch: Callable[[], Any] | None = field(default=None, repr=False)
+    """Gives a target that was registered in Python."""
+    digests: dict[str, str] | None = field(default=None, repr=False)
+    """Of code that has no file, as the process that handed the entry over found them."""
 
     @property
     def built_in(self) -> bool:
         return self.file == BUILT_IN
 
-    def load(self) -> type:
-        """Imports the target."""
+    def load(self) -> Any:
+        """Imports the target: a `Part`, or a plain module that `options.part_class` adapts."""
         module, _, name = str(self.target).partition(":")
-        try:
-            return getattr(_import(module, self.file.parent, self.built_in), name)
-        except Exception as error:
-            if self.built_in:
-                raise
-            raise TzooError(
-                f"{self.place}: cannot load '{self.target}': {type(error).__name__}: {error}. "
-                "A target is module:Class, with the module beside the registry file or installed."
-            ) from error
+        if self.built_in:
+            return getattr(importlib.import_module(module), name)
+        if self.fetch:
+            target = self.fetch()
+        else:
+            assert self.file
+            try:
+                target = getattr(import_beside(module, self.file.parent), name)
+            except Exception as error:
+                raise TzooError(
+                    f"{self.place}: cannot load '{self.target}': {type(error).__name__}: {error}. "
+                    "A target is module:Class, with the module beside the registry file or "
+                    "installed."
+                ) from error
+        if isinstance(target, type):
+            _loaded[target] = self.name
+        return target
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What this process has added. `handover` takes it to the processes that tzoo starts."""
+
+    files: tuple[str, ...] = ()
+    entries: tuple[Entry, ...] = ()
+
+
+added = Additions()
+# A model keeps its name for a class after a cell or a file that is run again has replaced it.
+_loaded: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
 
 def add_registry(file: str | Path) -> None:
-    """Adds the names in `file`, for this process and those that it starts."""
-    files = tuple(dict.fromkeys([*_user_files(), str(Path(file).expanduser().resolve())]))
-    _catalogue(files)  # a faulty file is refused before it is kept
-    os.environ[VARIABLE] = os.pathsep.join(files)
+    """Adds the names in `file`. Called again, it takes up edits to the file and to its modules."""
+    path = Path(file).expanduser().resolve()
+    _read.cache_clear()
+    _catalogue.cache_clear()
+    use(Additions(tuple(dict.fromkeys([*added.files, str(path)])), added.entries))
+    forget_if_edited(path.parent)
+    os.environ[VARIABLE] = os.pathsep.join(user_files())
+
+
+def add(entry: Entry) -> None:
+    """Adds an entry that was made in Python, in the place of an earlier one of its name."""
+    others = (old for old in added.entries if (old.kind, old.name) != (entry.kind, entry.name))
+    use(Additions(added.files, (*others, entry)))
+
+
+def use(additions: Additions) -> None:
+    """Replaces all that this process has added. Faulty additions are refused, and not kept."""
+    global added
+    _catalogue(user_files(additions), additions.entries)
+    added = additions
+
+
+def user_files(additions: Additions | None = None) -> tuple[str, ...]:
+    listed = filter(None, os.environ.get(VARIABLE, "").split(os.pathsep))
+    files = [*map(_absolute, listed), *(additions or added).files]
+    return tuple(dict.fromkeys(files))
 
 
 def kinds() -> list[str]:
-    return list(_catalogue(_user_files()))
+    return list(_catalogue(user_files(), added.entries))
 
 
 def entries(kind: str) -> dict[str, Entry]:
     """Every entry of one kind, by name."""
-    catalogue = _catalogue(_user_files())
+    catalogue = _catalogue(user_files(), added.entries)
     if kind not in catalogue:
         raise TzooError(f"no kind named '{kind}'. {suggest(kind, catalogue)}")
     return catalogue[kind]
@@ -77,42 +123,72 @@ def find(name: str) -> list[Entry]:
     everything = [entry for kind in kinds() for entry in entries(kind).values()]
     if found := [e for e in everything if name in (e.name, f"{e.kind}/{e.name}")]:
         return found
-    raise TzooError(f"nothing is named '{name}'. {suggest(name, {e.name for e in everything})}")
+    known = {entry.name for entry in everything}
+    raise TzooError(f"nothing is named '{name}'. {advice(name, known)}")
+
+
+def advice(name: object, known: Collection[str]) -> str:
+    """What to do about an unknown name. A user's `sliding_window2` looks like a slip too."""
+    return (
+        f"{suggest(name, known)} If it is a user's own, its registry was not given: pass "
+        "--registry FILE, or call tzoo.add_registry or tzoo.register first."
+    )
 
 
 def entry_of(kind: str, target: type) -> Entry:
     """The entry that names a class."""
-    for entry in entries(kind).values():
+    known = entries(kind)
+    for entry in known.values():
         if str(entry.target).endswith(f":{target.__name__}") and entry.load() is target:
             return entry
+    if _loaded.get(target) in known:
+        return known[_loaded[target]]
     raise TzooError(
-        f"{target.__name__} has no name. List it under '{kind}' in a registry file, "
-        "and pass that file to tzoo.add_registry or --registry."
+        f"{target.__name__} has no name. Give it one with "
+        f"tzoo.register('{kind}', NAME, {target.__name__}), or in a registry file."
     )
 
 
-def _user_files() -> tuple[str, ...]:
-    return tuple(filter(None, os.environ.get(VARIABLE, "").split(os.pathsep)))
+@cache
+def _absolute(file: str) -> str:
+    return str(Path(file).expanduser().resolve())
+
+
+@lru_cache(maxsize=4)
+def _catalogue(files: tuple[str, ...], made: tuple[Entry, ...]) -> dict[str, dict[str, Entry]]:
+    catalogue: dict[str, dict[str, Entry]] = {kind: {} for kind in _kinds()}
+    paths = dict.fromkeys([*_installed_files(), *map(Path, files)])
+    for entry in [*_built_in(), *(entry for path in paths for entry in _read(path)), *made]:
+        known = catalogue[entry.kind]
+        if entry.name in known:
+            raise TzooError(
+                f"{entry.place}: '{entry.name}' is taken at {known[entry.name].place}. "
+                "Rename yours."
+            )
+        known[entry.name] = entry
+    return catalogue
+
+
+def _kinds() -> list[str]:
+    return list(dict.fromkeys(entry.kind for entry in _built_in()))
 
 
 @cache
-def _catalogue(user_files: tuple[str, ...]) -> dict[str, dict[str, Entry]]:
-    catalogue: dict[str, dict[str, Entry]] = {}
-    for file in [BUILT_IN, *_installed_files(), *map(Path, user_files)]:
-        for kind, named in read_yaml(file).items():
-            place = getattr(kind, "place", file)
-            if file != BUILT_IN and kind not in catalogue:
-                raise TzooError(f"{place}: no kind named '{kind}'. {suggest(kind, catalogue)}")
-            if not isinstance(named, dict):
-                raise TzooError(f"{place}: expected names under '{kind}', each with its target.")
-            known = catalogue.setdefault(str(kind), {})
-            for name, fields in named.items():
-                if name in known:
-                    raise TzooError(
-                        f"{name.place}: '{name}' is taken at {known[name].place}. Rename yours."
-                    )
-                known[str(name)] = _entry(str(kind), name, fields, file)
-    return catalogue
+def _built_in() -> list[Entry]:
+    return _read(BUILT_IN)
+
+
+@cache
+def _read(file: Path) -> list[Entry]:
+    found = []
+    for kind, named in read_yaml(file).items():
+        place = getattr(kind, "place", file)
+        if file != BUILT_IN and kind not in _kinds():
+            raise TzooError(f"{place}: no kind named '{kind}'. {suggest(kind, _kinds())}")
+        if not isinstance(named, dict):
+            raise TzooError(f"{place}: expected names under '{kind}', each with its target.")
+        found += [_entry(str(kind), name, fields, file) for name, fields in named.items()]
+    return found
 
 
 def _entry(kind: str, name: Any, fields: Any, file: Path) -> Entry:
@@ -133,21 +209,3 @@ def _installed_files() -> list[Path]:
     """Each entry point names a package with a `registry.yaml` inside."""
     points = entry_points(group=ENTRY_POINT_GROUP)
     return [Path(point.load().__file__).with_name("registry.yaml") for point in points]
-
-
-@cache
-def _import(module: str, folder: Path, built_in: bool) -> ModuleType:
-    file = folder.joinpath(*module.split(".")).with_suffix(".py")
-    if not built_in and str(folder) not in sys.path:
-        sys.path.append(str(folder))  # lets a user's block import its neighbours
-    if built_in or not file.is_file():
-        return importlib.import_module(module)
-    if getattr(sys.modules.get(module), "__file__", None) == str(file):
-        return sys.modules[module]
-    # Under a name of its own: two registries may each have a `blocks.py`.
-    name = f"tzoo_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec and spec.loader
-    sys.modules[name] = loaded = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(loaded)
-    return loaded

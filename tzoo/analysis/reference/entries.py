@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from tzoo.core import registry
-from tzoo.core.options import Choice, Options
+from tzoo.core.options import Choice, Options, part_class
 
 _WORDS = {bool: "true | false", int: "integer", float: "number", str: "text", Path: "path"}
 _BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
@@ -21,7 +21,7 @@ def describe_entry(entry: registry.Entry) -> dict[str, Any]:
     """An entry as plain values. A preset's own values stand in for its class's defaults."""
     given = Choice(entry.kind).expand(entry.name)
     base = registry.entries(entry.kind)[given.pop("type")]
-    target = base.load()
+    target = part_class(base)
     is_preset = base is not entry
     return {
         "kind": entry.kind,

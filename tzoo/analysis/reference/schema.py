@@ -6,7 +6,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from tzoo.blocks.options import StackOptions
 from tzoo.core import registry
-from tzoo.core.options import Choice
+from tzoo.core.options import Choice, part_class
 from tzoo.data.augment import Augment
 from tzoo.data.parallel import Sides
 from tzoo.training.config import Pretrained, Run
@@ -68,7 +68,7 @@ def run_schema() -> Schema:
 
 
 def _target(entry: registry.Entry) -> Any:
-    return registry.entries(entry.kind)[Choice(entry.kind).expand(entry.name)["type"]].load()
+    return part_class(registry.entries(entry.kind)[Choice(entry.kind).expand(entry.name)["type"]])
 
 
 def _any_of_kind(kind: str) -> Schema:
