@@ -13,7 +13,7 @@ from scipy import stats
 from tzoo import TzooError
 from tzoo.comparison import runner
 from tzoo.comparison.report import charts
-from tzoo.comparison.report.numbers import count
+from tzoo.comparison.report.formats import count
 
 LUCK = np.array([2.0, 2.3, 1.8])
 NOISE = np.array([0.002, -0.001, -0.001])

@@ -125,7 +125,7 @@ def _print_comparison(comparison: "Comparison", as_json: bool) -> None:
 
 
 def _print_preview(found: "Preview") -> None:
-    from tzoo.comparison.report.numbers import duration
+    from tzoo.comparison.report.formats import duration
 
     rows = [
         (run["name"], "done" if run["done"] else duration(run["seconds"])) for run in found.runs
@@ -139,7 +139,7 @@ def _print_preview(found: "Preview") -> None:
 
 
 def _print_bench(found: "Bench") -> None:
-    from tzoo.comparison.report.numbers import MISSING, size
+    from tzoo.comparison.report.formats import MISSING, size
 
     lengths = sorted({each.length for each in found.measurements})
     for phase, title in _PHASES.items():

@@ -11,7 +11,7 @@ import numpy as np
 
 from tzoo.comparison.experiment import TOLERANCE
 from tzoo.comparison.report import findings, tables
-from tzoo.comparison.report.numbers import count, duration, milliseconds, size
+from tzoo.comparison.report.formats import count, duration, milliseconds, size
 from tzoo.comparison.results import Results, Row
 from tzoo.comparison.statistics import Estimate, pareto_front
 

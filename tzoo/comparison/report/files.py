@@ -6,18 +6,12 @@ import re
 from typing import Any
 
 from tzoo.comparison.report import findings, tables
+from tzoo.comparison.report.ownership import FILES
 from tzoo.comparison.report.page import page
 from tzoo.comparison.results import Results
 from tzoo.core.storage import replacing, write_json
 
 FORMAT = 1
-FILES = {
-    "html": "report.html",
-    "markdown": "report.md",
-    "latex": "results.tex",
-    "csv": "results.csv",
-    "json": "results.json",
-}
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}

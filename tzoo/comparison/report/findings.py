@@ -6,7 +6,7 @@ from typing import Any
 
 from tzoo.comparison.changes import label
 from tzoo.comparison.experiment import TOLERANCE, TUNING_SEED
-from tzoo.comparison.report.numbers import Scale, count, duration
+from tzoo.comparison.report.formats import Scale, count, duration, listed
 from tzoo.comparison.results import Results, Row
 
 MOST_NAMED = 3
@@ -172,8 +172,3 @@ def cautions(results: Results) -> list[str]:
             "not that of the held-out sample."
         )
     return found
-
-
-def listed(words: Iterable[str]) -> str:
-    *most, last = words
-    return f"{', '.join(most)} and {last}" if most else last

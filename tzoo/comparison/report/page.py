@@ -4,7 +4,7 @@ from markupsafe import Markup, escape
 
 from tzoo.comparison.changes import label
 from tzoo.comparison.report import charts, findings, tables
-from tzoo.comparison.report.numbers import Scale
+from tzoo.comparison.report.formats import Scale
 from tzoo.comparison.results import Results
 from tzoo.core.documents import to_yaml
 from tzoo.core.pages import templates_of

@@ -6,7 +6,7 @@ from typing import Any
 
 from tzoo.comparison.changes import describe
 from tzoo.comparison.report import findings
-from tzoo.comparison.report.numbers import MISSING, Scale, count, duration, milliseconds, size
+from tzoo.comparison.report.formats import MISSING, Scale, count, duration, milliseconds, size
 from tzoo.comparison.results import Results, Row
 from tzoo.comparison.statistics import Estimate, estimate
 from tzoo.comparison.trials import Trial

@@ -1,12 +1,15 @@
-"""Numbers as a report prints them."""
+"""Numbers and names as a report prints them."""
 
 import math
+import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from tzoo.comparison.results import Results
-from tzoo.comparison.statistics import Estimate
+if TYPE_CHECKING:
+    from tzoo.comparison.results import Results
+    from tzoo.comparison.statistics import Estimate
 
 MISSING = "–"
 
@@ -37,6 +40,24 @@ def size(in_bytes: float | None) -> str:
     return f"{in_bytes / 1e9:.3g} GB" if in_bytes >= 999.5e6 else f"{in_bytes / 1e6:.3g} MB"
 
 
+def listed(words: Iterable[str]) -> str:
+    *most, last = words
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def one_line(text: str) -> str:
+    """Without line breaks or control characters, which no table, terminal or XML file takes."""
+    composed = unicodedata.normalize("NFC", text)
+    return " ".join(
+        "".join(" " if unicodedata.category(c) == "Cc" else c for c in composed).split()
+    )
+
+
+def code_point(character: str) -> str:
+    """What stands for a character that no font has."""
+    return f"[U+{ord(character):04X}]"
+
+
 @dataclass(frozen=True)
 class Scale:
     """Prints scores to one number of decimals, which shows two digits of their uncertainty."""
@@ -44,7 +65,7 @@ class Scale:
     decimals: int
 
     @classmethod
-    def of(cls, results: Results) -> Self:
+    def of(cls, results: "Results") -> Self:
         scores = [row.score for row in results.rows if row.score]
         estimates = [row.difference for row in results.rows if row.difference] or scores
         halves = [e.high - e.mean for e in estimates if e.high is not None and e.high > e.mean]
@@ -55,13 +76,13 @@ class Scale:
         style = f".{self.decimals}f" if abs(value) < 1e6 else ".2e"
         return f"{value:{sign}z{style}}".replace("-", "−")
 
-    def score(self, found: Estimate | None) -> str:
+    def score(self, found: "Estimate | None") -> str:
         if found is None:
             return MISSING
         spread = "" if found.high is None else f" ± {self.plain(found.high - found.mean)}"
         return self.plain(found.mean) + spread
 
-    def difference(self, found: Estimate | None) -> str:
+    def difference(self, found: "Estimate | None") -> str:
         if found is None:
             return MISSING
         if found.low is None or found.high is None:
