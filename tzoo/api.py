@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from tzoo.comparison.report.comparison import Comparison
     from tzoo.models.base import Model
     from tzoo.training.config import Run
-    from tzoo.training.runner import Result
+    from tzoo.training.evaluation import Metrics
+    from tzoo.training.finishing import Result
 
 Config = str | Path | Mapping[str, Any]
 """A YAML file, a shipped file's bare name, or the mapping that such a file would hold."""
@@ -183,16 +184,23 @@ def train(
     from tzoo.training.config import read_run
 
     checked = read_run(run, overrides)  # before the slower imports, so that faults show at once
-    from tzoo.training import runner
+    from tzoo.training import assessment, runner
 
-    return runner.train(checked, Path(out).expanduser(), progress, loggers, callbacks)
+    result = runner.train(checked, Path(out).expanduser(), progress, loggers, callbacks)
+    assessment.announce(result.notices)
+    return result
 
 
-def evaluate(source: str | Path, overrides: Overrides = None) -> dict[str, Any]:
-    """A trained model's metrics, on the data of its run or on what `overrides` names."""
-    from tzoo.training import evaluation
+def evaluate(source: str | Path, overrides: Overrides = None) -> "Metrics":
+    """A trained model's metrics, on the data of its run or on what `overrides` names.
 
-    return evaluation.evaluate(source, overrides or {})
+    The dict also has `intervals`, the trivial `baselines`, and `notices`.
+    """
+    from tzoo.training import assessment, evaluation
+
+    metrics = evaluation.evaluate(source, overrides or {})
+    assessment.announce(metrics.notices)
+    return metrics
 
 
 def build_lightning(run: "Config | Run", overrides: Overrides = None) -> Any:

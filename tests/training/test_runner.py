@@ -30,7 +30,13 @@ def test_a_run_learns_and_its_folder_explains_it(data, tmp_path, capsys):
     )
     assert stored["metrics"] == result.metrics and "test/loss" in result.metrics
     assert stored["parameters"] == sum(p.numel() for p in result.model.parameters())
-    assert stored["choices"] == {"precision": "32-true", "compile": False, "kernel": "dense"}
+    assert stored["choices"] == {
+        "precision": "32-true",
+        "compile": False,
+        "kernel": "dense",
+        "lr": 0.01,
+        "length": 18,
+    }
     assert stored["versions"]["torch"] and stored["data"]["fingerprint"]
     assert read_run(tmp_path / "config.yaml").model == result.model.options
     shown = capsys.readouterr().err

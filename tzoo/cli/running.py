@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tzoo import api
 from tzoo.cli.output import AsJson, Overrides, print_json, print_table
 from tzoo.core.documents import parse_overrides
+
+if TYPE_CHECKING:
+    from tzoo.training.assessment import Assessment
+    from tzoo.training.evaluation import Metrics
 
 app = typer.Typer()
 
@@ -29,20 +32,48 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train a model, or resume its run folder."""
-    folder = out or Path("runs", Path(run).stem)
-    result = api.train(run, folder, parse_overrides(overrides or []), progress=not as_json)
+    from tzoo.training.config import read_run
+
+    checked = read_run(run, parse_overrides(overrides or []))  # before the slower imports
+    from tzoo.training import runner
+
+    folder = (out or Path("runs", Path(run).stem)).expanduser()
+    result = runner.train(checked, folder, progress=not as_json)
     if as_json:
-        print_json({"folder": str(result.folder), "metrics": result.metrics})
+        print_json({"folder": str(result.folder), "metrics": result.metrics} | _context(result))
     else:
-        _print_figures(result.metrics)
+        _print_scores(result.metrics, result)
         print(f"The model and its results are in {result.folder}")
 
 
 @app.command("eval")
 def evaluate(model: ModelName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Score a trained model, on its own data or on other data."""
-    metrics = api.evaluate(model, parse_overrides(overrides or []))
-    (print_json if as_json else _print_figures)(metrics)
+    changes = parse_overrides(overrides or [])
+    from tzoo.training import evaluation
+
+    metrics = evaluation.evaluate(model, changes)
+    print_json(metrics | _context(metrics)) if as_json else _print_scores(metrics, metrics)
+
+
+def _context(found: "Assessment | Metrics") -> dict[str, Any]:
+    notices = [asdict(notice) for notice in found.notices]
+    return {"intervals": found.intervals, "baselines": found.baselines, "notices": notices}
+
+
+def _print_scores(metrics: Mapping[str, float], found: "Assessment | Metrics") -> None:
+    rows = [
+        (
+            name,
+            _figure(name, value),
+            " to ".join(_figure(name, bound) for bound in found.intervals.get(name, ())),
+            _figure(name, found.baselines[name]) if name in found.baselines else "",
+        )
+        for name, value in metrics.items()
+    ]
+    print_table(["metric", "value", "95% interval", "trivial baseline"], rows)
+    for notice in found.notices:
+        print(f"Notice: {notice}")
 
 
 @app.command()
@@ -79,15 +110,11 @@ def describe(
     for key, size in found.assumed.items():
         print(f"Without data, {key}={size} is assumed.")
     print("FLOPs are those of training, and bytes are for float32.")
-    _print_figures(found.figures, "figure")
+    print_table(["figure", "value"], [(key, _figure(key, x)) for key, x in found.figures.items()])
 
 
 def _shape(sizes: list[int]) -> str:
     return " x ".join(map(str, sizes))
-
-
-def _print_figures(figures: Mapping[str, float], title: str = "metric") -> None:
-    print_table([title, "value"], [(name, _figure(name, x)) for name, x in figures.items()])
 
 
 def _figure(name: str, value: float) -> str:

@@ -7,7 +7,8 @@ from pydantic import BeforeValidator
 
 from tzoo.core.shipped import ROOT
 from tzoo.data.cache import key_of
-from tzoo.data.files import digest
+from tzoo.data.files import digest, is_hidden
+from tzoo.hub.checkpoint import Checkpoint
 
 
 def _anchor(given: Any) -> Any:
@@ -26,9 +27,15 @@ Source = Annotated[str, BeforeValidator(_anchor)]
 
 
 def fingerprint(source: str) -> str:
-    """A hash of a local model's files; a published model's name."""
-    folder = Path(source.removeprefix("hf:"))
-    if not folder.is_absolute():
-        return source
-    model = folder / "model" if (folder / "model").is_dir() else folder
-    return key_of([digest(file) for file in sorted(model.iterdir()) if file.is_file()])
+    """A hash of a local model's files; a published model's name with its commit."""
+    name = source.removeprefix("hf:")
+    if not Path(name).is_absolute():
+        return f"{name.partition('@')[0]}@{Checkpoint(name).folder.name}"
+    folder = Path(name, "model") if Path(name, "model").is_dir() else Path(name)
+    files = (file for file in sorted(folder.iterdir()) if file.is_file())
+    return key_of([digest(file) for file in files if not _is_unread(file)])
+
+
+def _is_unread(file: Path) -> bool:
+    """A model card, or what another trainer left beside the weights."""
+    return is_hidden(file.name) or file.suffix in (".md", ".pt", ".pth", ".log", ".png")

@@ -9,6 +9,7 @@ from pydantic import model_validator
 from torch import Tensor
 
 from tzoo.core.errors import OptionError
+from tzoo.core.notices import Notice
 from tzoo.core.options import Choice, Part, as_written
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
 
@@ -105,6 +106,10 @@ class Task(Part, ABC):
         """The trained models that its loss runs beside the one that it trains."""
         return ()
 
+    def copies_weights(self, model: "Family") -> bool:
+        """Whether a new model with these options starts from the weights of a trained one."""
+        return False
+
     def calibrate(self, model: "Model", data: Data) -> None:
         """Sets what a model that is about to learn takes from the statistics of its data."""
 
@@ -153,6 +158,10 @@ class Task(Part, ABC):
     def summarize(self, records: Sequence[Record]) -> dict[str, float]:
         """Each metric that the records allow, by name."""
         return {name: metric.compute(records) for name, metric in self._known(records).items()}
+
+    def notices(self, split: str, records: Sequence[Record]) -> list[Notice]:
+        """What the records of a split show to have been cut, beyond what the data knows of."""
+        return []
 
     def signatures(self, records: Sequence[Record]) -> dict[str, str]:
         """The signature of each metric that has one, such as sacrebleu's, by name."""

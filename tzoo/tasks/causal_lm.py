@@ -7,8 +7,9 @@ import numpy as np
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
+from tzoo.tasks import by_position
 from tzoo.tasks.base import Metrics, Record, default_metrics
-from tzoo.tasks.token_prediction import TokenPrediction, real_tokens
+from tzoo.tasks.token_prediction import TokenPrediction, real_tokens, token_records
 
 if TYPE_CHECKING:
     from tzoo.models.base import Family, Model
@@ -53,7 +54,15 @@ class CausalLm(TokenPrediction):
         self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
         assert model.tokenizer
-        records = super().records(model, batch, split, rows, final)
-        for record, targets in zip(records, batch["targets"].cpu().numpy(), strict=True):
-            record["bytes"] = int(model.tokenizer.token_bytes[targets[targets != IGNORED]].sum())
+        losses, predicted = self.token_scores(model, batch)
+        records = token_records(model, batch, losses, predicted)
+        tokens = Tokens.of(
+            batch["input_ids"], batch.get("attention_mask"), batch.get("segment_ids")
+        )
+        positions = tokens.position[:, 0].expand_as(batch["targets"])
+        rows_of = (each.cpu().numpy() for each in (batch["targets"], losses, positions))
+        for record, targets, loss, position in zip(records, *rows_of, strict=True):
+            scored = targets != IGNORED
+            record["bytes"] = int(model.tokenizer.token_bytes[targets[scored]].sum())
+            record[by_position.KEY] = by_position.binned(position[scored], loss[scored])
         return records

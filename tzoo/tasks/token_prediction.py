@@ -31,14 +31,22 @@ class TokenPrediction(Task):
     def records(
         self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
+        return token_records(model, batch, *self.token_scores(model, batch))
+
+    def token_scores(self, model: "Model", batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each target's loss, and the token that was predicted in its place."""
         losses, predicted = model(**self.inputs(model, batch), score=True)
-        targets = batch["targets"].cpu()
-        scored = targets != IGNORED
-        return by_row(
-            loss=losses.cpu().double().where(scored, 0).sum(1),
-            count=scored.sum(1),
-            correct=(predicted.cpu() == targets).logical_and(scored).sum(1),
-        )
+        return losses.cpu().double(), predicted.cpu()
+
+
+def token_records(model: "Model", batch: Batch, losses: Tensor, predicted: Tensor) -> list[Record]:
+    targets, writer = batch["targets"].cpu(), model.target_tokenizer or model.tokenizer
+    scored = targets != IGNORED
+    right = scored & (predicted == targets)
+    # GPT-2 calls its end token the unknown one too, although it knows every text.
+    if writer and writer.unknown_id not in (None, writer.end_id):
+        right &= targets != writer.unknown_id  # it stands for text that the model cannot write
+    return by_row(loss=losses.where(scored, 0).sum(1), count=scored.sum(1), correct=right.sum(1))
 
 
 def real_tokens(batch: Batch) -> Tensor:

@@ -6,20 +6,24 @@ from typing import Any
 
 from tzoo.core.documents import merge, read_yaml
 from tzoo.core.errors import TzooError
+from tzoo.core.notices import Notice
 from tzoo.core.options import choose as choose_part
 from tzoo.core.options import parse
 from tzoo.core.storage import read_json
 from tzoo.hub import sources
 from tzoo.models.base import Model
+from tzoo.training.assessment import Assessment
 from tzoo.training.choices import choose, describe_hardware, pick_device
 from tzoo.training.config import Run, overridden
 from tzoo.training.folder import FORMAT, RunFolder
+from tzoo.training.record import data_hashes, own_code
+from tzoo.training.relocation import relocated
 from tzoo.training.runner import on_devices
-from tzoo.training.scoring import score
+from tzoo.training.scoring import Scores, score
 from tzoo.training.settings import Train
 from tzoo.training.setup import Setup, prepare
 
-_KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate")
+_KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate", "group_by_length", "seed")
 _LANGUAGE_TASKS = {"decoder": "causal_lm", "encoder": "masked_lm", "seq2seq": "seq2seq"}
 _TASKS = {"classifier": "classification", "token_classifier": "token_classification"}
 _DATA = {
@@ -31,25 +35,87 @@ _DATA = {
 }
 
 
-def evaluate(source: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[str, float]:
-    """`val/` and `test/` metrics. `overrides` changes the data, the task or the model's blocks."""
+class Metrics(dict[str, float]):
+    """`val/` and `test/` metrics, with their `intervals`, trivial `baselines` and `notices`."""
+
+    def __init__(self, assessment: Assessment) -> None:
+        super().__init__(assessment.metrics)
+        self.intervals, self.baselines = assessment.intervals, assessment.baselines
+        self.notices, self.by_position = assessment.notices, assessment.by_position
+
+
+def evaluate(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Metrics:
+    """`overrides` changes the data, the task or the model's blocks."""
+    setup = evaluation_setup(source, overrides)
+    assessment = Assessment.of(setup, on_devices(setup, _score_all))
+    assessment.notices[:0] = _changes_since_training(source, overrides or {}, setup)
+    return Metrics(assessment)
+
+
+def assess(source: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Scores]:
+    """Each held-out split's scores, with the record of every example."""
     return on_devices(evaluation_setup(source, overrides), _score_all)
 
 
 def evaluation_setup(source: str | Path, overrides: Mapping[str, Any] | None) -> Setup:
     folder, overrides = RunFolder(Path(source).expanduser()), overrides or {}
-    if folder.result.exists():
-        document = _own_run(folder)
-    elif "data" not in merge({}, overrides):
+    if _is_finished_run(folder):
+        return _on_own_data(source, folder, overrides)
+    if "data" not in merge({}, overrides):
         sources.options_of(source)  # a mistyped source is the first thing to mend
         raise TzooError(f"{source}: name the data to evaluate on, as in data.test=FILE.")
-    else:
-        document = _implied_run(sources.outline(source), merge({}, overrides).get("task"))
+    implied = _implied_run(sources.outline(source), merge({}, overrides).get("task"))
+    return _prepared(source, implied, overrides)
+
+
+def _is_finished_run(folder: RunFolder) -> bool:
+    return folder.result.exists() and folder.config.exists()
+
+
+def _prepared(source: str | Path, document: dict[str, Any], overrides: Mapping[str, Any]) -> Setup:
     document = overridden(document | {"model": {"from": str(source)}}, {"train.steps": 0})
     run = parse(Run, overridden(document, overrides))
     if run.train.steps != 0:
         raise TzooError("train: evaluation takes no budget. Fine-tune with `tzoo train`.")
     return prepare(run)
+
+
+def _on_own_data(source: str | Path, folder: RunFolder, overrides: Mapping[str, Any]) -> Setup:
+    """With the run's files where it read them, or else where its project has moved."""
+    stored, record = _own_run(folder), folder.record()
+    moved = stored | {"data": relocated(stored["data"], folder.path)}
+    if moved == stored:
+        return _prepared(source, stored, overrides)
+    outcomes: list[Setup | TzooError] = []
+    for document in (stored, moved):
+        try:
+            setup = _prepared(source, document, overrides)
+        except TzooError as error:
+            outcomes.append(error)
+            continue
+        if not (record and record.data_changes(data_hashes(setup.data))):
+            return setup
+        outcomes.append(setup)
+    for outcome in outcomes:
+        if isinstance(outcome, Setup):
+            return outcome
+    raise next(error for error in outcomes if isinstance(error, TzooError))
+
+
+def _changes_since_training(
+    source: str | Path, overrides: Mapping[str, Any], setup: Setup
+) -> list[Notice]:
+    """The scores are computed anew and so are true, but they are no longer those of the run."""
+    folder = RunFolder(Path(source).expanduser())
+    if not (_is_finished_run(folder) and (record := folder.record())):
+        return []
+    asked = merge({}, overrides).keys()
+    changes = [] if "model" in asked else record.code_changes(own_code(setup))
+    if not asked & {"data", "task", "format"}:
+        changes += record.data_changes(data_hashes(setup.data))
+    if folder.model_has_changed():
+        changes.append("the saved model has been replaced")
+    return [Notice("changed", "", f"Since this run was trained, {each}.") for each in changes]
 
 
 def _own_run(folder: RunFolder) -> dict[str, Any]:
@@ -60,7 +126,7 @@ def _own_run(folder: RunFolder) -> dict[str, Any]:
         train["precision"] = result["choices"]["precision"]
     task = choose_part("task", stored["task"], folder.config).scored
     data = {key: value for key, value in stored["data"].items() if not key.endswith("tokenizer")}
-    return {"task": task.dump(), "data": data, "train": train}
+    return {"format": stored["format"], "task": task.dump(), "data": data, "train": train}
 
 
 def _implied_run(model: Model, asked: Any) -> dict[str, Any]:
@@ -79,12 +145,8 @@ def _implied_run(model: Model, asked: Any) -> dict[str, Any]:
     return {"task": task, "data": {"type": data}}
 
 
-def _score_all(setup: Setup) -> dict[str, float]:
+def _score_all(setup: Setup) -> dict[str, Scores]:
     device = pick_device(setup.run.train)
     model, precision = setup.build_model().to(device), choose(setup, device).precision
-    return {
-        f"{split}/{name}": value
-        for split in ("val", "test")
-        if split in setup.data.splits
-        for name, value in score(model, setup, split, precision).values.items()
-    }
+    splits = (split for split in ("val", "test") if split in setup.data.splits)
+    return {split: score(model, setup, split, precision) for split in splits}

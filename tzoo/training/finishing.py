@@ -1,16 +1,20 @@
 """The end of a run: its model is saved and scored, and its result is written."""
 
 import sys
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
-from tzoo.core.storage import write_json
+from tzoo.core.storage import read_json, write_json
+from tzoo.hub.naming import fingerprint
 from tzoo.models import storage
 from tzoo.models.base import Model
 from tzoo.training import ranks
 from tzoo.training.adaptation import merge_lora
+from tzoo.training.assessment import Assessment
 from tzoo.training.budget import Progress
 from tzoo.training.choices import (
     Choices,
@@ -20,8 +24,26 @@ from tzoo.training.choices import (
 )
 from tzoo.training.folder import FORMAT, RunFolder
 from tzoo.training.memory import Gauge, capped
-from tzoo.training.scoring import Scores, score
+from tzoo.training.scoring import score
 from tzoo.training.setup import Setup
+
+
+@dataclass
+class Result(Assessment):
+    """A finished run."""
+
+    folder: Path = field(default_factory=Path)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Result":
+        result = cls.stored(read_json(RunFolder(folder).result, FORMAT))
+        result.folder = folder
+        return result
+
+    @cached_property
+    def model(self) -> Model:
+        """The saved model, in eval mode."""
+        return storage.load(RunFolder(self.folder).model)
 
 
 def finish(
@@ -36,7 +58,6 @@ def finish(
     train, device = setup.run.train, pick_device(setup.run.train)
     model.to(torch.float64 if choices.precision == "64-true" else torch.float32)
     step = (progress.best_step if train.keeps_best else None) or progress.step
-    chosen = folder.checkpoints.progress(step) if step else progress
     if step:
         folder.checkpoints.load(step, model)
     model.scaffold = None
@@ -45,14 +66,13 @@ def finish(
     ranks.on_first(partial(storage.save, model, folder.model))
 
     scores = {}
-    if chosen.scored_step == step:
-        scores["val"] = Scores(chosen.scores, chosen.signatures)
     for split in ("val", "test"):
-        if split in setup.data.splits and split not in scores:
+        if split in setup.data.splits:
             with capped(device), noting_kernels([] if step else progress.kernels, training=False):
                 scores[split] = score(model.to(device), setup, split, choices.precision)
     gauge.read()
-    metrics = {f"{split}/{k}": v for split, it in scores.items() for k, v in it.values.items()}
+    assessment = Assessment.of(setup, scores)
+    metrics = assessment.metrics
     if progress.step:
         metrics["train/tokens_per_second"] = progress.tokens_per_second
     metrics |= {
@@ -64,15 +84,19 @@ def finish(
     if train.keeps_best:
         metrics["train/best_step"] = step
     tokenizer = setup.data.tokenizer
-    result = {
-        "metrics": metrics,
+    result = assessment.dump() | {
         "signatures": {
             name: it for each in scores.values() for name, it in each.signatures.items()
         },
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "trained_parameters": trained,
         "seed": train.seed,
-        "choices": choices._asdict() | {"kernel": "+".join(sorted(progress.kernels)) or None},
+        "choices": choices._asdict()
+        | {
+            "kernel": "+".join(sorted(progress.kernels)) or None,
+            "lr": train.optimizer.lr if progress.step else None,
+            "length": setup.data.length,
+        },
         "data": {
             "fingerprint": setup.data.fingerprint,
             "tokenizer": tokenizer and tokenizer.fingerprint,
@@ -84,7 +108,7 @@ def finish(
     }
 
     def publish() -> None:
-        write_json(folder.result, result, FORMAT)
+        write_json(folder.result, result | {"model": fingerprint(str(folder.model))}, FORMAT)
         folder.checkpoints.prune(kept=1)
 
     ranks.on_first(publish)

@@ -6,23 +6,23 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from tzoo.core.documents import to_yaml
 from tzoo.core.errors import TzooError
+from tzoo.core.outputs import RUN
 from tzoo.core.storage import read_json, replacing, write_json
+from tzoo.hub.naming import fingerprint
 from tzoo.training.checkpoints import Checkpoints
 from tzoo.training.choices import Choices
+from tzoo.training.config import Run
 from tzoo.training.failures import RESUME
+from tzoo.training.record import RunRecord
 from tzoo.training.setup import Setup
 
-FORMAT = 1
-# These change speed, memory or logging, and not what is learnt.
-_FREE = (
-    *("accelerator", "devices", "strategy", "accumulate", "activation_checkpointing", "compile"),
-    *("workers", "checkpoint_every", "eval_batch_size", "loggers", "callbacks"),
-)
+FORMAT = 2
 
 
 class RunFolder:
@@ -32,23 +32,44 @@ class RunFolder:
         self.metrics = path / "metrics.csv"
         self.model = path / "model"
         self.result = path / "result.json"
-        self.identity = path / "run.json"
+        self.identity = path / RUN.marker
+        self.records = path / "records"
         self.checkpoints = Checkpoints(path / "checkpoints")
+
+    def record(self) -> RunRecord | None:
+        """What the work in this folder rests on, if it holds any."""
+        if not (RUN.is_at(self.path) and self._has_work()):
+            return None
+        return RunRecord.stored(read_json(self.identity, FORMAT))
+
+    def in_stored_format(self, run: Run) -> Run:
+        """`run`, with the splits and defaults of the release that began the work in this folder."""
+        stored = self.record()
+        if stored is None or stored.run["format"] >= run.format:
+            return run
+        return run.model_copy(update={"format": stored.run["format"]})
 
     def check(self, setup: Setup) -> None:
         """Refuses a folder that holds other work than this run's."""
-        if not self.identity.exists():
-            ours = (self.config, self.metrics, self.model, self.result, self.checkpoints.folder)
-            if taken := [path.name for path in ours if path.exists()]:
-                raise TzooError(
-                    f"{self.path}: this is no run folder, and a run would overwrite its "
-                    f"{taken[0]}. Choose another folder with --out."
-                )
-        elif self._has_work() and (changes := _changes(read_json(self.identity, FORMAT), setup)):
+        RUN.check(self.path)
+        if (stored := self.record()) and (changes := stored.changes(RunRecord.of(setup))):
             raise TzooError(
                 "\n  ".join([f"{self.path}: this folder holds a different run.", *changes])
                 + "\nUndo the change to resume it, or choose another folder with --out."
             )
+        if self.result.exists() and self.model_has_changed():
+            raise TzooError(
+                f"{self.model}: is no longer the model that {self.result.name} describes. Restore "
+                f"it, or delete it and {self.result.name} to save and score the checkpoint again."
+            )
+
+    def model_has_changed(self) -> bool:
+        """Whether the finished run's model is gone, or is another than the one that was scored."""
+        scored = read_json(self.result, FORMAT).get("model")
+        return not self.model.is_dir() or scored not in (
+            None,
+            fingerprint(str(self.model.absolute())),
+        )
 
     def start(self, setup: Setup, hardware: str, choices: Choices) -> Choices:
         """Records the run. Automatic choices that were made on this hardware before stay."""
@@ -57,7 +78,7 @@ class RunFolder:
         if setup.run.train.compile != "auto":
             earlier = earlier._replace(compile=choices.compile)
         made[hardware] = earlier._asdict()
-        write_json(self.identity, _identity(setup) | {"choices": made}, FORMAT)
+        write_json(self.identity, asdict(RunRecord.of(setup)) | {"choices": made}, FORMAT)
         with replacing(self.config) as draft:
             draft.write_text(to_yaml(setup.run.dump()), encoding="utf-8")
         self.checkpoints.prune()
@@ -107,42 +128,3 @@ class RunFolder:
                 yield file
         except OSError as error:
             raise TzooError(f"{self.metrics}: cannot write: {error.strerror}. {RESUME}") from None
-
-
-def _identity(setup: Setup) -> dict[str, Any]:
-    tokenizer = setup.data.tokenizer
-    data = {"fingerprint": setup.data.fingerprint, "tokenizer": tokenizer and tokenizer.fingerprint}
-    return {"run": setup.run.dump(), "data": data}
-
-
-def _changes(stored: dict[str, Any], setup: Setup) -> list[str]:
-    now = _identity(setup)
-    free = {f"train.{key}" for key in _FREE}
-    if not setup.run.train.watches:
-        free.add("train.eval_every")
-    changes = [
-        f"{key}: was {old}, is now {new}"
-        for key, old, new in _differences(stored["run"], now["run"], "")
-        if key not in free and not (key.startswith("data.") and _is_path(old) and _is_path(new))
-    ]
-    # Data may move, as to a node's own disk: its content is what counts.
-    return changes + [
-        f"the data has changed: its {key} was {str(old)[:12]}, is now {str(new)[:12]}"
-        for key, old, new in _differences(stored["data"], now["data"], "")
-    ]
-
-
-def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        if old != new:
-            yield key, old, new
-    elif old.get("type") != new.get("type"):
-        yield key, old.get("type"), new.get("type")
-    else:
-        for name in old | new:
-            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
-
-
-def _is_path(value: Any) -> bool:
-    values = value if isinstance(value, list) else [value]
-    return bool(values) and all(isinstance(v, str) and Path(v).is_absolute() for v in values)

@@ -4,18 +4,16 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from tzoo.core.errors import TzooError
-from tzoo.core.storage import hold, read_json
-from tzoo.models import storage
-from tzoo.models.base import Model
+from tzoo.core.storage import hold
 from tzoo.training import launch, ranks
+from tzoo.training.assessment import announce
 from tzoo.training.budget import Progress
 from tzoo.training.choices import (
     Choices,
@@ -26,26 +24,13 @@ from tzoo.training.choices import (
 )
 from tzoo.training.config import Run, read_run
 from tzoo.training.failures import Interrupted, explained
-from tzoo.training.finishing import finish
-from tzoo.training.folder import FORMAT, RunFolder
+from tzoo.training.finishing import Result, finish
+from tzoo.training.folder import RunFolder
 from tzoo.training.memory import Gauge, refuse_if_too_big
 from tzoo.training.setup import Setup, prepare
 from tzoo.training.startup import import_lightning
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Result:
-    """A finished run."""
-
-    folder: Path
-    metrics: dict[str, float]
-
-    @cached_property
-    def model(self) -> Model:
-        """The saved model, in eval mode."""
-        return storage.load(RunFolder(self.folder).model)
 
 
 def train(
@@ -61,9 +46,11 @@ def train(
     """
     folder = RunFolder(Path(out).absolute())
     try:
-        setup = prepare(read_run(run))
+        setup = prepare(folder.in_stored_format(read_run(run)))
         folder.check(setup)
         if not folder.result.exists():
+            if progress and setup.run.train.steps != 0:
+                announce(setup.data.notices)  # while a stop still costs nothing
             on_devices(setup, partial(_train, folder, progress, loggers, callbacks))
     except Interrupted as stop:
         number, step = stop.args
@@ -72,7 +59,7 @@ def train(
         raise (
             KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
         ) from None
-    return Result(Path(out), read_json(folder.result, FORMAT)["metrics"])
+    return Result.read(Path(out))
 
 
 def on_devices(setup: Setup, work: Callable[[Setup], T]) -> T:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tzoo.models.base import Model
+from tzoo.tasks import by_position
 from tzoo.tasks.base import Record
 from tzoo.training import ranks
 from tzoo.training.feed import EvaluationFeed, MicroBatch
@@ -18,6 +19,9 @@ DTYPES = {"32": torch.float32, "64": torch.float64, "bf16": torch.bfloat16, "16"
 class Scores:
     values: dict[str, float]
     signatures: dict[str, str]
+    records: list[Record] = field(default_factory=list)
+    """One for each example, in the order of the split."""
+    by_position: dict[str, list[float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -50,7 +54,9 @@ class Scorer:
     def scores(self) -> Scores:
         by_row = {row: it for share in ranks.gathered(self.records) for row, it in share.items()}
         records, task = [by_row[row] for row in sorted(by_row)], self.setup.run.task
-        return Scores(task.summarize(records), task.signatures(records))
+        curve = by_position.curve(records)
+        records = [{k: v for k, v in each.items() if k != by_position.KEY} for each in records]
+        return Scores(task.summarize(records), task.signatures(records), records, curve)
 
 
 def score(model: Model, setup: Setup, split: str, precision: str = "32-true") -> Scores:
@@ -60,8 +66,7 @@ def score(model: Model, setup: Setup, split: str, precision: str = "32-true") ->
     device = next(model.to(dtype).eval().parameters()).device
     scorer = Scorer(model, setup, split, precision)
     for micro_batch in EvaluationFeed(setup, split, ranks.rank(), ranks.size()):
-        micro_batch.batch = {
-            k: v.to(dtype) if v.is_floating_point() else v for k, v in micro_batch.batch.items()
-        }
+        if (pixels := micro_batch.batch.get("pixel_values")) is not None:
+            micro_batch.batch["pixel_values"] = pixels.to(dtype)
         scorer.add(micro_batch.to(device))
     return scorer.scores()

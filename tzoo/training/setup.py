@@ -12,11 +12,12 @@ from tzoo.core.errors import OptionError, TzooError
 from tzoo.data.base import IGNORED, Batch, Data
 from tzoo.data.batching import TrainingBatches
 from tzoo.models.base import Family, Model
-from tzoo.models.metadata import SpecialIds
+from tzoo.models.metadata import Metadata, SpecialIds
 from tzoo.tasks.regression import Regression
 from tzoo.training import provenance
 from tzoo.training.adaptation import adapt
 from tzoo.training.config import Pretrained, Run
+from tzoo.training.learning_rate import fine_tuning_rate
 
 # A trained model keeps these: its tables may have spare rows, or it may have no token types.
 _TRAINED_SIZES = ("vocab_size", "target_vocab_size", "token_types")
@@ -33,13 +34,20 @@ class Setup:
     """With the sizes and the head that the data and the task settle."""
     data: Data
     options: Family
+    start: Metadata | None = None
+    """What the trained model that it starts from brings along."""
+
+    @property
+    def order_seed(self) -> int:
+        """Another for each further run on the same data, which would else repeat its batches."""
+        return self.run.train.seed + getattr(self.data, "repeats", 0) * 2**63
 
     @cached_property
     def batches(self) -> TrainingBatches:
         train = self.run.train
         return TrainingBatches(
             self.data.splits["train"],
-            train.seed,
+            self.order_seed,
             train.batch_size,
             train.batch_tokens,
             train.group_by_length,
@@ -139,7 +147,22 @@ def prepare(run: Run) -> Setup:
             "data.val: keep_best and early_stopping need validation data; test data never "
             "chooses a checkpoint. Name a file, or a fraction such as data.val=0.1."
         )
-    return setup
+    if run.train.steps == 0:
+        return setup
+    if run.format > 1:
+        run.train.schedule.check(setup.steps)
+    return _with_rate(setup)
+
+
+def _with_rate(setup: Setup) -> Setup:
+    run, start, labels, rate = setup.run, setup.start or Metadata(), setup.data.labels, None
+    trained = setup.start or run.task.copies_weights(setup.options)
+    if trained and run.format > 1 and run.train.optimizer.settled() != run.train.optimizer:
+        origin = start.origin.model_type if start.origin else None
+        new_classes = len(labels) if labels and setup.start and labels != start.labels else 0
+        rate = fine_tuning_rate(setup.outline, origin, new_classes, setup.steps)
+    train = run.train.model_copy(update={"optimizer": run.train.optimizer.settled(rate)})
+    return replace(setup, run=run.model_copy(update={"train": train}))
 
 
 def _anew(run: Run) -> Setup:
@@ -180,4 +203,4 @@ def _from_trained(run: Run, start: Pretrained) -> Setup:
     changes = {key: value for key, value in settled.items() if before[key] != after[key]}
     start = Pretrained.model_validate({"from": start.source, **merge(start.changes, changes)})
     options = sources.options_of(start.source, **start.changes)
-    return Setup(run.model_copy(update={"model": start}), data, options)
+    return Setup(run.model_copy(update={"model": start}), data, options, trained)

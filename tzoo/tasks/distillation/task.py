@@ -83,6 +83,9 @@ class Distillation(Task):
     def teachers(self) -> tuple[str, ...]:
         return (self.teacher,) if self.recipe.soft or self.recipe.compares_stacks else ()
 
+    def copies_weights(self, model: Family) -> bool:
+        return any(self.recipe.copied(stack, stack) for stack in model.stacks)
+
     def at(self, done: float) -> Self:
         return self.model_copy(update={"recipe": self.recipe.at(done)})
 
@@ -91,9 +94,7 @@ class Distillation(Task):
 
     def settled_needs(self, model: Family, start: str | None) -> Needs:
         teacher, needs = self._outline(), self.needs(model)
-        if start not in (None, self.teacher) and any(
-            self.recipe.copied(s, s) for s in model.stacks
-        ):
+        if start not in (None, self.teacher) and self.copies_weights(model):
             raise TzooError(
                 f"model.from: the teacher's layers would replace the weights of {start}. "
                 "Describe a new model, or set task.recipe.copy_layers=false."

@@ -1,0 +1,93 @@
+"""What a model scores that never reads its input, as records that every metric takes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tzoo.data.base import IGNORED, Batch
+from tzoo.tasks.base import Record
+
+
+class Trivial(NamedTuple):
+    how: str
+    """Completes "is no better than ...", as in `always answering 'no'`."""
+    records: list[Record]
+
+
+def from_answers(records: Sequence[Record]) -> Trivial | None:
+    """The best constant answer to these very examples, where the records hold their answers."""
+    keys = records[0].keys()
+    if "labels" in keys:
+        return _commonest_label(records)
+    if "value" in keys:
+        mean = fmean(record["value"] for record in records)
+        guesses = [r | {"estimate": mean, "loss": (r["value"] - mean) ** 2} for r in records]
+        return Trivial("always answering the mean", guesses)
+    if "reference" in keys:
+        text = Counter(record["reference"] for record in records).most_common(1)[0][0]
+        guesses = [{"reference": record["reference"], "hypothesis": text} for record in records]
+        return Trivial("always writing the commonest target", guesses)
+    if "image" in keys:
+        # Embeddings this small rank at random, at the loss of an even guess.
+        draws = 1e-3 * np.random.default_rng(0).standard_normal((len(records), 2, 8), np.float32)
+        pairs = zip(records, draws, strict=True)
+        return Trivial("chance", [r | {"image": a, "caption": b} for r, (a, b) in pairs])
+    return None
+
+
+def from_token_counts(
+    training: Iterable[Batch], held_out: Iterable[Batch], token_bytes: np.ndarray
+) -> Trivial:
+    """Each token is guessed by its frequency in some training batches, or evenly without any."""
+    seen, asked = (_counts(batches, len(token_bytes)) for batches in (training, held_out))
+    shares = (seen + 0.5) / (seen + 0.5).sum()
+    record = {
+        "loss": -float(asked @ np.log(shares)),
+        "count": int(asked.sum()),
+        "correct": asked[seen.argmax()].item() if seen.any() else asked.sum() / len(asked),
+        "bytes": int(asked @ token_bytes),
+    }
+    return Trivial("guessing tokens by their frequency" if seen.any() else "chance", [record])
+
+
+def only_answer(records: Sequence[Record]) -> str | None:
+    """The one thing that a model answered to every example, although their answers differ."""
+    for given, wanted in (("predictions", "labels"), ("hypothesis", "reference")):
+        if given in records[0]:
+            answers, truths = ({a for r in records for a in _listed(r[k])} for k in (given, wanted))
+            return answers.pop() if len(answers) == 1 < len(truths) else None
+    return None
+
+
+def _commonest_label(records: Sequence[Record]) -> Trivial | None:
+    counts = Counter(label for record in records for label in record["labels"])
+    if not counts:
+        return None
+    commonest, total = counts.most_common(1)[0][0], counts.total()
+    guesses = [
+        {
+            "labels": labels,
+            "predictions": [commonest] * len(labels),
+            "loss": -sum(math.log(counts[label] / total) for label in labels),
+            "count": len(labels),
+            "correct": labels.count(commonest),
+        }
+        for labels in (record["labels"] for record in records)
+    ]
+    return Trivial(f"always answering '{commonest}'", guesses)
+
+
+def _counts(batches: Iterable[Batch], vocabulary: int) -> np.ndarray:
+    counts = torch.zeros(vocabulary, dtype=torch.long)
+    for targets in (batch["targets"] for batch in batches):
+        counts += targets[targets != IGNORED].bincount(minlength=vocabulary)[:vocabulary]
+    return counts.numpy()
+
+
+def _listed(answer: str | list[str]) -> list[str]:
+    return [answer] if isinstance(answer, str) else answer

@@ -1,0 +1,117 @@
+"""Scores with what is needed to judge them: intervals, the trivial baseline, and notices."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from tzoo.core.notices import Notice
+from tzoo.tasks import trivial
+from tzoo.training.feed import EvaluationFeed
+from tzoo.training.scoring import Scores
+from tzoo.training.setup import Setup
+
+log = logging.getLogger("tzoo")
+
+# Enough training text to tell the frequent tokens, and little beside one evaluation.
+_COUNTED_BATCHES = 32
+
+
+@dataclass
+class Assessment:
+    """Keys are a split and a metric, as in `val/accuracy`."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """Where each metric would lie on endless held-out data, with 95% confidence."""
+    baselines: dict[str, float] = field(default_factory=dict)
+    """Each metric for a model that never reads its input."""
+    notices: list[Notice] = field(default_factory=list)
+    by_position: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    """For each split, a language model's loss against the tokens that it has read."""
+
+    @classmethod
+    def of(cls, setup: Setup, scores: Mapping[str, Scores]) -> Self:
+        whole = cls(notices=list(setup.data.notices))
+        for split, found in scores.items():
+            whole._add(setup, split, found)
+        return whole
+
+    @classmethod
+    def stored(cls, result: Mapping[str, Any]) -> Self:
+        """From a result.json. One of format 1 has metrics alone."""
+        return cls(
+            result["metrics"],
+            {name: (low, high) for name, (low, high) in result.get("intervals", {}).items()},
+            result.get("baselines", {}),
+            [Notice(**notice) for notice in result.get("notices", ())],
+            result.get("by_position", {}),
+        )
+
+    def dump(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def _add(self, setup: Setup, split: str, scores: Scores) -> None:
+        task, guesser = setup.run.task.scored, _Guesses(setup, split, scores)
+        bounds: dict[str, tuple[float, float]] = {}
+        named = (
+            (self.metrics, scores.values),
+            (self.intervals, bounds),
+            (self.baselines, guesser.values),
+        )
+        for figures, values in named:
+            figures |= {f"{split}/{name}": value for name, value in values.items()}
+        if scores.by_position:
+            self.by_position[split] = scores.by_position
+        if text := guesser.verdict(bounds):
+            self.notices.append(Notice("trivial", split, text))
+        self.notices += task.notices(split, scores.records)
+
+
+class _Guesses:
+    """The scores of a model that never reads its input."""
+
+    def __init__(self, setup: Setup, split: str, scores: Scores) -> None:
+        self.task, self.scores = setup.run.task.scored, scores
+        self.values: dict[str, float] = {}
+        self.how: dict[str, str] = {}
+        for guess in _trivial_models(setup, split, scores):
+            values = self.task.summarize(guess.records)
+            self.values |= values
+            self.how |= dict.fromkeys(values, guess.how)
+
+    def verdict(self, bounds: Mapping[str, tuple[float, float]]) -> str | None:
+        """Why the main metric shows no skill, if it does not."""
+        if (answer := trivial.only_answer(self.scores.records)) is not None:
+            return f"The model gives one answer, '{answer[:60]}', to every example."
+        metric = self.task.metrics[0]
+        if (name := metric.entry().name) not in self.values:
+            return None
+        sign, baseline = 1 if metric.higher_is_better else -1, self.values[name]
+        value = self.scores.values[name]
+        worst = min(sign * bound for bound in (value, *bounds.get(name, ())))
+        if worst > sign * baseline:
+            return None
+        degree = "not clearly" if sign * value > sign * baseline else "no"
+        return (
+            f"Its {name} of {value:.4g} is {degree} better than {self.how[name]} ({baseline:.4g})."
+        )
+
+
+def _trivial_models(setup: Setup, split: str, scores: Scores) -> Iterator[trivial.Trivial]:
+    data = setup.data
+    writer = data.target_tokenizer or data.tokenizer
+    if setup.run.task.predicts_tokens and writer:
+        steps = range(
+            min(_COUNTED_BATCHES, setup.batches.per_epoch) if "train" in data.splits else 0
+        )
+        training = (setup.batch("train", *setup.batches[step]) for step in steps)
+        held_out = (each.batch for each in EvaluationFeed(setup, split, 0, 1))
+        yield trivial.from_token_counts(training, held_out, writer.token_bytes)
+    if guess := trivial.from_answers(scores.records):
+        yield guess
+
+
+def announce(notices: Sequence[Notice]) -> None:
+    for notice in notices:
+        log.warning("Notice: %s", notice)

@@ -1,0 +1,34 @@
+"""The learning rate of a run that names none. docs/figures.md has the measurements behind it."""
+
+import math
+
+from tzoo.models.base import Model
+
+_HIGHEST = 1e-3
+_FINE_TUNING = 0.12  # over the width and the root of the depth
+# T5's weights are far larger than those of the others, so that a step changes them less.
+_LARGE_WEIGHTS = {"t5": 5}
+_SHORT_RUN = 100  # steps
+_MOST_HASTE = 4
+
+
+def fine_tuning_rate(
+    model: Model, origin: str | None, new_classes: int, steps: int | None
+) -> float | None:
+    """AdamW's rate for a trained model, or None if it should be that of a new one.
+
+    `model` is an outline with those parts frozen that the run freezes.
+    """
+    matrices = (
+        parameter
+        for block in model.blocks()
+        for name, parameter in block.named_parameters()
+        if parameter.ndim > 1 and ".lora." not in name
+    )
+    if not any(matrix.requires_grad for matrix in matrices):
+        return None  # all that learns is new or small: a head, biases, LoRA's updates
+    stack = model.options.stacks[0]
+    rate = _FINE_TUNING / (stack.dim * math.sqrt(stack.depth)) * _LARGE_WEIGHTS.get(origin or "", 1)
+    # A new output layer with many classes has far to go, and a short run gives it little time.
+    haste = math.sqrt(new_classes / 2 * min(1, _SHORT_RUN / (steps or math.inf)))
+    return float(f"{min(rate * min(max(haste, 1), _MOST_HASTE), _HIGHEST):.1e}")
