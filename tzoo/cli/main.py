@@ -19,7 +19,8 @@ from tzoo.cli import (
     quantizing,
     running,
 )
-from tzoo.core.errors import TzooError
+from tzoo.core.errors import TzooError, is_out_of_memory, reporting_os_errors
+from tzoo.core.process import survive_closed_pipes
 from tzoo.core.registry import add_registry
 
 app = typer.Typer(
@@ -43,6 +44,14 @@ for commands in (
     app.add_typer(commands.app)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("tzoo", version("tzoo"))
+        raise typer.Exit
+
+
 @app.callback()
 def options(
     registry: Annotated[
@@ -51,6 +60,10 @@ def options(
             metavar="FILE", help="A registry of your own blocks; before or after COMMAND."
         ),
     ] = None,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
 ) -> None:
     for file in registry or []:
         add_registry(file)
@@ -75,10 +88,21 @@ def main() -> None:
     # Importing torch makes a million objects that all stay: collecting among them doubles its time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    survive_closed_pipes()
     try:
-        app(_registries_first(sys.argv[1:]), prog_name="tzoo")
+        with reporting_os_errors():
+            try:
+                app(_registries_first(sys.argv[1:]), prog_name="tzoo")
+            finally:
+                if sys.stdout:
+                    sys.stdout.flush()  # here, where a full disk can still be reported
     except TzooError as error:
         print(error, file=sys.stderr)
+        sys.exit(2)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print("out of memory. Use a smaller model, batch or length.", file=sys.stderr)
         sys.exit(2)
 
 

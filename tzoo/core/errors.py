@@ -1,7 +1,10 @@
 """Errors that a user can mend."""
 
+import errno
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -23,6 +26,14 @@ class CutOff(UserWarning):
             "Raise max_new_tokens, or bound the lengths that the constraint allows."
         )
 
+    def warn(self, stacklevel: int = 1) -> None:
+        """Warns every time. `warnings.warn` would keep a repeat from the same line silent."""
+        frame = sys._getframe(1)
+        for _ in range(stacklevel - 1):
+            frame = frame.f_back or frame
+        module = frame.f_globals.get("__name__", "<string>")
+        warnings.warn_explicit(self, CutOff, frame.f_code.co_filename, frame.f_lineno, module)
+
 
 warnings.simplefilter("always", CutOff, append=True)  # by default, a repeat would be silent
 
@@ -33,6 +44,32 @@ class OptionError(ValueError):
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
         self.key = key
+
+
+_OS_FIXES = {
+    errno.EACCES: " Check the permissions of it and of the folders above it.",
+    errno.ENOSPC: " Free some disk space.",
+    errno.EDQUOT: " Free some disk space.",
+    errno.EROFS: " Choose a place that can be written.",
+    errno.EMFILE: " Raise the limit with `ulimit -n`.",
+}
+
+
+@contextmanager
+def reporting_os_errors() -> Iterator[None]:
+    """Turns a refusal by the operating system into a TzooError. It also works as a decorator."""
+    try:
+        yield
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        cause = str(error.strerror or error).rstrip(".")
+        raise TzooError(f"{place}{cause}.{_OS_FIXES.get(error.errno or 0, '')}") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports a failed allocation as a RuntimeError, which only its text tells apart."""
+    signs = ("can't allocate memory", "std::bad_alloc", "out of memory")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

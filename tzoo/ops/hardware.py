@@ -3,12 +3,25 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
 import torch
 from torch import Tensor
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # from glibc's malloc.h
+from tzoo.core.process import environment
+
+# oneDNN keeps a megabyte for each of its last 1,024 shapes: gigabytes, once lengths vary.
+_ONEDNN_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192", "LRU_CACHE_CAPACITY": "192"}
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4  # from glibc's malloc.h
+_MALLOC_VARIABLES = {
+    f"MALLOC_{name}_" for name in ("TRIM_THRESHOLD", "TOP_PAD", "MMAP_THRESHOLD", "MMAP_MAX")
+}
+_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1, _TOP_PAD: 2**24}
+# glibc's defaults, with the two thresholds that it reaches by itself once large blocks are freed.
+_RETURNING = {_MMAP_MAX: 2**16, _TOP_PAD: 2**17, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
+_malloc: dict[int, int] = {}  # the settings in force
 
 
 @cache
@@ -30,16 +43,55 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 
 def keep_freed_memory() -> None:
-    """Makes this process reuse the memory of freed tensors.
+    """Makes this process reuse the memory of freed tensors, for good. Only for tzoo's own.
 
     By default glibc hands each large block back to the system, so that every training step pays
     again for the page faults of all its activations.
     """
-    # oneDNN keeps a megabyte for each of its last 1,024 shapes: gigabytes, once lengths vary.
-    for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache_size, "192")
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(_M_TOP_PAD, 2**24)
+    os.environ.update(_unset(_ONEDNN_CACHES))
+    _tune_malloc(_KEEPING)
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """`keep_freed_memory` while it is open. Then the memory goes back to the system."""
+    if _malloc == _KEEPING:  # an outer call has done it, and is the one to undo it
+        yield
+        return
+    with small_onednn_caches():
+        _tune_malloc(_KEEPING)
+        try:
+            yield
+        finally:
+            _tune_malloc(_RETURNING)
+            release_freed_memory()
+
+
+def small_onednn_caches() -> AbstractContextManager[None]:
+    """oneDNN sizes each cache of compiled shapes when it is first used. Use it first in here."""
+    return environment(_unset(_ONEDNN_CACHES))
+
+
+def release_freed_memory() -> None:
+    """Hands back to the system the pages that freed tensors left."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _unset(variables: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if name not in os.environ}
+
+
+def _tune_malloc(settings: dict[int, int]) -> None:
+    # Settings cannot be read back, so those that the user made must never be overwritten.
+    tuned = _MALLOC_VARIABLES & os.environ.keys() or "malloc" in os.getenv("GLIBC_TUNABLES", "")
+    if not tuned and (libc := _glibc()):
+        for parameter, value in settings.items():
+            libc.mallopt(parameter, value)
+    _malloc.clear()
+    _malloc.update(settings)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tzoo.core.errors import TzooError
+from tzoo.core.errors import TzooError, is_out_of_memory
 
 RESUME = "The last checkpoint is intact; the same command resumes from it."
 
@@ -35,9 +35,7 @@ def explained() -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError) as error:
         text = str(error)
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-            sign in text for sign in ("can't allocate memory", "std::bad_alloc")
-        ):
+        if isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error):
             raise TzooError(
                 "out of memory. Raise train.accumulate, or set train.activation_checkpointing=true "
                 f"or train.strategy=fsdp; none changes the gradient. {RESUME}"

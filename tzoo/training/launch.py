@@ -20,8 +20,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from tzoo.core import registry
-from tzoo.core.errors import TzooError
+from tzoo.core import handover
+from tzoo.core.errors import TzooError, reporting_os_errors
+from tzoo.core.process import survive_closed_pipes
 from tzoo.training import ranks
 from tzoo.training.failures import RESUME, Interrupted, explained, noting_signals
 
@@ -87,6 +88,7 @@ def launch(function: Callable[[], T], count: int, accelerator: str = "cpu") -> T
     ):
         folder = Path(name)
         (folder / "job").write_bytes(job)
+        (folder / "registry").write_text(handover.pack())
         with _workers(folder, count, accelerator) as workers:
             _supervise(workers, noted)
             codes = [worker.poll() for worker in workers]
@@ -164,13 +166,10 @@ def _outcome(folder: Path, codes: list[int | None], noted: list[int]) -> Any:
 
 def _work(folder: Path, accelerator: str) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    for kind in registry.kinds():  # the job may hold users' classes, which only their entries find
-        for entry in registry.entries(kind).values():
-            if entry.target and not entry.built_in:
-                with contextlib.suppress(TzooError):
-                    entry.load()
+    survive_closed_pipes()
+    handover.unpack((folder / "registry").read_text(), load=True)  # the job may hold their parts
     try:
-        with explained():
+        with reporting_os_errors(), explained():
             join(accelerator, (folder / "rendezvous").as_uri())
             outcome = pickle.loads((folder / "job").read_bytes())()
     except (TzooError, Interrupted) as error:

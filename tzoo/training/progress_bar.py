@@ -1,12 +1,15 @@
 """Loss, throughput and time left: a bar on a terminal, and occasional lines in a log file."""
 
+import sys
 import time
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Display
 
+from tzoo.core.streams import Lenient
 from tzoo.training.budget import Progress
 from tzoo.training.setup import Setup
 
@@ -14,7 +17,8 @@ from tzoo.training.setup import Setup
 class ProgressBar:
     def __init__(self, setup: Setup, start: int) -> None:
         self.setup = setup
-        self.console = Console(stderr=True, highlight=False, markup=False)
+        stream: Any = Lenient(sys.stderr)
+        self.console = Console(file=stream, highlight=False, markup=False)
         self.live = self.console.is_terminal or self.console.is_jupyter
         columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
         self.display = Display(*columns, console=self.console, auto_refresh=False, transient=True)
