@@ -220,11 +220,8 @@ def test_a_killed_build_leaves_nothing_behind():
     assert (folder / "done").exists() and not list(folder.parent.glob(".*"))
 
 
-def test_a_damaged_or_unwritable_cache_says_what_to_do(prepare, write, monkeypatch):
-    options = {"type": "text", "train": write("a.txt", "soon to be damaged"), "val": 0}
-    (prepare(options, "text").splits["train"].corpus.folder / "ids").write_bytes(b"1")
-    with pytest.raises(TzooError, match=r"damaged. Delete"):
-        prepare(options, "text")
+def test_an_unwritable_cache_says_what_to_do(prepare, write, monkeypatch):
+    options = {"type": "text", "train": write("a.txt", "some text"), "val": 0}
     monkeypatch.setenv("TZOO_CACHE", str(options["train"]))
     with pytest.raises(TzooError, match="TZOO_CACHE"):
         prepare(options, "text")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from torch import Tensor
@@ -11,13 +11,15 @@ from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
 from tzoo.core.options import Part
 from tzoo.data.cache import key_of
-
-if TYPE_CHECKING:
-    from tzoo.data.preprocess import Preprocess
-    from tzoo.data.tokenizer import Tokenizer
+from tzoo.data.layout import Layout
+from tzoo.data.preprocess import Preprocess
+from tzoo.data.tokenizer import Tokenizer
 
 IGNORED = -100
 """A label that no loss or metric counts."""
+
+LONGEST = 8192
+"""The most tokens of one example that are read unless `data.length` asks for more."""
 
 OWN_SEED_BITS = 43
 """A row's seed has 63 bits. In training, those above this many are the same throughout an epoch."""
@@ -66,9 +68,9 @@ class Needs:
     channels: int | None = None
     """With `image_size`, what the model's options ask of images, if anything."""
     # A trained model brings these along; they are then used as they are instead of fitted.
-    tokenizer: "Tokenizer | None" = None
-    target_tokenizer: "Tokenizer | None" = None
-    preprocess: "Preprocess | None" = None
+    tokenizer: Tokenizer | None = None
+    target_tokenizer: Tokenizer | None = None
+    preprocess: Preprocess | None = None
     labels: tuple[str, ...] | None = None
     format: int = 2
     """The run's format. Format 1 keeps the splits, lengths and token ids of release 0.1."""
@@ -125,16 +127,20 @@ class Data:
     """A hash of each split's content, whatever the tokenizer, length or image size."""
     length: int | None = None
     """The most tokens that the model is given in a row."""
-    tokenizer: "Tokenizer | None" = None
-    target_tokenizer: "Tokenizer | None" = None
+    tokenizer: Tokenizer | None = None
+    target_tokenizer: Tokenizer | None = None
     """Set only where targets have a vocabulary of their own."""
-    preprocess: "Preprocess | None" = None
+    preprocess: Preprocess | None = None
     labels: tuple[str, ...] | None = None
     token_types: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     """What the result reports about the data, such as `val/truncated`."""
     notices: list[Notice] = field(default_factory=list)
     """What is cut, unknown or overlapping, to be shown beside every score."""
+    layouts: tuple[Layout, ...] = ()
+    """Where the tables that it was read from hold the inputs."""
+    longest_target: int | None = None
+    """The most tokens in a training target or answer, its end token included."""
 
     @property
     def fingerprint(self) -> str:

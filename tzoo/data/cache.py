@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,10 @@ from tzoo.core.storage import replacing
 
 FORMAT = 1
 """Part of every key: raise it when the same input would be stored differently."""
+
+_MANIFEST = ".manifest.json"
+# A larger file is trusted while its size and time stand, so that a start does not read it whole.
+_ALWAYS_CHECKED = 2**22  # bytes
 
 
 def cache_folder() -> Path:
@@ -47,25 +52,68 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def cached(kind: str, content: Any, build: Callable[[Path], object]) -> Path:
-    """The folder that `build` fills for `content`. One process builds it; the others wait."""
+    """The folder that `build` fills for `content`. One process builds it; the others wait.
+
+    An entry that has been damaged since is built again.
+    """
     folder = cache_folder() / kind / key_of(FORMAT, content)
-    if not folder.exists():
+    if not _is_intact(folder):
         with locked(folder):
             for abandoned in folder.parent.glob(f".{folder.name}.*"):  # left by a killed process
                 shutil.rmtree(abandoned, ignore_errors=True)
-            if not folder.exists():
+            if not _is_intact(folder):
+                if folder.is_file():
+                    folder.unlink()
                 with replacing(folder) as draft:
                     draft.mkdir()
                     build(draft)
+                    _write_manifest(draft)
     return folder
 
 
-def mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+def cached_json(kind: str, content: Any, compute: Callable[[], Any]) -> Any:
+    """The plain value that `compute` gives for `content`."""
+    folder = cached(kind, content, lambda to: (to / "value.json").write_text(json.dumps(compute())))
+    return json.loads((folder / "value.json").read_bytes())
+
+
+def _write_manifest(folder: Path) -> None:
+    files = {
+        str(file.relative_to(folder)): (file.stat().st_size, file.stat().st_mtime_ns, _crc(file))
+        for file in folder.rglob("*")
+        if file.is_file()
+    }
+    (folder / _MANIFEST).write_text(json.dumps({"files": files}))
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        files = json.loads((folder / _MANIFEST).read_bytes())["files"]
+        for name, (size, modified, crc) in files.items():
+            now = (folder / name).stat()
+            trusted = size > _ALWAYS_CHECKED and now.st_mtime_ns == modified
+            if now.st_size != size or not (trusted or _crc(folder / name) == crc):
+                return False
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        return False
+    return True
+
+
+def _crc(file: Path) -> int:
+    crc = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def mapped(path: Path, dtype: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
     """An array in the cache, whose memory is shared by all processes that read it."""
     try:
-        return np.asarray(np.memmap(path, dtype, "r", shape=shape) if all(shape) else [], dtype)
+        found = np.memmap(path, dtype, "r", shape=shape) if path.stat().st_size else []
+        return np.asarray(found, dtype)
     except (OSError, ValueError):
-        raise TzooError(f"{path.parent}: this cache entry is damaged. Delete the folder.") from None
+        raise TzooError(f"{path.parent}: the cache changed during the run. Start again.") from None
 
 
 @contextmanager

@@ -3,10 +3,12 @@
 import codecs
 import gzip
 import hashlib
+import os
 import re
+import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, TextIO
 
@@ -14,11 +16,16 @@ from pydantic import AfterValidator, Field
 
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.options import UserPath
+from tzoo.data.cache import cached_json
 
 Files = UserPath | Annotated[tuple[UserPath, ...], Field(min_length=1)]
 """A file, a folder or a glob, or a list of them."""
 
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "icon\r", "__pycache__"}
+_WORTH_CACHING = 2**20  # bytes
+# Some file systems keep times in steps of two seconds, and a second write within one step leaves
+# them as they were. So the digest of a file that is newer than this is not kept.
+_SETTLED_AFTER = 3 * 10**9  # nanoseconds
 
 
 def _text_encoding(name: str) -> str:
@@ -47,6 +54,8 @@ def expand(given: Path | tuple[Path, ...]) -> list[Path]:
         pattern = str(given.relative_to(root)) if root != given else "*"
         if any("**" in part and part != "**" for part in Path(pattern).parts):
             raise TzooError(f"{given}: '**' stands alone, as in folder/**/*.txt.")
+        if root.is_dir():
+            os.scandir(root).close()  # a glob passes over a folder that cannot be listed
         matches = sorted(root.glob(pattern))
         shown = [path for path in matches if not any(map(is_hidden, path.relative_to(root).parts))]
         found = [file for path in shown for file in _files_at(path)]
@@ -73,11 +82,39 @@ def suffix_of(path: Path) -> str:
 
 
 def digest(path: Path) -> str:
-    with _reading(path), path.open("rb") as stream:
+    """The SHA-256 of a file's content."""
+    return digests([path])[0]
+
+
+def digests(files: Sequence[Path]) -> list[str]:
+    """Each file's SHA-256, from the cache while none of them has been touched."""
+
+    def compute() -> list[str]:
+        return [*map(_sha256, files)]
+
+    now, stamps = time.time_ns(), [*map(_stamp, files)]
+    settled = all(now - changed > _SETTLED_AFTER for *_, changed in stamps)
+    if settled and sum(size for size, *_ in stamps) >= _WORTH_CACHING:
+        with suppress(TzooError):  # a cache that cannot be written only costs time here
+            return cached_json("digests", stamps, compute)
+    return compute()
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    """No write leaves all of these as they were: a program cannot set the last."""
+    with _reading(file):
+        found = file.stat()
+    return found.st_size, found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _sha256(file: Path) -> str:
+    with _reading(file), file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def read_chunks(path: Path, encoding: str = "utf-8", by_line: bool = False) -> Iterator[str]:
+def read_chunks(
+    path: Path, encoding: str = "utf-8", by_line: bool = False
+) -> Generator[str, None, None]:
     """A file's text, a little at a time, with every line end as a line feed."""
     with _decoding(path, encoding, None) as stream:
         yield from map(_checked, stream if by_line else iter(lambda: stream.read(2**16), ""))

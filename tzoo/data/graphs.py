@@ -45,6 +45,10 @@ class Graph(NamedTuple):
                 )
         return cls([passage.strip() for passage in passages], [list(edge) for edge in edges])
 
+    @classmethod
+    def of_row(cls, row: Row) -> "Graph":
+        return cls.read(dict(zip(cls._fields, row.cells, strict=False)), row.place)
+
 
 def _parsed(value: Any) -> Any:
     """A CSV file or a command line holds a list as JSON."""
@@ -109,7 +113,7 @@ class GraphTable(LabelColumn, UserFiles, DataSource):
         )
         splits = {
             name: [
-                (_graph(row), self.answer(row, needs.form), row.place)
+                (Graph.of_row(row), self.answer(row, needs.form), row.place)
                 for file in expand(paths)
                 for row in read_rows(file, columns, self.encoding)
             ]
@@ -137,7 +141,3 @@ class GraphTable(LabelColumn, UserFiles, DataSource):
             data.counts[f"{name}/examples"] = len(rows)
             data.counts[f"{name}/truncated"] = int(texts.truncated.sum())
         return data
-
-
-def _graph(row: Row) -> Graph:
-    return Graph.read(dict(zip(Graph._fields, row.cells, strict=False)), row.place)

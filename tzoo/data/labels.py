@@ -111,7 +111,7 @@ def label_set(
 def answer_array(answers: Sequence[Any], labels: tuple[str, ...] | None) -> np.ndarray:
     """Class indices, or without `labels` the numbers of a regression."""
     if labels is None:
-        return np.array(answers, np.float32)
+        return np.array(answers, np.float64)
     index = label_index(labels)
     return np.array([index(answer) for answer in answers], np.int64)
 
@@ -135,7 +135,7 @@ def _check_distinct(places: Mapping[str, object]) -> None:
         if len(plain) > 1 and (other := spelled.setdefault(plain, label)) != label:
             raise TzooError(
                 f"{place}: the label '{label}' is another spelling of '{other}'. "
-                "PackedWeights them alike, or tell them apart with data.label_names."
+                "Write them alike, or tell them apart with data.label_names."
             )
     if len(places) == 1:
         raise TzooError(f"{place}: every training label is '{label}'. There must be two or more.")

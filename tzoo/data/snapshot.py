@@ -28,6 +28,11 @@ def is_dataset(given: Any) -> bool:
     return rows and not isinstance(given, str | bytes | Mapping)
 
 
+def is_frame(given: Any) -> bool:
+    """Whether it is a pandas DataFrame, without importing pandas."""
+    return hasattr(given, "columns") and hasattr(given, "iloc")
+
+
 def snapshot(dataset: Any) -> Path:
     """A JSON Lines file in the cache that holds the examples; images are PNG, in base 64."""
     home = cache_folder() / "snapshots"
@@ -61,7 +66,7 @@ def _columns(cells: Sequence[Any]) -> list[str]:
 
 
 def _items(dataset: Any) -> Iterable[Any]:
-    if hasattr(dataset, "to_dict") and hasattr(dataset, "iloc"):  # a pandas DataFrame
+    if is_frame(dataset):
         return dataset.to_dict("records")
     if hasattr(dataset, "__iter__") or not hasattr(dataset, "__len__"):
         return dataset

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from tzoo.data.layout import Layout
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
 
@@ -23,6 +24,8 @@ class Origin:
     model_type: str
     heads: dict[str, dict[str, Any]]
     """Each head's options there, so that a new head is one that the architecture has."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """Keys of its config.json that change no output here, kept for the export."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Metadata:
     trained_length: int | None = None
     """The most tokens that training gave it in a row."""
     trained_on: TrainingData | None = None
+    layouts: tuple[Layout, ...] = ()
+    """Where its training tables held the inputs: one, or one for each set of a mix."""
     target_scale: tuple[float, float] | None = None
     """The mean and deviation that turn a regression head's output into the data's units."""
 

@@ -13,19 +13,21 @@ from torch import Tensor
 
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Options, choose, parse
+from tzoo.core.outputs import Output
 from tzoo.core.storage import read_json, replacing, write_json
+from tzoo.data.layout import Layout
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.models.base import Model
 from tzoo.models.metadata import Metadata, Origin, SpecialIds, TrainingData
 from tzoo.models.transfer import Trained, Weights
 
-FORMAT = 1
+FORMAT = 2
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 _CARRIED = (
     *("special", "generation", "origin", "preprocess", "labels", "task"),
-    *("trained_length", "trained_on", "target_scale"),
+    *("trained_length", "trained_on", "target_scale", "layouts"),
 )
 _TOKENIZERS = ("tokenizer", "target_tokenizer")
 
@@ -43,12 +45,31 @@ class _Stored(Options):
     target_scale: tuple[float, float] | None
     tokenizers: list[str]
     files: list[str]
+    # Format 1 has none of these.
+    layouts: tuple[Layout, ...] = ()
+
+
+def _saved_files(folder: Path) -> list[str]:
+    return [CONFIG, *_read(folder).files]
+
+
+SAVED_MODEL = Output("a saved model", _saved_files, is_folder=True)
 
 
 def save(model: Model, folder: str | Path) -> Path:
     """Writes `model`, all or nothing. It replaces an earlier saved model, and nothing else."""
     folder = Path(folder).expanduser()
-    refuse_to_destroy(folder, _saved_files(folder), "a saved model")
+    try:
+        earlier = _saved_files(folder)
+    except TzooError:
+        earlier = []
+    refuse_to_destroy(folder, earlier, SAVED_MODEL.what)
+    write(model, folder)
+    return folder
+
+
+def write(model: Model, folder: Path) -> None:
+    """Saves into a place that the caller owns, as a run does in its own folder."""
     with replacing(folder) as draft:
         draft.mkdir()
         write_weights(plain_weights(model), draft / WEIGHTS, folder)
@@ -66,11 +87,11 @@ def save(model: Model, folder: str | Path) -> Path:
             "trained_length": model.trained_length,
             "trained_on": model.trained_on and asdict(model.trained_on),
             "target_scale": model.target_scale,
+            "layouts": [*map(asdict, model.layouts)],
             "tokenizers": tokenizers,
             "files": sorted(file.name for file in draft.iterdir()),
         }
         write_json(draft / CONFIG, stored, FORMAT)
-    return folder
 
 
 def read(folder: str | Path) -> Trained:
@@ -111,8 +132,12 @@ def read_weights(file: Path) -> dict[str, Tensor]:
 
 def write_weights(weights: Mapping[str, Tensor], file: Path, place: Path) -> None:
     plain = {name: value.cpu().contiguous() for name, value in weights.items()}
+    # safetensors makes a private file. One that is made in the usual way shows the umask's mode.
+    file.touch()
+    mode = file.stat().st_mode
     try:
         save_file(plain, file, {"format": "pt"})
+        file.chmod(mode)
     except SafetensorError as error:
         raise TzooError(f"{place}: cannot write the weights: {error}.") from None
 
@@ -130,10 +155,3 @@ def refuse_to_destroy(folder: Path, replaceable: Iterable[str], what: str) -> No
 
 def _read(folder: Path) -> _Stored:
     return parse(_Stored, read_json(folder / CONFIG, FORMAT), folder / CONFIG)
-
-
-def _saved_files(folder: Path) -> list[str]:
-    try:
-        return [CONFIG, *_read(folder).files]
-    except TzooError:
-        return []

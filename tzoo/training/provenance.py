@@ -31,7 +31,7 @@ def check_held_out(trained: Metadata, source: DataSource, data: Data, trains: bo
 def note_data(model: Metadata, source: DataSource, data: Data, trains: bool, anew: bool) -> None:
     """Records on a model what it is about to learn from. `anew` if it trains or has new weights."""
     if anew:
-        model.trained_length = data.length
+        model.trained_length, model.layouts = data.length, data.layouts
     if trains:
         model.trained_on = training_data(source, data)
 

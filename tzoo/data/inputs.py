@@ -1,0 +1,89 @@
+"""A trained model's inputs from a table, which is read as its training data was."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tzoo.core.errors import TzooError
+from tzoo.data.files import suffix_of
+from tzoo.data.graphs import Graph
+from tzoo.data.images import Found, image_in
+from tzoo.data.layout import Layout
+from tzoo.data.rows import TABLE_SUFFIXES, MissingColumn, Row, is_delimited, read_rows, row_of
+from tzoo.data.snapshot import is_frame
+
+
+class InputTable(NamedTuple):
+    inputs: list[Any]
+    """For each row: a text, a pair of texts, a list of words, an image or a graph."""
+    rows: list[dict[str, Any]]
+    """Every cell of each row, by its column's name."""
+
+
+def is_table(given: Any) -> bool:
+    return is_frame(given) or (isinstance(given, Path) and suffix_of(given) in TABLE_SUFFIXES)
+
+
+def read_inputs(
+    table: Any,
+    layouts: Sequence[Layout] = (),
+    images: bool = False,
+    columns: Sequence[str] | None = None,
+    prefix: str | None = None,
+) -> InputTable:
+    """The rows of a file or a DataFrame, by the one of a model's `layouts` that fits it.
+
+    `columns` replaces those of training. `prefix` chooses among the sets of a mix.
+    """
+    layouts = layouts or [Layout(("image",), "image") if images else Layout(("text",))]
+    if prefix is not None:
+        chosen = [each for each in layouts if each.prefix.strip() == prefix.strip()]
+        layouts = chosen or [replace(each, prefix=prefix) for each in layouts]
+    if columns:
+        header = not all(column.isdigit() for column in columns)
+        layouts = [replace(each, columns=tuple(columns), header=header) for each in layouts]
+    fitting, missing = {}, []
+    for layout in dict.fromkeys(layouts):
+        try:
+            fitting[layout] = _rows(table, layout)
+        except MissingColumn as error:
+            missing.append(str(error).partition(" Columns are named")[0])
+    if not fitting:
+        raise TzooError(f"{missing[0]} The model reads that column; rename yours, or name it.")
+    if len(fitting) > 1:
+        listed = ", ".join(repr(layout.prefix) for layout in fitting)
+        raise TzooError(f"this model reads a table after any of the prefixes {listed}. Choose one.")
+    [(layout, rows)] = fitting.items()
+    return InputTable([_input(row, layout) for row in rows], [dict(row.whole) for row in rows])
+
+
+def _rows(table: Any, layout: Layout) -> list[Row]:
+    if not is_frame(table):
+        file = Path(table)
+        header = layout.header or not is_delimited(file)
+        return list(read_rows(file, layout.columns, layout.encoding, header, whole=True))
+    records = table.astype(object).where(table.notna(), None).rename(columns=str).to_dict("records")
+    rows = (
+        row_of(record, layout.columns, Path("frame"), f"row {number}")
+        for number, record in enumerate(records, 1)
+    )
+    # pandas holds a list that came from Parquet as an array.
+    return [
+        row._replace(cells=[it.tolist() if hasattr(it, "tolist") else it for it in row.cells])
+        for row in rows
+    ]
+
+
+def _input(row: Row, layout: Layout) -> Any:
+    if layout.holds == "image":
+        if hasattr(row.cells[0], "getbands"):  # a PIL image
+            return row.cells[0]
+        content = image_in(row)
+        return content if isinstance(content, Path) else Found(content, None, row.place).open()
+    if layout.holds == "graph":
+        return Graph.of_row(row)._asdict()
+    if layout.holds == "words":
+        return [str(word).strip() for word in row.items(0)]
+    texts = layout.texts(row)
+    return layout.joined(texts) if layout.holds == "joined" or len(texts) == 1 else texts
