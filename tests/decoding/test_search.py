@@ -3,11 +3,12 @@
 import pytest
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tzoo
 from tests.hub.checkpoints import VOCABULARY, tiny
+from tzoo.decoding.options import Generation
 
 ENDS = [2, 5, 7, 11, 13, 17]  # many, so that rows and beams end at different steps
 
@@ -55,12 +56,36 @@ RULES = st.fixed_dictionaries(
         "min_new_tokens": st.integers(1, 4),
     },
 )
+PHRASES = st.lists(st.lists(st.integers(18, 24), min_size=1, max_size=2), min_size=1, max_size=4)
+# These make the tokens of the prompts likely, so that the other rules have something to bar.
+FAVOURED = [[[token], 3.0 + token / 7] for token in range(18, 25)]
+RARER_RULES = st.fixed_dictionaries(
+    {"eos_token_id": st.just(ENDS), "sequence_bias": st.just([*FAVOURED, [[24, 2], 9.0]])},
+    optional={
+        "min_length": st.integers(2, 9),
+        "bad_words_ids": PHRASES.map(lambda phrases: [*phrases, [2]]),
+        "suppress_tokens": st.just([23, 24]),
+        "begin_suppress_tokens": st.just([22, 23, 24]),
+        "forced_bos_token_id": st.just(21),
+        "forced_eos_token_id": st.just(5),
+        "encoder_no_repeat_ngram_size": st.integers(1, 3),
+        "encoder_repetition_penalty": st.sampled_from([0.7, 1.8]),
+        "exponential_decay_length_penalty": st.just((2, 1.7)),
+        "renormalize_logits": st.just(True),
+    },
+)
 LIMITS = st.sampled_from([{"max_new_tokens": 9}, {"max_length": 12}])
 
 
 @given(prompts=PROMPTS, left=st.booleans(), rules=RULES, limit=LIMITS)
 def test_greedy_rows_equal_transformers(pair, prompts, left, rules, limit):
     assert_rows_equal_theirs_alone(pair, prompts, left, **rules, **limit)
+
+
+@settings(max_examples=40)
+@given(prompts=PROMPTS, rules=RARER_RULES, limit=LIMITS, beams=st.sampled_from([1, 3]))
+def test_forced_barred_and_biased_tokens_equal_transformers(pair, prompts, rules, limit, beams):
+    assert_rows_equal_theirs_alone(pair, prompts, True, **rules, **limit, num_beams=beams)
 
 
 @given(
@@ -100,6 +125,10 @@ def test_processors_of_transformers_see_the_layout_that_they_expect(pair, beams)
         {"temperature": 0.6, "top_k": 0},
         {"top_k": 4},
         {"temperature": 1.5, "top_k": 9, "top_p": 0.7},
+        {"min_p": 0.3, "top_k": 0},
+        {"typical_p": 0.5},
+        {"epsilon_cutoff": 0.03, "top_p": 0.95},
+        {"eta_cutoff": 0.3},
     ],
 )
 def test_draws_follow_the_distribution_of_transformers(pair, options):
@@ -126,6 +155,22 @@ def test_a_checkpoints_own_settings_are_the_defaults(tmp_path):
     ours = tzoo.load(f"hf:{tmp_path}")
     for options in ({}, {"num_beams": 1, "max_new_tokens": 12}):
         assert torch.equal(tzoo.generate(ours, ids, **options), theirs.generate(ids, **options))
-    ours.generation["bad_words_ids"] = [[3]]
-    with pytest.raises(tzoo.TzooError, match="bad_words_ids"):
+    ours.generation |= {"num_beam_groups": 1, "use_cache": False}
+    assert torch.equal(tzoo.generate(ours, ids), theirs.generate(ids))
+    ours.generation["num_beam_groups"] = 3
+    with pytest.raises(tzoo.TzooError, match="num_beam_groups"):
         tzoo.generate(ours, ids)
+
+
+def test_every_setting_of_transformers_is_an_option_or_idle_or_refused():
+    refused = set()
+    for key in transformers.GenerationConfig().to_dict().keys() - Generation.model_fields.keys():
+        try:
+            Generation.over({key: 7}, {})
+        except tzoo.TzooError:
+            refused.add(key)
+    assert refused >= {
+        *("max_time", "stop_strings", "top_h", "token_healing", "guidance_scale", "dola_layers"),
+        *("watermarking_config", "penalty_alpha", "num_beam_groups", "diversity_penalty"),
+        *("constraints", "force_words_ids"),
+    }

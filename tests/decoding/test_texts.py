@@ -80,7 +80,10 @@ def test_the_command_prints_the_prompt_and_what_follows(command, tmp_path):
     (expected,) = complete(model, ["a=b"], max_new_tokens=9, top_k=3, seed=1)
     arguments = tmp_path, "a=b", "max_new_tokens=9", "top_k=3", "seed=1"
     assert command(*arguments) == (0, f"a=b{expected}\n")
-    assert json.loads(command(*arguments, "--json")[1]) == [{"input": "a=b", "outputs": [expected]}]
+    assert command(tmp_path, *arguments[2:], "a=b") == (0, f"a=b{expected}\n")
+    assert json.loads(command(*arguments, "--json")[1]) == [
+        {"input": "a=b", "outputs": [expected], "cut_off": [False]}
+    ]
 
 
 def test_the_command_answers_each_line_of_a_file_with_one_line(command, tmp_path):
@@ -98,6 +101,8 @@ def test_the_command_answers_each_line_of_a_file_with_one_line(command, tmp_path
     ("arguments", "message"),
     [
         ((), "nothing to continue"),
+        (("temperature=0.8",), "'temperature=0.8' is taken as an option"),
+        (("max_tokens=5", "model.attention=dense"), "nothing to continue"),
         (("two", "words"), "'words' is no override"),
         (("ab", "topk=3"), "Did you mean 'top_k'"),
         (("ab", "--dtype", "int8"), "dtype"),

@@ -1,11 +1,11 @@
 """The command that writes text."""
 
+import re
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,7 +13,11 @@ from tzoo import api
 from tzoo.cli.output import AsJson, print_json
 from tzoo.cli.running import ModelName
 from tzoo.core.documents import merge, parse_overrides
-from tzoo.core.errors import CutOff, TzooError
+from tzoo.core.errors import TzooError
+
+if TYPE_CHECKING:
+    from tzoo.decoding.truncation import Completion
+    from tzoo.models.base import Model
 
 app = typer.Typer()
 
@@ -33,7 +37,7 @@ def generate(
     ] = None,
     file: Annotated[
         Path | None,
-        typer.Option("--file", metavar="FILE", help="Answer each of its lines with one line."),
+        typer.Option("--file", metavar="FILE", help="Answer each line or table row with one line."),
     ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Lines computed at once.")] = 32,
     special_tokens: Annotated[
@@ -49,11 +53,9 @@ def generate(
     device: Annotated[str | None, typer.Option(help="[default: a GPU if there is one]")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Continue a text, or translate one text or a file of lines."""
-    if not (file or arguments):
-        raise TzooError("there is nothing to continue. Give a TEXT, or --file FILE.")
-    arguments = arguments or []
-    options = merge({}, parse_overrides(arguments if file else arguments[1:]))
+    """Continue a text, or translate one text or a file of them."""
+    prompts, overrides = ([], arguments or []) if file else _prompt_and_options(arguments or [])
+    options = merge({}, parse_overrides(overrides))
     swaps = options.pop("model", {})
     if not isinstance(swaps, dict):
         raise TzooError("model: name the option to change, as in model.attention=dense.")
@@ -63,70 +65,92 @@ def generate(
     from tzoo.data.files import read_chunks, read_lines
     from tzoo.decoding import texts
     from tzoo.decoding.options import Generation
+    from tzoo.decoding.prompts import has_source
+    from tzoo.decoding.truncation import Completion, losses
 
     if regex is not None:
         options["regex"] = regex
     if json_schema:
         options["json_schema"] = "".join(read_chunks(json_schema))
-    lines = list(read_lines(file)) if file else arguments[:1]
     loaded = _placed(api.load(model, dtype=dtype, **swaps), device)
+    prompts = list(read_lines(file)) if file else prompts
     copies = Generation.over(loaded.generation, options).num_return_sequences
-    continues = loaded.options.entry().name == "decoder"
-    options = _defaults(loaded, options, continues) | options
-    if not (file or as_json or copies > 1):
-        lead = lines[0] if continues else ""
-        with _noting_cut_off() as cut_off:
-            for piece in texts.stream(loaded, lines[0], special_tokens, **options):
-                print(lead + piece, end="", flush=True)
-                lead = ""
-        print(lead)
-        return _fail_for(cut_off)
+    lead = "" if file or has_source(loaded) else prompts[0]
+    streams = not (file or as_json or copies > 1)
     # A blank line is answered by a blank line, so that the output stays aligned with the file.
-    asked = [bool(line.strip()) or not file for line in lines]
-    filled = [line for line, wanted in zip(lines, asked, strict=True) if wanted]
-    with _noting_cut_off() as cut_off:
-        written = iter(texts.complete(loaded, filled, batch_size, special_tokens, **options))
-    places = [place for place in range(len(lines) * copies) if asked[place // copies]]
-    cut_off = [places[result] for result in cut_off]
-    results = [[next(written) if wanted else "" for _ in range(copies)] for wanted in asked]
-    if as_json:
-        answers: list[dict[str, Any]] = [
-            {"input": a, "outputs": b} for a, b in zip(lines, results, strict=True)
-        ]
-        if options.keys() & {"regex", "json_schema"}:
-            cut = set(cut_off)
-            for line, answer in enumerate(answers):
-                answer["cut_off"] = [line * copies + copy in cut for copy in range(copies)]
-        print_json(answers)
-    elif file:
-        for output in (output for outputs in results for output in outputs):
-            print(" ".join(output.splitlines()))
-    else:
-        print(*(lines[0] * continues + output for output in results[0]), sep="\n\n")
-    return _fail_for(cut_off)
-
-
-@contextmanager
-def _noting_cut_off() -> Iterator[list[int]]:
-    """Yields a list that, at the end, holds the results that were reported as cut off."""
-    results: list[int] = []
-    with warnings.catch_warnings(record=True, action="always", category=CutOff) as caught:
-        yield results
-    for each in caught:
-        if isinstance(each.message, CutOff):
-            results += each.message.results
+    asked = [line for line, prompt in enumerate(prompts) if prompt.strip() or not file]
+    sizes = texts.prompt_sizes(loaded, [prompts[line] for line in asked], special_tokens)
+    by_context = defaultdict(list)
+    for line, size in zip(asked, sizes, strict=True):
+        by_context[_context(loaded, size)].append(line)
+    results, notes = [Completion("", cut_off=False)] * (len(prompts) * copies), []
+    for context, lines in by_context.items():
+        chosen = {"context": context} | _length(loaded, options) | options
+        if streams:
+            written = [_print_stream(loaded, prompts[0], lead, special_tokens, chosen)]
         else:
-            warnings.showwarning(each.message, each.category, each.filename, each.lineno)
-
-
-def _fail_for(cut_off: list[int]) -> None:
-    """So that a script does not take half a match for a whole one."""
-    if cut_off:
-        print(f"tzoo: {CutOff(cut_off)}", file=sys.stderr)
+            group = [prompts[line] for line in lines]
+            written = texts.completions(loaded, group, batch_size, special_tokens, **chosen)
+        places = [line * copies + copy for line in lines for copy in range(copies)]
+        found = dict(zip(places, written, strict=True))
+        results = [found.get(place, blank) for place, blank in enumerate(results)]
+        notes += losses(loaded, found, Generation.over(loaded.generation, chosen), options)
+    if as_json:
+        by_line = [results[start : start + copies] for start in range(0, len(results), copies)]
+        print_json([_as_json(*pair) for pair in zip(prompts, by_line, strict=True)])
+    elif file:
+        for result in results:
+            print(" ".join(result.text.splitlines()))
+    elif not streams:
+        print(*(lead + result.text for result in results), sep="\n\n")
+    for note in notes:
+        print(f"tzoo: {note}", file=sys.stderr)
+    # So that a script does not take half a match for a whole one.
+    if options.keys() & {"regex", "json_schema"} and any(result.cut_off for result in results):
         raise typer.Exit(1)
 
 
-def _placed(model: Any, device: str | None) -> Any:
+def _prompt_and_options(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The prompt is the first argument that does not set an option."""
+    from tzoo.decoding.options import Generation
+
+    def sets_option(argument: str) -> bool:
+        key = re.match(r"([a-z_]+)[\w.]*=", argument)
+        known = ["model", *Generation.model_fields]
+        # A misspelt option must be refused as one, not continued as a text.
+        return bool(key and get_close_matches(key[1], known, cutoff=0.8))
+
+    for place, argument in enumerate(arguments):
+        if not sets_option(argument):
+            return [argument], arguments[:place] + arguments[place + 1 :]
+    taken = f" '{arguments[0]}' is taken as an option." if arguments else ""
+    raise TzooError(f"there is nothing to continue.{taken} Give a TEXT, or --file FILE.")
+
+
+def _print_stream(
+    model: "Model", prompt: str, lead: str, special_tokens: bool, options: dict[str, Any]
+) -> "Completion":
+    from tzoo.decoding.texts import streamed_completion
+
+    pieces = streamed_completion(model, prompt, special_tokens, **options)
+    try:
+        while True:
+            print(lead + next(pieces), end="", flush=True)
+            lead = ""
+    except StopIteration as end:
+        print(lead, flush=True)
+        return end.value
+
+
+def _as_json(prompt: str, results: "list[Completion]") -> dict[str, Any]:
+    return {
+        "input": prompt,
+        "outputs": [result.text for result in results],
+        "cut_off": [result.cut_off for result in results],
+    }
+
+
+def _placed(model: "Model", device: str | None) -> "Model":
     import torch
 
     try:
@@ -135,16 +159,29 @@ def _placed(model: Any, device: str | None) -> Any:
         raise TzooError(f"--device {device}: {str(error).splitlines()[0]}. Try cpu.") from None
 
 
-def _defaults(model: Any, given: dict[str, Any], continues: bool) -> dict[str, Any]:
-    """A decoder writes a paragraph, and reads no more at once than it was trained to."""
-    from tzoo.decoding.options import Generation
+def _context(model: "Model", prompt_size: int) -> int | None:
+    """A decoder reads all that its positions allow.
 
-    if not continues:
+    One that has only ever seen short texts writes nonsense past their length, so it writes in
+    windows of that length, unless the prompt alone would fill one.
+    """
+    from tzoo.decoding.prompts import has_source
+
+    if has_source(model):
+        return None
+    # Pretraining or a memory carries a model past the length of its last run.
+    knows_longer = model.origin or model.options.memory_span
+    window = None if knows_longer else model.reading_length
+    length = window if window and prompt_size < window else model.options.length_limit
+    return length if length != 1 else None
+
+
+def _length(model: "Model", given: dict[str, Any]) -> dict[str, int]:
+    """A decoder writes a paragraph, unless the user or the checkpoint says otherwise."""
+    from tzoo.decoding.options import LIMITS, Generation
+    from tzoo.decoding.prompts import has_source
+
+    if has_source(model) or LIMITS & (given.keys() | model.generation.keys()):
         return {}
-    # A memory carries a model through a text of any length.
-    length = model.options.length_limit if model.options.memory_span else model.reading_length
-    unlimited = not (given.keys() | model.generation.keys()) & {"max_length", "max_new_tokens"}
-    tokens = max(NEW_TOKENS, Generation.over(model.generation, given).min_new_tokens)
-    return {"context": length if length != 1 else None} | (
-        {"max_new_tokens": tokens} if unlimited else {}
-    )
+    settings = Generation.over(model.generation, given)
+    return {"max_new_tokens": max(NEW_TOKENS, settings.min_new_tokens or settings.min_length or 0)}

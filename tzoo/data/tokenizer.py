@@ -9,17 +9,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import tokenizers
+from pydantic import Field, PositiveInt
 from tokenizers import pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from tzoo.core.errors import TzooError
+from tzoo.core.options import Options, parse
 from tzoo.core.storage import read_json, replacing, write_json
 
-FORMAT = 1
+FORMAT = 2
+_CLEAN_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+Ids = TypeVar("Ids", list[int], np.ndarray)
 
 
 def byte_symbols() -> list[str]:
@@ -44,9 +49,41 @@ class Frame:
     after: tuple[int, ...] = ()
     second_type: int = 0
     """The token type of the second text."""
+    cuts_start: bool = False
+    """A text that is too long loses its start, not its end."""
 
     def __len__(self) -> int:
         return len(self.before) + len(self.between) + len(self.after)
+
+    def shares(self, first: Any, second: Any, length: int) -> tuple[Any, Any]:
+        """How many tokens of two texts fit in `length`. The longer one is cut first.
+
+        Takes numbers or arrays. An odd last token goes to the longer text, as in `transformers`.
+        """
+        room = length - len(self)
+        half = room // 2 + (room % 2) * (first > second)
+        kept = np.minimum(first, np.maximum(room - second, half))
+        return kept, np.minimum(second, room - kept)
+
+    def kept(self, ids: Ids, count: int) -> Ids:
+        """The `count` ids that are left when a text is cut."""
+        return ids[max(len(ids) - count, 0) :] if self.cuts_start else ids[:count]
+
+
+class TokenizerConfig(Options):
+    """What a checkpoint's tokenizer_config.json adds. The defaults are a fitted tokenizer's."""
+
+    split_special_tokens: bool = True
+    """Text that spells a special token stays text."""
+    clean_up_tokenization_spaces: bool = False
+    """Decoding drops the space before punctuation and English contractions."""
+    model_max_length: PositiveInt | None = None
+    """The longest text that the model was made for."""
+    truncation_side: Literal["right", "left"] = "right"
+    padding_side: Literal["right", "left"] = "right"
+    """For exports only: no result here depends on padding."""
+    extras: dict[str, Any] = Field(default_factory=dict)
+    """Keys that change no id here and are kept for the export, such as `chat_template`."""
 
 
 def _role_id(role: str) -> Any:
@@ -57,13 +94,13 @@ class Tokenizer:
     """Text to ids and back.
 
     `roles` maps any of pad, start, end, unknown, mask, cls and sep to its token. `recipe` holds
-    the options that it was fitted with, unless it came from elsewhere.
+    the options that it was fitted with, unless it came from elsewhere. `unamended` is the JSON of
+    a checkpoint's backend as its files give it, if `transformers` builds another from them.
     """
 
     pad_id = _role_id("pad")
     start_id = _role_id("start")
     end_id = _role_id("end")
-    unknown_id = _role_id("unknown")
     mask_id = _role_id("mask")
     cls_id = _role_id("cls")
     sep_id = _role_id("sep")
@@ -73,20 +110,67 @@ class Tokenizer:
         backend: tokenizers.Tokenizer,
         roles: Mapping[str, str],
         recipe: dict[str, Any] | None = None,
+        config: TokenizerConfig | None = None,
+        unamended: str | None = None,
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
-        backend.encode_special_tokens = True  # text that spells a special token stays text
-        self.backend = backend
+        self.config = config or TokenizerConfig()
+        backend.encode_special_tokens = self.config.split_special_tokens
+        self.backend, self._unamended = backend, unamended
         self.roles, self.recipe = dict(roles), recipe
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The backend's pickle drops our settings.
-        return type(self), (self.backend, self.roles, self.recipe)
+        return type(self), (self.backend, self.roles, self.recipe, self.config, self._unamended)
+
+    @property
+    def reads_special(self) -> bool:
+        """Whether text that spells a special token gets that token's id."""
+        return not self.config.split_special_tokens
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        """The id of text that the vocabulary cannot spell."""
+        token = self.roles.get("unknown")
+        # GPT-2 spells everything, and gives this role to the token between its documents.
+        spells_all = getattr(self.backend.model, "unk_token", token) is None
+        if token is None or (self.reads_special and (spells_all or token == self.roles.get("end"))):
+            return None
+        return self.id_of(token)
+
+    def as_format_1(self) -> Self:
+        """As runs of format 1 had it, with the same ids and fingerprint: without `config`."""
+        if self.config == TokenizerConfig() and not self._unamended:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self._unamended or self.backend.to_str())
+        return type(self)(backend, self.roles, self.recipe)
+
+    def reading_special(self) -> Self:
+        """One that gives special tokens in text their ids."""
+        if self.reads_special:
+            return self
+        config = self.config.changed({"split_special_tokens": False})
+        return type(self)(self.new_backend(), self.roles, self.recipe, config)
+
+    def new_backend(self) -> tokenizers.Tokenizer:
+        """A copy of the backend, which may be changed."""
+        return tokenizers.Tokenizer.from_str(self.backend.to_str())
 
     def encode(self, text: str, pair: str | None = None, framed: bool = True) -> list[int]:
         """The ids of a text, if `framed` with the special tokens that its model expects."""
         return self._reader.encode(text, pair, add_special_tokens=framed).ids
+
+    def encoding(self, text: str) -> tokenizers.Encoding:
+        """The unframed ids of a text, with each one's place and word."""
+        return self._reader.encode(text, add_special_tokens=False)
+
+    def unknown_in(self, text: str) -> list[str]:
+        """The stretches of a text that the vocabulary cannot spell, each once."""
+        found = self.encoding(text)
+        spans = zip(found.ids, found.offsets, strict=True)
+        parts = (text[a:b].strip() or text[a:b] for i, (a, b) in spans if i == self.unknown_id)
+        return [part for part in dict.fromkeys(parts) if part != self.roles["unknown"]]
 
     def encode_many(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The unframed ids of all texts end to end, and how many belong to each."""
@@ -113,7 +197,14 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
         plain = ids.tolist() if hasattr(ids, "tolist") else list(ids)
-        return self.backend.decode(plain, skip_special_tokens=skip_special)
+        return self.cleaned(self.backend.decode(plain, skip_special_tokens=skip_special))
+
+    def cleaned(self, text: str) -> str:
+        """Decoded text without the spaces that the checkpoint asks to drop."""
+        if self.config.clean_up_tokenization_spaces:
+            for spaced in _CLEAN_UP:
+                text = text.replace(spaced, spaced.strip())
+        return text
 
     def id_of(self, token: str) -> int | None:
         return self.backend.token_to_id(token)
@@ -175,7 +266,11 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        content = json.dumps([self._spec, self.roles], sort_keys=True)
+        # Only what changes ids, and only where it is set, so that stored fingerprints hold.
+        settings = self.config.model_dump(
+            include={"split_special_tokens", "truncation_side"}, exclude_defaults=True
+        )
+        content = json.dumps([self._spec, self.roles, *settings.items()], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def frame(self, paired: bool = False) -> Frame:
@@ -186,34 +281,35 @@ class Tokenizer:
         ids = tuple(encoding.ids)
         first = ids.index(self.vocab_size)
         last = ids.index(self.vocab_size, first + 1) if paired else first
-        return Frame(ids[:first], ids[first + 1 : last], ids[last + 1 :], encoding.type_ids[last])
+        parts = ids[:first], ids[first + 1 : last], ids[last + 1 :]
+        return Frame(*parts, encoding.type_ids[last], self.config.truncation_side == "left")
 
     def reframed(self, before: str | None, after: str | None) -> Self:
         """A copy that puts the token of the role `before` first, and `after` behind each text."""
         first, last = ([self.roles[role]] if role else [] for role in (before, after))
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend = self.new_backend()
         backend.post_processor = TemplateProcessing(
             single=[*first, "$A", *last],
             pair=[*first, "$A", *last, "$B:1", *(f"{token}:1" for token in last)],
             special_tokens=[(token, self.id_of(token)) for token in {*first, *last}],
         )
-        return type(self)(backend, self.roles, self.recipe)
+        return type(self)(backend, self.roles, self.recipe, self.config)
 
     def save(self, folder: Path, name: str = "tokenizer") -> None:
-        """Writes `name.json` in Hugging Face's format, and the roles beside it."""
+        """Writes `name.json` in Hugging Face's format, and the roles and config beside it."""
         with replacing(Path(folder, f"{name}.json")) as draft:
             draft.write_text(self.backend.to_str(), encoding="utf-8")
-        about = {"roles": self.roles, "recipe": self.recipe}
+        about = {"roles": self.roles, "recipe": self.recipe, "config": self.config.dump()}
         write_json(Path(folder, f"{name}_roles.json"), about, FORMAT)
 
     @classmethod
     def load(cls, folder: Path, name: str = "tokenizer") -> Self:
         about = read_json(Path(folder, f"{name}_roles.json"), FORMAT)
         path = Path(folder, f"{name}.json")
+        config = parse(TokenizerConfig, about.get("config", {}), Path(folder, f"{name}_roles.json"))
         try:
-            return cls(
-                tokenizers.Tokenizer.from_file(str(path)), about["roles"], about.get("recipe")
-            )
+            backend = tokenizers.Tokenizer.from_file(str(path))
+            return cls(backend, about["roles"], about.get("recipe"), config)
         except Exception as error:  # the library raises nothing narrower
             raise TzooError(f"{path}: cannot be read ({error}). Restore it from a copy.") from None
 
@@ -224,9 +320,10 @@ class Tokenizer:
     @cached_property
     def _reader(self) -> tokenizers.Tokenizer:
         """The backend; T5's kind lists special tokens among its pieces, so those are cut apart."""
-        if not (isinstance(self.backend.model, tokenizers.models.Unigram) and self.roles):
+        unigram = isinstance(self.backend.model, tokenizers.models.Unigram)
+        if self.reads_special or not (unigram and self.roles):
             return self.backend
-        reader = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        reader = self.new_backend()
         reader.encode_special_tokens = True
         heads = "|".join(f"{re.escape(t[0])}(?={re.escape(t[1:])})" for t in self.roles.values())
         cut = pre_tokenizers.Split(tokenizers.Regex(heads), "merged_with_previous")
@@ -237,6 +334,8 @@ class Tokenizer:
     @cached_property
     def _symbol_table(self) -> np.ndarray | None:
         """The id of each byte or code point, where nothing merges: far faster than the backend."""
+        if self.reads_special:
+            return None
         spec = self._spec
         model, splitter = spec["model"], spec["pre_tokenizer"]
         plain = all(token["special"] for token in spec["added_tokens"]) and not spec["normalizer"]

@@ -27,11 +27,12 @@ class Search:
 
     def __init__(self, prompt: int, limit: int, options: Generation) -> None:
         self.prompt, self.limit, self.options = prompt, limit, options
+        self.exponent = 1 if options.length_penalty is None else options.length_penalty
         self.finished: list[tuple[float, list[int]]] = []
 
     def step(self, candidates: Iterable[Candidate], rows: Rows) -> list[Candidate]:
         """The beams that go on, from candidates in falling order; none if the search is over."""
-        width, length, going = self.options.num_beams, rows.written + 1, []
+        width, length, going = self.options.beams, rows.written + 1, []
         for rank, candidate in enumerate(candidates):
             if candidate.total == -torch.inf:
                 break
@@ -47,22 +48,22 @@ class Search:
 
     def _settled(self, best_going: float, length: int) -> bool:
         options = self.options
-        if len(self.finished) < options.num_beams:
+        if len(self.finished) < options.beams:
             return False
-        if options.early_stopping == "never" and options.length_penalty > 0:
+        if options.early_stopping == "never" and self.exponent > 0:
             length = self.limit
         hopeless = self._score(best_going, length) <= self.finished[-1][0]
         return hopeless or options.early_stopping is True
 
     def _score(self, total: float, length: int) -> float:
-        return total / length**self.options.length_penalty
+        return total / length**self.exponent
 
 
 def search(
     model: Model, prompts: Prompts, options: Generation, processors: Sequence[Processor] = ()
 ) -> list[list[int]]:
     """The new tokens of each prompt's `num_return_sequences` best hypotheses."""
-    width = options.num_beams
+    width = options.beams
     rows = Rows(model, prompts, width, options.context)
     sources = random_sources(prompts, options.seed, 1) if options.samples else None
     active = searches = [Search(*pair, options) for pair in enumerate(prompts.limits)]
@@ -71,6 +72,8 @@ def search(
     count = width * max(2, 1 + len(prompts.ends))
     while active:
         scores = adjusted(rows.logits.log_softmax(-1), rows, options, processors)
+        if options.renormalize_logits:
+            scores = scores.log_softmax(-1).masked_fill(scores == -torch.inf, -torch.inf)
         draws = sources and [sources[each.prompt] for each in active]
         ranked = _candidates(scores, scores.new_tensor(totals), width, count, draws)
         places: list[int] = []
@@ -79,7 +82,7 @@ def search(
             if not each.finished or candidates[0].total != -torch.inf:
                 require_choice(candidates[0].total)
             if going := each.step(candidates, rows):
-                beams += _seated(going)
+                beams += _in_parents_rows(going)
                 places += range(each.prompt * width, (each.prompt + 1) * width)
                 remaining.append(each)
         if active := remaining:
@@ -113,8 +116,8 @@ def _candidates(
     ]
 
 
-def _seated(beams: list[Candidate]) -> list[Candidate]:
+def _in_parents_rows(beams: list[Candidate]) -> list[Candidate]:
     """A beam's best child takes its row, whose cache then needs no copying."""
-    heirs = {beam.parent % len(beams): beam for beam in reversed(beams)}
-    others = (beam for beam in beams if heirs[beam.parent % len(beams)] is not beam)
-    return [heirs.get(seat) or next(others) for seat in range(len(beams))]
+    children = {beam.parent % len(beams): beam for beam in reversed(beams)}
+    others = (beam for beam in beams if children[beam.parent % len(beams)] is not beam)
+    return [children.get(row) or next(others) for row in range(len(beams))]

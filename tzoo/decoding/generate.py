@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tzoo.core.errors import TzooError
 from tzoo.decoding import beams, sampling
-from tzoo.decoding.grammar import report_cut_off
 from tzoo.decoding.options import Generation
 from tzoo.decoding.prompts import Prompts
 from tzoo.decoding.scores import Processor
+from tzoo.decoding.truncation import Completion, losses, warn
 from tzoo.models.base import Model
 from tzoo.ops.prepacked import PackedWeights
 
@@ -32,10 +32,15 @@ def generate(
     settings = Generation.over(model.generation, options)
     prompts = Prompts.of(model, input_ids, attention_mask, settings)
     written = write(model, prompts, settings, logits_processor)
-    report_cut_off(prompts.cut_off(written))
+    copies = settings.num_return_sequences
+    results = {
+        place: Completion.of("", prompts, place // copies, new, settings)
+        for place, new in enumerate(written)
+    }
+    warn(losses(model, results, settings, options))
     width = max(map(len, written))
     new = prompts.given.new_tensor([row + [prompts.pad] * (width - len(row)) for row in written])
-    return torch.cat([prompts.given.repeat_interleave(settings.num_return_sequences, 0), new], 1)
+    return torch.cat([prompts.given.repeat_interleave(copies, 0), new], 1)
 
 
 def write(
@@ -46,7 +51,7 @@ def write(
     if not (isinstance(processors, Sequence) and all(map(callable, processors))):
         raise TzooError("logits_processor: expected a list of functions of (input_ids, scores).")
     with Decoding(model).running():
-        if options.num_beams > 1:
+        if options.beams > 1:
             return beams.search(model, prompts, options, processors)
         written: list[list[int]] = [[] for _ in prompts.limits * options.num_return_sequences]
         for step in sampling.steps(model, prompts, options, processors):
@@ -56,7 +61,7 @@ def write(
 
 
 class Decoding:
-    """One request's hold on a model, which a stream lets go of between its steps."""
+    """Runs a model for inference. A stream enters `running` once for each of its steps."""
 
     def __init__(self, model: Model) -> None:
         self.training = [module for module in model.modules() if module.training]

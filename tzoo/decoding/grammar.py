@@ -1,8 +1,6 @@
 """Output that matches a regular expression or a JSON Schema, by way of llguidance."""
 
 import json
-import warnings
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Self
 
@@ -10,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tzoo.core.errors import CutOff, TzooError
+from tzoo.core.errors import TzooError
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.decoding.options import Generation
 from tzoo.models.base import Model
@@ -56,10 +54,10 @@ class Grammar:
         return cls(option, LLMatcher(vocabulary, text, log_level=0), ends)
 
     def advanced(self, matchers: list[Any], parents: list[int], tokens: list[int]) -> list[Any]:
-        heirs = [matchers[parent].deep_copy() for parent in parents]
-        for matcher, token in zip(heirs, tokens, strict=True):
+        children = [matchers[parent].deep_copy() for parent in parents]
+        for matcher, token in zip(children, tokens, strict=True):
             matcher.consume_token(token)
-        return heirs
+        return children
 
     def restrict(self, scores: Tensor, matchers: list[Any]) -> Tensor:
         """Bars each token after which the row could no longer match."""
@@ -78,20 +76,15 @@ class Grammar:
         return tokens[-1] in self.ends or (matcher.consume_tokens(tokens) and matcher.is_stopped())
 
 
-def report_cut_off(results: Sequence[int]) -> None:
-    if results:
-        warnings.warn(CutOff(results), stacklevel=3)
-
-
 @lru_cache(maxsize=4)
 def _vocabulary(tokenizer: Tokenizer, size: int, ends: tuple[int, ...]) -> Any:
     from llguidance import LLTokenizer, TokenizerWrapper
 
-    spelling = _Spelling(tokenizer, size, ends)
-    return LLTokenizer(TokenizerWrapper(spelling), eos_token=list(ends))
+    adapter = _TokenizerAdapter(tokenizer, size, ends)
+    return LLTokenizer(TokenizerWrapper(adapter), eos_token=list(ends))
 
 
-class _Spelling:
+class _TokenizerAdapter:
     """A tokenizer as llguidance reads it. Tokens that write no text are never allowed."""
 
     bos_token_id = None

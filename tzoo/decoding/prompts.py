@@ -1,7 +1,6 @@
-"""What a request to generate comes to for one model: where rows start, and when they end."""
+"""A request to generate, resolved for one model: where its rows start, and when they end."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,9 +10,8 @@ from tzoo.blocks.heads import LanguageModel
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.decoding.grammar import Grammar
-from tzoo.decoding.options import Generation
+from tzoo.decoding.options import Generation, as_list
 from tzoo.models.base import Model
-from tzoo.models.seq2seq import Seq2SeqModel
 from tzoo.models.text import require_ids
 
 PADDING = -1
@@ -30,6 +28,10 @@ class Prompts:
     """A seq2seq model's input and its mask."""
     contents: list[list[int]]
     """The real tokens of each input row."""
+    sizes: list[int]
+    """How many real tokens each row of `ids` has."""
+    minimums: list[int]
+    """How many tokens each row writes before it may end."""
     limits: list[int]
     """How many tokens each row may write."""
     ends: tuple[int, ...]
@@ -38,14 +40,11 @@ class Prompts:
     drawn: Counter[tuple[int, ...]] = field(default_factory=Counter)
     """How often each prompt has been drawn for. The batches of one request share it."""
 
-    def cut_off(self, written: Sequence[list[int]]) -> list[int]:
-        """Which constrained results the length limit ended."""
-        return [
-            i for i, new in enumerate(written) if self.grammar and not self.grammar.finishes(new)
-        ]
-
     @classmethod
-    def of(cls, model: Model, ids: Tensor, mask: Tensor | None, options: Generation) -> "Prompts":
+    def of(
+        cls, model: Model, ids: Tensor, mask: Tensor | None, options: Generation, format: int = 2
+    ) -> "Prompts":
+        """Runs of `format` 1 took the default length of an answer from its source alone."""
         require_generator(model)
         require_ids(ids)
         if not (mask is None or isinstance(mask, Tensor)):
@@ -54,6 +53,7 @@ class Prompts:
                 "Make one with torch.tensor."
             )
         device = next(model.parameters()).device
+        device = ids.device if device.type == "meta" else device  # an outline is only checked
         ids, mask = ids.to(device, torch.int64), None if mask is None else mask.to(device)
         real = Tokens.of(ids, mask).real[:, 0].expand_as(ids)
         contents = [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
@@ -63,17 +63,26 @@ class Prompts:
                 raise TzooError(f"row {number} of input_ids {fault}. Give it real tokens.")
         ends = _ends(model, options)
         pad = next(i for i in (options.pad_token_id, model.special.pad, *ends, 0) if i is not None)
-        sizes = [len(row) for row in contents]
-        grammar = Grammar.of(model, options, ends, isinstance(model, Seq2SeqModel))
-        if isinstance(model, Seq2SeqModel):
-            start = ids.new_full((len(ids), 1), _start(model, options))
-            limits = [_limit(model, options, 1, 2 * size + DEFAULT_NEW_TOKENS) for size in sizes]
-            return cls(start, start, (ids, real), contents, limits, ends, pad, grammar)
-        if options.decoder_start_token_id is not None:
+        grammar = Grammar.of(model, options, ends, has_source(model))
+        if has_source(model):
+            given = aligned = ids.new_full((len(ids), 1), _start(model, options))
+            source, sizes = (ids, real), [1] * len(ids)
+            usual = _usual_length(model) if format > 1 else 0
+            defaults = [max(2 * len(row) + DEFAULT_NEW_TOKENS, usual) for row in contents]
+        elif options.decoder_start_token_id is not None:
             raise TzooError("decoder_start_token_id: only a seq2seq model has one. Drop it.")
-        aligned = ids.masked_fill(~real, PADDING).gather(1, real.byte().argsort(stable=True))
-        limits = [_limit(model, options, size, DEFAULT_NEW_TOKENS) for size in sizes]
-        return cls(ids, aligned[:, -max(sizes) :], None, contents, limits, ends, pad, grammar)
+        else:
+            given, source, sizes = ids, None, [len(row) for row in contents]
+            aligned = ids.masked_fill(~real, PADDING).gather(1, real.byte().argsort(stable=True))
+            aligned, defaults = aligned[:, -max(sizes) :], [DEFAULT_NEW_TOKENS] * len(ids)
+        minimums = [_minimum(options, size) for size in sizes]
+        limits = [_limit(model, options, *each) for each in zip(sizes, defaults, strict=True)]
+        return cls(given, aligned, source, contents, sizes, minimums, limits, ends, pad, grammar)
+
+
+def has_source(model: Model) -> bool:
+    """Whether the model answers its input from a stack of its own, instead of continuing it."""
+    return len(model.options.stacks) > 1
 
 
 def require_generator(model: Model) -> None:
@@ -86,12 +95,13 @@ def require_generator(model: Model) -> None:
 
 
 def _ends(model: Model, options: Generation) -> tuple[int, ...]:
-    given = model.special.end if options.eos_token_id is None else options.eos_token_id
-    ends, table = (given,) if isinstance(given, int) else given or (), model.output_table()
+    table = model.output_table()
     assert table is not None
-    if options.eos_token_id is not None and max(ends, default=0) >= len(table):
-        raise TzooError(f"eos_token_id: {max(ends)} is outside the vocabulary of {len(table)}.")
-    return tuple(end for end in ends if end < len(table))
+    for key, ids in options.named_ids().items():
+        if max(ids, default=0) >= len(table):
+            raise TzooError(f"{key}: {max(ids)} is outside the vocabulary of {len(table)}.")
+    given = model.special.end if options.eos_token_id is None else options.eos_token_id
+    return tuple(end for end in as_list(given) if end < len(table))
 
 
 def _start(model: Model, options: Generation) -> int:
@@ -101,20 +111,34 @@ def _start(model: Model, options: Generation) -> int:
     raise TzooError("this model names no start token for its decoder. Give decoder_start_token_id.")
 
 
+def _usual_length(model: Model) -> int:
+    """The longest text that the model was made for; 0 if nothing tells."""
+    stated = model.tokenizer and model.tokenizer.config.model_max_length
+    return model.trained_length or stated or 0
+
+
+def _minimum(options: Generation, size: int) -> int:
+    return options.min_new_tokens or max((options.min_length or 0) - size, 0)
+
+
 def _limit(model: Model, options: Generation, size: int, default: int) -> int:
     """The new tokens allowed after a prompt of `size`."""
     asked = options.max_length - size if options.max_length else options.max_new_tokens
-    if asked is not None and asked < max(options.min_new_tokens, 1):
+    least = max(options.min_new_tokens or 0, 1)
+    if asked is not None and asked < least:
         raise TzooError(
             f"max_length: {options.max_length} leaves too little room after a prompt of {size} "
             "tokens. Raise it, or give max_new_tokens."
         )
-    wanted = asked or max(default, options.min_new_tokens)
+    wanted = asked or max(default, _minimum(options, size))
     most = model.options.length_limit if model.options.stacks[-1].position.bounded else None
     if most is None or (options.context and options.context <= most):
         return wanted
     room = most - size + 1  # the last token is written, but never read
-    if room < (asked or max(options.min_new_tokens, 1)):
+    # The model's own limit is only a ceiling, so it yields to the positions.
+    key = "max_length" if options.max_length else "max_new_tokens"
+    binding = asked if getattr(options, key) != model.generation.get(key) else None
+    if room < (binding or least):
         raise TzooError(
             f"a prompt of {size} tokens and {wanted} new ones pass this model's max_length of "
             f"{most}. Ask for fewer, or set context={most} to let it forget the oldest."

@@ -46,6 +46,10 @@ class Rows:
         full = self.context and self.ids.shape[1] - int(self.firsts.min()) > self.context
         self.logits = self._read_afresh() if full else self._read(new)
 
+    def prompts_of_rows(self) -> list[int]:
+        """Which prompt each row belongs to."""
+        return [place // self.copies for place in self.places]
+
     def new_tokens(self, row: int) -> list[int]:
         return self.ids[row, self.prompts.ids.shape[1] :].tolist()
 

@@ -1,33 +1,42 @@
 """From what the model expects to what the search may choose."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from tzoo.core.errors import TzooError
-from tzoo.decoding.options import Generation
+from tzoo.decoding.narrowing import narrowed
+from tzoo.decoding.options import Generation, as_list
 from tzoo.decoding.prompts import PADDING
 from tzoo.decoding.rows import Rows
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 """`(input_ids, scores) -> scores`, as `transformers` calls its logits processors."""
 
-DEFAULT_TOP_K = 50
-
 
 def adjusted(
     scores: Tensor, rows: Rows, options: Generation, processors: Sequence[Processor]
 ) -> Tensor:
     """`scores`, which may be overwritten, after each rule in the order of `transformers`."""
-    if options.repetition_penalty != 1:
-        _penalize_repeats(scores, rows.ids, options.repetition_penalty)
-    if 0 < options.no_repeat_ngram_size <= rows.ids.shape[1]:
-        _bar_repeated_ngrams(scores, rows.ids, options.no_repeat_ngram_size)
-    if rows.written < options.min_new_tokens:
-        for end in rows.prompts.ends:
-            scores[:, end] = -torch.inf
+    if options.sequence_bias:
+        _add_biases(scores, rows.ids, dict(options.sequence_bias))
+    if options.encoder_repetition_penalty not in (None, 1):
+        _penalize(scores, _inputs(rows), 1 / (options.encoder_repetition_penalty or 1))
+    if options.repetition_penalty not in (None, 1):
+        _penalize(scores, rows.ids, options.repetition_penalty or 1)
+    if options.no_repeat_ngram_size:
+        _bar_ngrams(scores, rows.ids, rows.ids, options.no_repeat_ngram_size)
+    if options.encoder_no_repeat_ngram_size:
+        _bar_ngrams(scores, rows.ids, _inputs(rows), options.encoder_no_repeat_ngram_size)
+    if options.bad_words_ids:
+        ends = {(end,) for end in rows.prompts.ends}  # a text must be able to end
+        _add_biases(scores, rows.ids, dict.fromkeys(set(options.bad_words_ids) - ends, -torch.inf))
+    _apply_length_rules(scores, rows, options)
+    if options.suppress_tokens:
+        scores[:, options.suppress_tokens] = -torch.inf
     if processors:
         scores = _processed(scores, rows, processors)
     if rows.prompts.grammar:  # after the user's processors, which could lift its bars
@@ -35,8 +44,8 @@ def adjusted(
     if not options.samples:
         return scores
     # A sampled beam needs a token that does not end it.
-    fewest = 1 if options.num_beams == 1 else 1 + max(len(rows.prompts.ends), 1)
-    return _likeliest(scores / (options.temperature or 1), options, fewest)
+    fewest = 1 if options.beams == 1 else 1 + max(len(rows.prompts.ends), 1)
+    return narrowed(scores / (options.temperature or 1), options, fewest)
 
 
 def require_choice(best: float) -> None:
@@ -48,22 +57,72 @@ def require_choice(best: float) -> None:
         )
     if best == -torch.inf:
         raise TzooError(
-            "every token is barred. Loosen no_repeat_ngram_size, min_new_tokens, the "
-            "processors or the constraint."
+            "every token is barred. Loosen the options that bar tokens, such as "
+            "no_repeat_ngram_size and min_new_tokens, the processors or the constraint."
         )
 
 
-def _penalize_repeats(scores: Tensor, ids: Tensor, penalty: float) -> None:
+def _inputs(rows: Rows) -> Tensor:
+    """Each row's source, or a decoder's prompt, with `PADDING` on the left."""
+    contents = rows.prompts.contents
+    width = max(map(len, contents))
+    table = rows.ids.new_tensor([[PADDING] * (width - len(row)) + row for row in contents])
+    return table[rows.prompts_of_rows()]
+
+
+def _penalize(scores: Tensor, ids: Tensor, penalty: float) -> None:
     seen = torch.where(ids == PADDING, ids[:, -1:], ids)
     own = scores.gather(1, seen)
     scores.scatter_(1, seen, torch.where(own < 0, own * penalty, own / penalty))
 
 
-def _bar_repeated_ngrams(scores: Tensor, ids: Tensor, size: int) -> None:
-    grams = ids.unfold(1, size, 1)
-    begun = (grams[..., :-1] == grams[:, -1:, 1:]).all(-1) & (grams[..., 0] != PADDING)
+def _bar_ngrams(scores: Tensor, ids: Tensor, known: Tensor, size: int) -> None:
+    """Bars each token with which a row of `ids` would end in a run that its row of `known` has."""
+    if size > min(known.shape[1], ids.shape[1] + 1):
+        return
+    grams, tail = known.unfold(1, size, 1), ids[:, None, ids.shape[1] - size + 1 :]
+    begun = (grams[..., :-1] == tail).all(-1) & (grams[..., 0] != PADDING)
     rows, places = begun.nonzero(as_tuple=True)
     scores[rows, grams[rows, places, -1]] = -torch.inf
+
+
+def _add_biases(scores: Tensor, ids: Tensor, biases: Mapping[tuple[int, ...], float]) -> None:
+    """Adds each run's bias to its last token, in the rows that end with the tokens before it."""
+    by_size = defaultdict(list)
+    for run in biases:
+        by_size[len(run) - 1].append(run)
+    for size, runs in by_size.items():
+        if size <= ids.shape[1]:
+            table, values = ids.new_tensor(runs), scores.new_tensor([biases[run] for run in runs])
+            begun = (ids[:, None, ids.shape[1] - size :] == table[:, :-1]).all(-1)
+            scores.index_add_(1, table[:, -1], values.where(begun, 0))
+
+
+def _apply_length_rules(scores: Tensor, rows: Rows, options: Generation) -> None:
+    """The rules that depend on how far a row has got. Its padding counts in none of them."""
+    prompts, written, ends = rows.prompts, rows.written, list(rows.prompts.ends)
+
+    def where(values: list[int], holds: Callable[[int], bool]) -> Tensor:
+        chosen = [row for row, prompt in enumerate(rows.prompts_of_rows()) if holds(values[prompt])]
+        return rows.ids.new_tensor(chosen)[:, None]
+
+    def force(chosen: Tensor, tokens: list[int]) -> None:
+        scores[chosen] = -torch.inf
+        scores[chosen, tokens] = 0
+
+    if ends and written < max(prompts.minimums):
+        scores[where(prompts.minimums, lambda least: written < least), ends] = -torch.inf
+    forces_first = options.forced_bos_token_id is not None
+    if forces_first and not written:
+        force(where(prompts.sizes, lambda size: size == 1), as_list(options.forced_bos_token_id))
+    if forced := as_list(options.forced_eos_token_id):
+        force(where(prompts.limits, lambda limit: written == limit - 1), forced)
+    if (decay := options.exponential_decay_length_penalty) and written > decay[0]:
+        own, growth = scores[:, ends], scores.new_tensor(decay[1]) ** (written - decay[0]) - 1
+        scores[:, ends] = torch.where(own.isfinite(), own + own.abs() * growth, own)
+    if options.begin_suppress_tokens and written <= 1:
+        first = where(prompts.sizes, lambda size: written == (forces_first and size == 1))
+        scores[first, list(options.begin_suppress_tokens)] = -torch.inf
 
 
 def _processed(scores: Tensor, rows: Rows, processors: Sequence[Processor]) -> Tensor:
@@ -81,16 +140,3 @@ def _processed(scores: Tensor, rows: Rows, processors: Sequence[Processor]) -> T
                 f"logits_processor: {processor!r} must return scores of shape {tuple(shape)}."
             )
     return whole[rows.places]
-
-
-def _likeliest(scores: Tensor, options: Generation, fewest: int) -> Tensor:
-    top_k, size = DEFAULT_TOP_K if options.top_k is None else options.top_k, scores.shape[1]
-    top_p = 1 if options.top_p is None else options.top_p
-    if not top_k and top_p == 1:
-        return scores
-    best, tokens = scores.topk(min(max(top_k or size, fewest), size))
-    if top_p < 1:
-        beyond = best.softmax(-1).flip(-1).cumsum(-1).flip(-1) <= 1 - top_p
-        beyond[:, :fewest] = False
-        best = best.masked_fill(beyond, -torch.inf)
-    return torch.full_like(scores, -torch.inf).scatter_(1, tokens, best)
