@@ -139,7 +139,7 @@ def test_a_page_replaces_only_a_page(data, tmp_path):
     found = tzoo.inspect(built(data, "causal_lm"), "a")
     found.save(found.save(tmp_path / "page.html"))
     (tmp_path / "notes.html").write_text("mine")
-    with pytest.raises(TzooError, match="is no page"):
+    with pytest.raises(TzooError, match="is not a page"):
         found.save(tmp_path / "notes.html")
     assert (tmp_path / "notes.html").read_text() == "mine"
 

@@ -5,7 +5,10 @@ import pytest
 
 import tzoo
 from tzoo.core import registry
+from tzoo.core.documents import read_yaml
 from tzoo.core.options import Part, choose
+from tzoo.core.outputs import RUN
+from tzoo.core.storage import write_json
 
 BLOCK = """
 from tzoo.blocks.patterns.base import Pattern
@@ -86,3 +89,25 @@ def test_a_target_that_fails_to_import_is_named(tmp_path):
 def test_a_config_can_name_a_block_but_never_import_one():
     with pytest.raises(tzoo.TzooError, match="no attention named"):
         choose("attention", "tzoo.blocks.patterns.dense:Dense")
+
+
+def test_a_saved_model_whose_registry_is_missing_says_so(tmp_path, monkeypatch):
+    tzoo.add_registry(write_registry(tmp_path / "a", "dense2"))
+    tzoo.save(tzoo.build("decoder", vocab_size=9, dim=8, attention="dense2"), tmp_path / "model")
+    monkeypatch.setenv(registry.VARIABLE, "")
+    registry.use(registry.Additions())
+    with pytest.raises(tzoo.TzooError, match=r"named 'dense2'.* its registry was not given"):
+        tzoo.load(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("name", "in_run", "hinted"),
+    [("dnse", False, False), ("dnse", True, True), ("gru", False, True)],
+)
+def test_only_a_near_miss_in_a_users_own_file_is_taken_for_a_slip(tmp_path, name, in_run, hinted):
+    (tmp_path / "config.yaml").write_text(f"type: {name}")
+    if in_run:
+        write_json(tmp_path / RUN.marker, dict.fromkeys(RUN.keys), 1)
+    with pytest.raises(tzoo.TzooError) as raised:
+        choose("attention", read_yaml(tmp_path / "config.yaml"))
+    assert ("--registry FILE" in str(raised.value)) == hinted

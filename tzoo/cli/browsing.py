@@ -14,9 +14,13 @@ from tzoo.cli.output import AsJson, print_json
 from tzoo.core import registry
 from tzoo.core.documents import read_yaml
 from tzoo.core.errors import TzooError, suggest
+from tzoo.core.outputs import Output
 from tzoo.core.shipped import find_config, shipped_configs
 
 app = typer.Typer()
+
+# A copy is the user's to edit, so no earlier one is ever replaced.
+NEW_CONFIG = Output("a new config", lambda _: ())
 
 
 @app.command("list")
@@ -108,21 +112,19 @@ def init(
     shipped = shipped_configs()
     if name not in shipped:
         raise TzooError(f"no shipped run or experiment named '{name}'. {suggest(name, shipped)}")
-    out = out or Path()
+    out = (out or Path()).expanduser()
     target = out if out.suffix in (".yaml", ".yml") else out / f"{name}.yaml"
     copies = _copies(shipped[name], target)
-    for path, text in list(copies.items()):
-        if path != target and path.is_file() and path.read_bytes() == text.encode():
+    for path, text in list(copies.items())[1:]:
+        if path.is_file() and path.read_bytes() == text.encode():
             del copies[path]  # two experiments may share one base
-        elif os.path.lexists(path):
+    for path in copies:
+        if os.path.lexists(path):
             raise TzooError(f"{path}: exists already. Move it, or choose a folder with --out.")
+        NEW_CONFIG.check(path)
     for path, text in copies.items():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("xb") as stream:
-                stream.write(text.encode())
-        except OSError as error:
-            raise TzooError(f"{path}: cannot write: {error.strerror}.") from None
+        with NEW_CONFIG.writing(path) as draft:
+            draft.write_bytes(text.encode())
     if as_json:
         print_json({"files": [str(path) for path in copies]})
         return

@@ -45,9 +45,9 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Write a page of a model's attention maps for one input."""
-    from tzoo.analysis.inspection.result import refuse_to_replace
+    from tzoo.analysis.inspection.result import PAGE
 
-    refuse_to_replace(out.expanduser())  # before the work, which ablation makes long
+    PAGE.check(out.expanduser())  # before the work, which ablation makes long
     changes, whole = parse_overrides(overrides or []), given if pair is None else (given, pair)
     found = api.inspect(model, whole, target, ablate, metric, examples, changes)
     page = found.save(out)

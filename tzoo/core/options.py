@@ -116,17 +116,20 @@ class Choice:
     """The type of a mapping that names none."""
     many: bool = False
     """Takes a list too, and always gives a tuple."""
+    optional: bool = False
+    """The list may be empty, and is always written as a list."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
         one = core_schema.no_info_plain_validator_function(self.choose)
         dump = core_schema.plain_serializer_function_ser_schema(self._dump)
         if not self.many:
             return core_schema.no_info_plain_validator_function(self.choose, serialization=dump)
-        items = core_schema.tuple_schema([one], variadic_item_index=0, min_length=1)
+        items = core_schema.tuple_schema([one], variadic_item_index=0, min_length=1 - self.optional)
         return core_schema.no_info_wrap_validator_function(self._several, items, serialization=dump)
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
-        return {"x-kind": self.kind, "x-many": self.many, "x-default-type": self.default}
+        marks = {"x-kind": self.kind, "x-many": self.many, "x-default-type": self.default}
+        return marks | {"x-fewest": 1 - self.optional}
 
     def choose(self, given: Any) -> Part:
         if isinstance(given, Part) and given.kind == self.kind:
@@ -158,16 +161,25 @@ class Choice:
     def _several(self, given: Any, each: Any) -> tuple[Part, ...]:
         return each(given) if isinstance(given, list | tuple) else (self.choose(given),)
 
-    @staticmethod
-    def _dump(value: Part | tuple[Part, ...]) -> Any:
+    def _dump(self, value: Part | tuple[Part, ...]) -> Any:
         dumps = [part.dump() for part in (value if isinstance(value, tuple) else [value])]
-        return dumps[0] if len(dumps) == 1 else dumps
+        return dumps[0] if len(dumps) == 1 and not self.optional else dumps
 
 
 def base_class(kind: str) -> type[Part]:
     """The class that every part of a kind derives from."""
-    example = next(entry for entry in registry.entries(kind).values() if entry.target).load()
-    return next(base for base in reversed(example.__mro__) if "kind" in vars(base))
+    # Every kind is an option of a built-in part, so importing those imports its base class.
+    for each in dict.fromkeys([kind, *registry.kinds()]):
+        for entry in registry.entries(each).values():
+            if entry.built_in and entry.target:
+                entry.load()
+                break
+        classes = Part.__subclasses__()
+        for found in classes:
+            if vars(found).get("kind") == kind:
+                return found
+            classes += found.__subclasses__()
+    raise LookupError(f"no class sets kind = '{kind}'")
 
 
 def part_class(entry: registry.Entry) -> type[Part]:
@@ -200,6 +212,7 @@ def with_types(shape: type[Options], document: Mapping[str, Any]) -> dict[str, A
     """`document` with each default `type` written out, so that an override can see it change."""
     typed = dict(document)
     for name, field in shape.model_fields.items():
+        name = field.alias or name
         value, inner = document.get(name), field.annotation
         if not isinstance(value, Mapping):
             continue

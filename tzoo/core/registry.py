@@ -4,15 +4,18 @@ import importlib
 import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cache, lru_cache
 from importlib.metadata import entry_points
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from tzoo.core.documents import read_yaml
+from tzoo.core.documents import Text, read_yaml
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.imports import forget_if_edited, import_beside
+from tzoo.core.outputs import RUN
 from tzoo.core.shipped import ROOT
 
 BUILT_IN = ROOT / "registry.yaml"
@@ -124,11 +127,15 @@ def find(name: str) -> list[Entry]:
     if found := [e for e in everything if name in (e.name, f"{e.kind}/{e.name}")]:
         return found
     known = {entry.name for entry in everything}
-    raise TzooError(f"nothing is named '{name}'. {advice(name, known)}")
+    typed = Text.at(name, "command line", Path())
+    raise TzooError(f"nothing is named '{name}'. {advice(typed, known)}")
 
 
 def advice(name: object, known: Collection[str]) -> str:
-    """What to do about an unknown name. A user's `sliding_window2` looks like a slip too."""
+    """What to do about an unknown name. A near match is a slip only where a user wrote it."""
+    written = isinstance(name, Text) and not RUN.is_at(name.folder)
+    if written and get_close_matches(str(name).lower(), known):
+        return suggest(name, known)
     return (
         f"{suggest(name, known)} If it is a user's own, its registry was not given: pass "
         "--registry FILE, or call tzoo.add_registry or tzoo.register first."
@@ -156,9 +163,10 @@ def _absolute(file: str) -> str:
 
 @lru_cache(maxsize=4)
 def _catalogue(files: tuple[str, ...], made: tuple[Entry, ...]) -> dict[str, dict[str, Entry]]:
-    catalogue: dict[str, dict[str, Entry]] = {kind: {} for kind in _kinds()}
+    catalogue: dict[str, dict[str, Entry]] = {kind: {} for kind in _built_in()}
     paths = dict.fromkeys([*_installed_files(), *map(Path, files)])
-    for entry in [*_built_in(), *(entry for path in paths for entry in _read(path)), *made]:
+    listed = (named for file in [_built_in(), *map(_read, paths)] for named in file.values())
+    for entry in chain(*listed, made):
         known = catalogue[entry.kind]
         if entry.name in known:
             raise TzooError(
@@ -169,25 +177,21 @@ def _catalogue(files: tuple[str, ...], made: tuple[Entry, ...]) -> dict[str, dic
     return catalogue
 
 
-def _kinds() -> list[str]:
-    return list(dict.fromkeys(entry.kind for entry in _built_in()))
-
-
 @cache
-def _built_in() -> list[Entry]:
+def _built_in() -> dict[str, list[Entry]]:
     return _read(BUILT_IN)
 
 
 @cache
-def _read(file: Path) -> list[Entry]:
-    found = []
+def _read(file: Path) -> dict[str, list[Entry]]:
+    found = {}
     for kind, named in read_yaml(file).items():
         place = getattr(kind, "place", file)
-        if file != BUILT_IN and kind not in _kinds():
-            raise TzooError(f"{place}: no kind named '{kind}'. {suggest(kind, _kinds())}")
+        if file != BUILT_IN and kind not in _built_in():
+            raise TzooError(f"{place}: no kind named '{kind}'. {suggest(kind, _built_in())}")
         if not isinstance(named, dict):
             raise TzooError(f"{place}: expected names under '{kind}', each with its target.")
-        found += [_entry(str(kind), name, fields, file) for name, fields in named.items()]
+        found[str(kind)] = [_entry(str(kind), name, it, file) for name, it in named.items()]
     return found
 
 

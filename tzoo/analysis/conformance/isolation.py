@@ -1,5 +1,6 @@
 """Properties of what an output may depend on."""
 
+import copy
 from itertools import accumulate, cycle, pairwise, takewhile
 
 import torch
@@ -34,19 +35,20 @@ def future(subject: Subject, length: int) -> None:
     _expect_unmoved(subject.model(length), sample, sample.changed(later), ~later, claim)
 
 
-def padding(subject: Subject, length: int) -> None:
+def padding(subject: Subject, length: int, scoring: bool = False) -> None:
     """A row gives what it gives alone, padded on either side; a row of padding stays finite."""
-    model = subject.model(length)
-    empty = torch.cat([padded(length), 0 * unpadded(length)])
-    _expect_as_alone(model, subject.sample(padded(length), True), "padding or another row")
-    subject.sample(empty).differentiate(model)
+    model, sample = subject.model(length), subject.sample(padded(length), True)
+    _expect_as_alone(model, sample, "padding or another row", scoring)
+    if not scoring:
+        subject.sample(torch.cat([padded(length), 0 * unpadded(length)])).differentiate(model)
 
 
-def packing(subject: Subject, length: int) -> None:
+def packing(subject: Subject, length: int, scoring: bool = False) -> None:
     """Each of the documents packed into a row gives what it gives alone."""
     if subject.options.images or subject.pools:
         raise Inapplicable
-    _expect_as_alone(subject.model(length), subject.sample(packed(length)), "another document")
+    sample = subject.sample(packed(length))
+    _expect_as_alone(subject.model(length), sample, "another document", scoring)
 
 
 @torch.no_grad()
@@ -83,24 +85,31 @@ def _decode(model: Model, sample: Sample, first: int) -> Tensor:
 
 
 @torch.no_grad()
-def _expect_as_alone(model: Model, sample: Sample, others: str) -> None:
+def _expect_as_alone(model: Model, sample: Sample, others: str, scoring: bool) -> None:
+    """`scoring` asks only what a held-out score needs, so batch statistics and noise may stay."""
     together = sample.run(model)
+    noisy = scoring and not together.equal(sample.run(model))
     wanted, places = together.clone(), torch.zeros_like(sample.real(together))
     documents = [(row, d) for row, ids in enumerate(sample.segments) for d in ids.unique() if d]
     for row, document in documents:
         places = torch.zeros_like(places)
         places[row] = sample.segments[row] == document if together.ndim == 3 else True
         wanted[places] = sample.alone(row, document).run(model)[0]
-    sample.expect(together, wanted, f"Beside {others}, a sequence differs from itself alone")
+    if not noisy:
+        sample.expect(together, wanted, f"Beside {others}, a sequence differs from itself alone")
     changed = sample.changed_around(*documents[-1])
-    _expect_unmoved(model, sample, changed, places, f"Changing {others} moves a sequence's output")
+    claim = f"Changing {others} moves a sequence's output"
+    _expect_unmoved(model, sample, changed, places, claim, training=not scoring)
 
 
-def _expect_unmoved(model: Model, old: Sample, new: Sample, where: Tensor, claim: str) -> None:
-    for mode, switch in (("", Model.eval), (" in training", in_training)):
+def _expect_unmoved(
+    model: Model, old: Sample, new: Sample, where: Tensor, claim: str, training: bool = True
+) -> None:
+    for mode in ["", " in training"][: 1 + training]:
         outputs = []
         for sample in (new, old):
+            # A copy for each call, since a call in training may move running statistics.
+            own = in_training(copy.deepcopy(model)) if mode else model
             torch.manual_seed(0)
-            outputs.append(sample.run(switch(model)))
+            outputs.append(sample.run(own))
         old.expect(outputs[0], outputs[1], claim + mode, where, TOLERANCE / 10)
-    model.eval()

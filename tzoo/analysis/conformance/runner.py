@@ -1,9 +1,7 @@
 """Tries each property of each block, and searches for the smallest input that fails."""
 
-import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from unittest import SkipTest
 
@@ -11,7 +9,7 @@ import torch
 
 from tzoo.analysis.conformance import agreement, claims, isolation
 from tzoo.analysis.conformance.outcomes import ConformanceError, Outcome, Report
-from tzoo.analysis.conformance.samples import Inapplicable, Unavailable, Violation
+from tzoo.analysis.conformance.samples import Inapplicable, Unavailable, Violation, violation_in
 from tzoo.analysis.conformance.subjects import BLOCK_KINDS, SHORT, Subject, subjects_of
 from tzoo.core import registry
 from tzoo.core.errors import TzooError, suggest
@@ -86,11 +84,7 @@ class Case:
             raise SkipTest(str(outcome))
 
     def _failure(self, subject: Subject, length: int, violation: Violation) -> Outcome:
-        message, inputs, length = str(violation), None, violation.length or length
-        if error := violation.__cause__:
-            frames = traceback.extract_tb(error.__traceback__)
-            last = [frame for frame in frames if "torch" not in Path(frame.filename).parts][-1]
-            message += f" {type(error).__name__} at {last.filename}:{last.lineno}: {error}"
+        message, inputs, length = violation.explanation, None, violation.length or length
         if violation.sample:
             inputs = {
                 name: f"randn{tuple(value.shape)}" if value.is_floating_point() else value.tolist()
@@ -167,9 +161,9 @@ def _blocks(name: str | None) -> list[registry.Entry]:
 
 def _smallest_violation(wanted: Property, subject: Subject) -> tuple[int, Violation] | None:
     def attempt(length: int) -> Violation | None:
-        return _violation(lambda: wanted.test(subject, length))
+        return violation_in(lambda: wanted.test(subject, length))
 
-    if violation := _violation(lambda: subject.longest):
+    if violation := violation_in(lambda: subject.longest):
         return _smallest_violation(wanted, Subject(subject.document, SHORT)) or (SHORT, violation)
     longest = min(subject.longest, SHORT) if wanted.once else subject.longest
     for length in sorted({1, min(19, longest), longest}) if wanted.exact else [longest]:
@@ -190,17 +184,3 @@ def _shrink(
         else:
             passing = length
     return failing, violation
-
-
-def _violation(test: Callable[[], object]) -> Violation | None:
-    try:
-        test()
-    except (Inapplicable, Unavailable):
-        raise
-    except Violation as violation:
-        return violation
-    except Exception as error:  # a user's block may raise anything
-        raised = Violation("It raised")
-        raised.__cause__ = error
-        return raised
-    return None

@@ -2,7 +2,10 @@
 
 import math
 import re
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +18,7 @@ from tzoo.models.vit import Vit
 
 VOCABULARY = 31
 TOLERANCE = 1e-5  # of float64 results, in which angles and users' statistics may be float32
+FLOAT32_ROUNDING = 1e-4
 
 
 class Violation(Exception):
@@ -25,6 +29,15 @@ class Violation(Exception):
         self.sample = sample
         self.length = length
         """Of the sample, if the property chose another than it was given."""
+
+    @property
+    def explanation(self) -> str:
+        """The message, and where the block raised an error if it did."""
+        if not (error := self.__cause__):
+            return str(self)
+        frames = traceback.extract_tb(error.__traceback__)
+        last = [frame for frame in frames if "torch" not in Path(frame.filename).parts][-1]
+        return f"{self} {type(error).__name__} at {last.filename}:{last.lineno}: {error}"
 
     @property
     def fault(self) -> str:
@@ -38,6 +51,20 @@ class Unavailable(Exception):
 
 class Inapplicable(Exception):
     """The property says nothing about such a model."""
+
+
+def violation_in(test: Callable[[], object]) -> Violation | None:
+    try:
+        test()
+    except (Inapplicable, Unavailable):
+        raise
+    except Violation as violation:
+        return violation
+    except Exception as error:  # a user's block may raise anything
+        raised = Violation("It raised")
+        raised.__cause__ = error
+        return raised
+    return None
 
 
 def grid_of(length: int) -> tuple[int, int]:
@@ -169,6 +196,8 @@ class Sample:
     ) -> None:
         """Raises `claim`, and the first place at fault, unless two outputs agree."""
         errors = (got - wanted).abs().amax(-1)
+        if wanted.dtype == torch.float32:
+            tolerance = max(tolerance, FLOAT32_ROUNDING)
         wrong = ~(errors <= tolerance * wanted.abs().max().clamp(min=1))
         if len(places := (wrong & (self.real(got) if where is None else where)).nonzero()):
             place = ", ".join(map("{} {}".format, ("row", "token"), places[0].tolist()))

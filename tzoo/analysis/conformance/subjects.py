@@ -45,6 +45,7 @@ class Subject:
     """The longest input; if unset, one at which its patterns are sparse."""
     shrunk: bool = False
     """The block's sizes were reduced, so that short inputs reach its edges."""
+    dtype: torch.dtype = torch.float64
     _built: dict[int, Model] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -89,17 +90,17 @@ class Subject:
             sizes |= {"vocab_size": samples.VOCABULARY, "max_length": length + 1}
         return self.document | sizes
 
-    def model(self, length: int, dtype: torch.dtype = torch.float64) -> Model:
+    def model(self, length: int, dtype: torch.dtype | None = None) -> Model:
         """A new copy in eval mode, always with the same weights."""
         if length not in self._built:
             torch.manual_seed(0)
             model = choose("model", self.sized(length)).build()
             # Fresh weights are small or zero, and would hide faults behind them.
-            for weight in model.parameters():
+            for weight in filter(Tensor.is_floating_point, model.parameters()):
                 spread = 0.7 * weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1
                 weight.data += spread * torch.randn_like(weight)
             self._built[length] = model
-        return copy.deepcopy(self._built[length]).to(dtype).eval()
+        return copy.deepcopy(self._built[length]).to(dtype or self.dtype).eval()
 
     def sample(self, segments: Tensor, marks_globals: bool = False) -> Sample:
         return Sample.draw(self.options, segments, marks_globals and self.has_patterns)

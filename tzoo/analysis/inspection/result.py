@@ -12,7 +12,7 @@ from tzoo.analysis.inspection.inputs import Shown, read_input, reader_of
 from tzoo.analysis.inspection.maps import Maps, patch_rollout, record_maps
 from tzoo.blocks.heads import Classifier
 from tzoo.core.errors import TzooError
-from tzoo.core.storage import replacing
+from tzoo.core.outputs import Output
 from tzoo.decoding.generate import Decoding
 from tzoo.hub import sources
 from tzoo.models.base import Family, Model
@@ -24,6 +24,16 @@ if TYPE_CHECKING:
 
 EXAMPLES = 256
 MARK = '<meta name="generator" content="tzoo inspect">'
+
+
+def _own_page(path: Path) -> list[str]:
+    if not path.is_file():  # opening a pipe would wait for ever
+        return []
+    with path.open("rb") as file:
+        return [path.name] if MARK.encode() in file.read(512) else []
+
+
+PAGE = Output("a page of tzoo inspect", _own_page)
 
 
 @dataclass
@@ -59,19 +69,9 @@ class Inspection:
         from tzoo.analysis.inspection.page import page
 
         path = Path(path).expanduser()
-        refuse_to_replace(path)
-        with replacing(path) as draft:
+        with PAGE.writing(path) as draft:
             draft.write_text(page(self), encoding="utf-8")
         return path
-
-
-def refuse_to_replace(path: Path) -> None:
-    if path.is_file():
-        with path.open("rb") as file:
-            if MARK.encode() in file.read(512) or not path.stat().st_size:
-                return
-    if path.exists():
-        raise TzooError(f"{path}: exists, and is no page of tzoo inspect. Choose another name.")
 
 
 def inspect(

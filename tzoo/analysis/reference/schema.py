@@ -99,5 +99,5 @@ def _linked(node: Any) -> Any:
     if default := node["x-default-type"]:
         untyped = {"type": "object", "not": {"required": ["type"]}}
         one |= {"if": untyped, "then": {"$ref": f"#/$defs/{kind}.{default}"}}
-    several = {"anyOf": [one, {"type": "array", "items": one, "minItems": 1}]}
+    several = {"anyOf": [one, {"type": "array", "items": one, "minItems": node["x-fewest"]}]}
     return rest | (several if node["x-many"] else one)

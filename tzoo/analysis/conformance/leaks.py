@@ -1,0 +1,134 @@
+"""The quick checks for leaks that users' parts pass before a comparison trains them."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from tzoo.analysis.conformance import isolation
+from tzoo.analysis.conformance.samples import VOCABULARY, Inapplicable, Violation, violation_in
+from tzoo.analysis.conformance.subjects import SHORT, Subject
+from tzoo.core.errors import TzooError
+from tzoo.core.options import Part
+from tzoo.models.base import Family
+
+Test = Callable[[Subject, int], None]
+
+LEAKS: dict[str, tuple[Test, str]] = {
+    "future": (isolation.future, "sees later tokens"),
+    "padding": (partial(isolation.padding, scoring=True), "depends on padding or on other rows"),
+    "packing": (partial(isolation.packing, scoring=True), "sees other documents of its row"),
+}
+NARROW = {"dim": 32, "heads": 2, "kv_heads": 1, "head_dim": 16, "embedding_dim": 16}
+MOST_LAYERS = 4
+LONG = 150  # more than a chunk of 128
+# The keys under which a family keeps the options of one of its stacks.
+SIDES = ("encoder", "decoder", "image", "text")
+
+
+def refuse_leaks(options: Family) -> None:
+    """Raises `TzooError` if a user's part makes this model read what it may not.
+
+    The model is made small, and keeps all of its parts and their options.
+    """
+    own = [part for part in options.parts() if not part.entry().built_in]
+    if not own:
+        return
+    with torch.random.fork_rng(range(torch.cuda.device_count())):
+        for subject in _small_models(options):
+            if not (crash := _try(own, subject)):
+                return
+    assert crash
+    if isinstance(crash.__cause__, TzooError):
+        raise crash.__cause__
+    raise TzooError(
+        f"{_names(own)} cannot be checked for leaks on padded and packed rows. "
+        f"{crash.explanation}. Mend it, and try it with `tzoo check`."
+    )
+
+
+def _try(own: list[Part], subject: Subject) -> Violation | None:
+    """Raises at a leak. It returns what kept the model from running, if anything did."""
+    for length in [SHORT] if subject.options.images else sorted({SHORT, subject.longest}):
+        for name, (test, _) in LEAKS.items():
+            if violation := _violation(test, subject, length):
+                if violation.__cause__:
+                    return violation
+                _blame(own, subject, length, name, violation)
+    return None
+
+
+def _small_models(options: Family) -> Iterator[Subject]:
+    """The quickest first. A part may need the model's true width, or may not run in float64."""
+    whole = options.dump() | {"quantization": None}
+    if whole.get("target_vocab_size"):
+        whole["target_vocab_size"] = VOCABULARY
+    listed = (len(value) for stack in options.stacks for _, value in stack if type(value) is tuple)
+    shallow = {"depth": max(MOST_LAYERS, *listed)}
+    for limits, length in [(NARROW | shallow, LONG), (shallow, SHORT), ({}, SHORT)]:
+        for dtype in (torch.float64, torch.float32):
+            try:
+                subject = Subject(_within(whole, limits), length, dtype=dtype)
+            except TzooError:
+                break
+            yield subject
+
+
+def _within(document: dict[str, Any], limits: dict[str, int]) -> dict[str, Any]:
+    sizes = {key: min(document[key], most) for key, most in limits.items() if document.get(key)}
+    sides = (key for key in SIDES if isinstance(document.get(key), dict))
+    return document | sizes | {side: _within(document[side], limits) for side in sides}
+
+
+def _violation(test: Test, subject: Subject, length: int) -> Violation | None:
+    try:
+        return violation_in(partial(test, subject, length))
+    except Inapplicable:
+        return None
+
+
+def _blame(own: list[Part], subject: Subject, length: int, name: str, violation: Violation) -> None:
+    """Raises, unless built-in parts do the same by design, as passages that hops link do."""
+    test, fault = LEAKS[name]
+
+    def leaks_without(parts: list[Part]) -> bool:
+        try:
+            rest = Subject(_without(subject.document, parts), subject.length, dtype=subject.dtype)
+        except TzooError:
+            return False
+        found = _violation(test, rest, length)
+        return bool(found and not found.__cause__)
+
+    family = [part for part in own if isinstance(part, Family)]
+    inner = [part for part in own if not isinstance(part, Family)]
+    if not inner or leaks_without(inner):
+        guilty: list[Part] = [*family]
+    else:
+        alone = (p for p in inner if leaks_without([q for q in inner if q.entry() != p.entry()]))
+        guilty = list(alone) or inner
+    if guilty:
+        raise TzooError(
+            f"{_names(guilty)} {fault} in this model, so its scores would be wrong. {violation} "
+            f"Mend it, and try it with `tzoo check {guilty[0].entry().name} --only {name}`."
+        )
+
+
+def _without(document: Any, parts: list[Part]) -> Any:
+    """With the default, or the rest of a list, in the place of each of these parts."""
+    names = [part.entry().name for part in parts]
+
+    def kept(value: Any) -> bool:
+        if isinstance(value, list) and value:
+            return any(map(kept, value))
+        return (value.get("type") if isinstance(value, dict) else value) not in names
+
+    if isinstance(document, list):
+        return [_without(item, parts) for item in document if kept(item)]
+    if isinstance(document, dict):
+        return {key: _without(it, parts) for key, it in document.items() if kept(it)}
+    return document
+
+
+def _names(parts: list[Part]) -> str:
+    return " and ".join(dict.fromkeys(f"{part.kind} '{part.entry().name}'" for part in parts))
