@@ -175,8 +175,8 @@ model:
     summary: An encoder-decoder of 1.4M parameters plus embeddings.
     options: {type: seq2seq, dim: 128, depth: 3, heads: 4, dropout: 0.1}
   vit_tiny:
-    summary: A ViT of 0.5M parameters, for images of about 32 pixels.
-    options: {type: vit, dim: 96, depth: 4, heads: 3, patch_size: 4}
+    summary: A ViT of 0.5M parameters.
+    options: {type: vit, dim: 96, depth: 4, heads: 3}
 
 attention:
   dense:

@@ -9,16 +9,16 @@ WINDOW, HEADS, WIDTH = 256, 4, 64
 
 
 def ours(length):
-    from tzoo.blocks.kernels.choice import KERNELS, choose
-    from tzoo.blocks.kernels.plan import AttentionPlan
     from tzoo.blocks.patterns.sliding_window import SlidingWindow
     from tzoo.blocks.tokens import Tokens
+    from tzoo.ops.attention.dispatch import KERNELS, choose
+    from tzoo.ops.attention.plan import AttentionPlan
 
     # A model plans once for all layers and steps of one length.
     plan = AttentionPlan.of(SlidingWindow(window=WINDOW), True, Tokens.run(length, DEVICE), length)
 
     def attend(q, k, v):
-        kernel = KERNELS[choose("auto", q, plan, None, 0.0)]
+        kernel = KERNELS[choose("auto", q, q, plan, None, 0.0)]
         return kernel(q, k, v, plan, None, WIDTH**-0.5, 0.0)
 
     return attend

@@ -5,7 +5,6 @@ import torch
 
 import tzoo
 from tzoo.blocks.context import Context
-from tzoo.blocks.kernels.plan import Bias
 from tzoo.blocks.tokens import Tokens
 
 CPU = torch.device("cpu")
@@ -18,7 +17,7 @@ def site(position, family="decoder", **options):
 
 def biases(position, length):
     tokens = Tokens.run(length, CPU)
-    return Bias(position, CPU)(tokens.as_queries(), tokens.as_keys())
+    return position.score_bias(CPU)(tokens.as_queries(), tokens.as_keys())
 
 
 @pytest.mark.parametrize("dim", [6, 7])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tzoo
-from tzoo.blocks.kernels import selection
+from tzoo.ops.attention import selection
 
 
 def pair(family, k, **options):

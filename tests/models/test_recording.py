@@ -7,10 +7,10 @@ import tzoo
 from tests.hub.checkpoints import assert_close, tiny
 from tzoo import TzooError
 from tzoo.blocks.cache import Cache
-from tzoo.blocks.kernels import reference
 from tzoo.core import registry
 from tzoo.core.options import choose
 from tzoo.models.recording import names
+from tzoo.ops.attention import reference
 from tzoo.training.adaptation import recompute_blocks
 
 SMALL = {"dim": 16, "depth": 2, "heads": 4, "init": "xavier"}

@@ -98,3 +98,17 @@ def test_a_target_that_is_no_class_is_refused(target, dtype):
     inputs, _ = problem(1, 7, dtype=dtype)
     with pytest.raises((IndexError, RuntimeError), match=r"out of (range|DATA bounds|bounds)"):
         cross_entropy.summed_loss(*inputs, torch.tensor([target]), 0)
+
+
+def test_the_weight_gradient_in_float16_passes_the_largest_float16():
+    """GPT-2's last states have a channel near 300, and a step has 5 rows of 1,024 tokens."""
+    features, weight = torch.randn(5120, 8), 0.01 * torch.randn(64, 8)
+    features[:, 0] += 300
+    inputs = [x.requires_grad_() for x in (features, weight, torch.zeros(64))]
+    targets = torch.randint(4, (5120,))
+    with torch.autocast("cpu", torch.float16):
+        _, gradients = with_gradients(cross_entropy.summed_loss(*inputs, targets, 0), inputs)
+    _, exact = plain([x.double() for x in inputs], targets)
+    assert exact[1].abs().max() > torch.finfo(torch.float16).max
+    for found, wanted in zip(gradients, exact, strict=True):
+        assert (found - wanted).norm() < 1e-2 * wanted.norm()

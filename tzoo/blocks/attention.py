@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from tzoo.blocks.hooks import through
-from tzoo.blocks.kernels import reference
-from tzoo.blocks.kernels.choice import KERNELS, choose
-from tzoo.blocks.kernels.plan import AttentionPlan, Bias
-from tzoo.blocks.kernels.selection import narrowed
 from tzoo.blocks.linear import Linear
 from tzoo.blocks.norms import RootMeanSquare
+from tzoo.ops.attention import dispatch, reference
+from tzoo.ops.attention.plan import AttentionPlan
+from tzoo.ops.attention.scores import Bias
+from tzoo.ops.attention.selection import narrowed
 
 if TYPE_CHECKING:
     from tzoo.blocks.context import Context
@@ -51,8 +51,7 @@ class Attention(nn.Module):
         if not q.dtype == k.dtype == v.dtype:  # autocast widens the output of norms on some devices
             q, k = q.to(v.dtype), k.to(v.dtype)
         plan = self._narrowed(q, k, plan, bias)
-        name = choose(self.kernel_name, q, plan, bias, dropout)
-        return KERNELS[name](q, k, v, plan, bias, self.scale, dropout)
+        return dispatch.attend(self.kernel_name, q, k, v, plan, bias, self.scale, dropout, None)
 
     def shows_maps(self, context: "Context") -> bool:
         """Whether the three steps below stand in for the kernel.
@@ -91,7 +90,7 @@ class Attention(nn.Module):
         self, q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None
     ) -> AttentionPlan:
         selects = plan.pattern and plan.pattern.reads_scores
-        return narrowed(q, k, plan, bias, self.scale) if selects else plan
+        return narrowed(q, k, plan, bias, self.scale, None) if selects else plan
 
 
 class SelfAttention(Attention):

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from tzoo.blocks.patterns.base import Pattern
 
 
+_FIRST_ROOM = 2**13
+
+
 class Memory(NamedTuple):
     """An encoder's output, for a decoder to attend to."""
 
@@ -140,7 +143,8 @@ class History:
     def _room(self, new: int, held: int, wanted: int) -> int:
         if self.reach is None:
             return max(held + new, wanted)
-        return max(held + new, 2 * self.reach + 1)
+        # A very wide window grows to its full size only if the text gets that long.
+        return max(held + new, min(2 * self.reach + 1, max(wanted, _FIRST_ROOM)))
 
     def _reallocate(self, new: int) -> None:
         old = self.tokens
@@ -151,7 +155,7 @@ class History:
             self.tokens = Tokens.run(held, kept.device, int(old.position[0, 0, -1]) + 1 - held)
         else:
             self.tokens = old.map(lambda fact: torch.take_along_dim(fact, kept, -1))
-        self.room = self._room(new, held, 2 * held)
+        self.room = self._room(new, held, 2 * held + 1)
         self._block = self._writers = None
         for key, buffer in self.buffers.items():
             self.buffers[key] = buffer.new_empty(*buffer.shape[:2], self.room, buffer.shape[3])

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from tzoo.blocks.cache import Cache, History, Memory
 from tzoo.blocks.hooks import Hooks
-from tzoo.blocks.kernels.plan import AttentionPlan, Bias
 from tzoo.blocks.positions.base import Site
 from tzoo.blocks.tokens import Tokens, readable
+from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.hardware import compute_dtype
 from tzoo.ops.rotation import Rotation
 
@@ -58,7 +58,7 @@ class Context:
         """Calls a function outside of any compiled graph, for work that depends on the data."""
         self.hooks: Hooks = {}
         """On the values inside the running layer."""
-        self.bias = Bias(site, x.device) if site.scheme.biases_scores else None
+        self.bias = site.score_bias(x.device)
         angles = site.scheme.angles(tokens, site)
         self.rotation = None if angles is None else Rotation(angles, compute_dtype(x))
         self._real_rows: Tensor | None = None

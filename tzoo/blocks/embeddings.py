@@ -1,6 +1,6 @@
 """From token ids to the vectors that enter a stack."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 class TokenEmbedding(nn.Module):
     """With a `width` below the stack's, the table is factorized as in ALBERT."""
+
+    roles: ClassVar[dict[str, str]] = {"*": "embedding"}
 
     def __init__(
         self,

@@ -6,11 +6,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tzoo.blocks.dropout import Dropout
+from tzoo.blocks.limits import InnerWidth
 from tzoo.blocks.linear import Linear
 from tzoo.core.options import Part, Probability
 from tzoo.ops.gradients import written_out
@@ -74,7 +74,7 @@ class FeedForward(Part, ABC):
 class Mlp(FeedForward):
     """Two linear maps around an activation (Vaswani et al., 2017)."""
 
-    hidden: PositiveInt | None = None
+    hidden: InnerWidth | None = None
     """The inner width; 4 x dim if unset."""
     activation: Activation = "gelu"
     """Applied to the inner values."""
@@ -88,7 +88,7 @@ class Mlp(FeedForward):
 class Gated(Mlp):
     """One projection, activated, multiplies another (Shazeer, 2020)."""
 
-    hidden: PositiveInt | None = None
+    hidden: InnerWidth | None = None
     """The inner width; if unset, about 8/3 x dim, which matches the size of `mlp`."""
     activation: Activation = "silu"
     """Applied to the gate: `silu` makes SwiGLU and `gelu` GEGLU."""

@@ -36,6 +36,8 @@ class HeadSizes:
 class Readout(nn.Module):
     """Logits are a linear map of `features(pool(hidden))`, so that any head's loss can be fused."""
 
+    roles: ClassVar[dict[str, str]] = {"*": "output"}
+
     def pool(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         return hidden
 

@@ -1,13 +1,15 @@
 """How weights start."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from tzoo.blocks.linear import Linear
+from tzoo.blocks.roles import roles
+from tzoo.blocks.seeding import seeded
 from tzoo.core.options import Part
 
 
@@ -16,22 +18,46 @@ class Init(Part, ABC):
 
     @abstractmethod
     def matrix(self, weight: Tensor, branches: int | None) -> None:
-        """Fills a linear map. If it ends a residual branch, `branches` is the model's count."""
+        """Fills a linear map. If it ends a residual branch, `branches` is its stack's count."""
 
     def table(self, weight: Tensor) -> None:
         """Fills an embedding table."""
         weight.normal_(std=weight.shape[1] ** -0.5)
 
     @torch.no_grad()
-    def apply(self, model: nn.Module, depth: int) -> None:
-        """Fills every `Linear` and embedding table. Other modules keep their own start."""
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):
-                self.table(module.weight)
-            elif isinstance(module, Linear):
-                self.matrix(module.weight, 2 * depth if module.ends_branch else None)
-                if module.bias is not None:
-                    module.bias.zero_()
+    def apply(self, model: nn.Module, depths: Mapping[str, int]) -> None:
+        """Fills linear maps and tables, each from the seed and its name.
+
+        `depths` gives the layers of each stack, by its path. A weight keeps the values that it has
+        if its role is `other`, if its author has set them, or if it is of another kind of module.
+        """
+        for name, role in roles(model).items():
+            path, _, own = name.rpartition(".")
+            module, weight = model.get_submodule(path), model.get_parameter(name)
+            if role == "other":
+                continue
+            with seeded(name):
+                if isinstance(module, nn.MultiheadAttention):  # it holds its maps as bare matrices
+                    self.matrix(weight, None)
+                elif own != "weight" or _set_by_author(weight):
+                    continue
+                elif isinstance(module, nn.Embedding):
+                    self.table(weight)
+                    if module.padding_idx is not None:
+                        weight[module.padding_idx] = 0
+                elif isinstance(module, nn.Linear):
+                    around = (n for stack, n in depths.items() if name.startswith(f"{stack}."))
+                    ends_branch = getattr(module, "ends_branch", False)
+                    self.matrix(weight, 2 * next(around, 1) if ends_branch else None)
+                    if module.bias is not None and not _set_by_author(module.bias):
+                        module.bias.zero_()
+
+
+def _set_by_author(weight: Tensor) -> bool:
+    """Whether it was written to after torch drew it, as a gate that starts closed is."""
+    # torch counts its own draw as one write. A write through `.data` is not counted.
+    rewritten = not weight.is_inference() and weight._version > 1
+    return rewritten or (weight.numel() > 1 and bool(weight.amin() == weight.amax()))
 
 
 class Normal(Init):

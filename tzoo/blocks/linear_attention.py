@@ -8,12 +8,12 @@ from torch.nn import functional as F
 
 from tzoo.blocks.attention import SelfAttention
 from tzoo.blocks.hooks import through
-from tzoo.blocks.kernels import reference
 from tzoo.blocks.mixer import Mixer
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.blocks.patterns.dense import Dense
 from tzoo.blocks.tokens import readable
 from tzoo.core.errors import TzooError
+from tzoo.ops.attention import reference
 
 if TYPE_CHECKING:
     from tzoo.blocks.context import Context

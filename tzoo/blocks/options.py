@@ -3,32 +3,31 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
 from tzoo.blocks.feedforward import FeedForward
-from tzoo.blocks.kernels.choice import KernelName
+from tzoo.blocks.limits import Depth, Heads, Width
 from tzoo.blocks.mixer import Mixer
 from tzoo.blocks.norms import Norm
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.blocks.positions.base import Position
 from tzoo.core.errors import OptionError
 from tzoo.core.options import Choice, Options, Part, Probability, as_written
+from tzoo.ops.attention.dispatch import KernelName
 
 T = TypeVar("T")
 
-MAX_DEPTH = 1024
-
 
 class StackOptions(Options):
-    dim: PositiveInt = 256
+    dim: Width = 256
     """The width of each token's state."""
-    depth: Annotated[int, Field(ge=1, le=MAX_DEPTH)] = 4
+    depth: Depth = 4
     """Layers."""
-    heads: PositiveInt = 4
+    heads: Heads = 4
     """Attention heads."""
-    kv_heads: PositiveInt | None = None
+    kv_heads: Heads | None = None
     """Heads of keys and values: fewer for grouped-query, 1 for multi-query attention."""
-    head_dim: PositiveInt | None = None
+    head_dim: Width | None = None
     """The width of a head; dim / heads if unset."""
     attention: Annotated[tuple[Mixer, ...], Choice("attention", many=True)] = as_written("dense")
     """What self-attention sees. A list cycles over the layers."""
@@ -56,7 +55,7 @@ class StackOptions(Options):
     """Dropout on the attention weights; as `dropout` if unset."""
     stochastic_depth: Probability = 0.0
     """The chance that an example skips a branch of the last layer; it rises linearly with depth."""
-    layer_groups: PositiveInt | None = None
+    layer_groups: Depth | None = None
     """Consecutive layers share their weights, in this many groups (ALBERT uses 1)."""
     kernel: KernelName = "auto"
     """How attention is computed. All kernels give the same result."""

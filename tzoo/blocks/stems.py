@@ -11,9 +11,10 @@ from typing import ClassVar, Literal, Self
 
 import torch
 from einops import rearrange
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 from torch import Tensor, nn
 
+from tzoo.blocks.limits import Few, Width
 from tzoo.blocks.linear import Linear
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Part, UserPath
@@ -71,9 +72,9 @@ class Conv(Stem):
     There is one for each prime factor of the patch size: 3 x 3 with stride 2 for a factor of 2.
     """
 
-    width: PositiveInt = 48
+    width: Width = 48
     """Channels for the first factor. Each later one doubles them."""
-    depth: PositiveInt = 1
+    depth: Few = 1
     """Convolutions for each factor. All but the last are 3 x 3 with stride 1."""
 
     def build(self, channels: int, patch_size: int, dim: int) -> nn.Module:

@@ -2,17 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 from torch import Tensor, nn
 
+from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.heads import Head, Readout
 from tzoo.blocks.hooks import Hooks, through
 from tzoo.blocks.initialization import Init
+from tzoo.blocks.limits import Count
 from tzoo.blocks.options import StackOptions
-from tzoo.blocks.stack import Block
+from tzoo.blocks.seeding import seeded
+from tzoo.blocks.stack import Block, Stack
 from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, Part, as_written
@@ -22,18 +25,34 @@ from tzoo.models.quantization import to_int8
 from tzoo.ops import cross_entropy
 from tzoo.ops.linear import linear
 
+Interface = Literal["encoder", "decoder", "seq2seq", "vit", "dual_encoder"]
+
+# Beside a mean of this many deviations, float32's steps pass a ten-thousandth of one.
+_FLOAT32_OFFSET = 2**10
+
+
+class Scores(NamedTuple):
+    """Both have the shape of the targets."""
+
+    losses: Tensor
+    """The cross-entropy of each target, and 0 where there is none."""
+    predictions: Tensor
+    """The most likely class, and `IGNORED` where there is no target."""
+
 
 class Family(Part, StackOptions, ABC):
     """The options of a whole model."""
 
     kind: ClassVar[str] = "model"
+    interface: ClassVar[Interface]
+    """Which built-in family's call its model takes. Tasks, decoding and exports go by this."""
     causal: ClassVar[bool] = False
     """The stack under the head reads from left to right."""
     images: ClassVar[bool] = False
 
     head: Annotated[Head, Choice("head")] = as_written("none")
     """What the model returns. A task sets it."""
-    num_classes: PositiveInt | None = None
+    num_classes: Count | None = None
     """The outputs of a classifier. Labelled data sets it."""
     init: Annotated[Init, Choice("init", "normal")] = as_written("normal")
     """How weights start."""
@@ -87,12 +106,14 @@ class Family(Part, StackOptions, ABC):
         """The modules, before `init` is applied."""
 
     def initialize(self, model: "Model") -> None:
-        self.init.apply(model, self.depth)
+        stacks = ((path, it) for path, it in model.named_modules() if isinstance(it, Stack))
+        self.init.apply(model, {path: stack.options.depth for path, stack in stacks})
 
     def build(self) -> "Model":
-        model = self.assemble()
-        if torch.get_default_device().type != "meta":
-            self.initialize(model)
+        with seeded("model"):
+            model = self.assemble()
+            if torch.get_default_device().type != "meta":
+                self.initialize(model)
         return to_int8(model) if self.quantization else model
 
 
@@ -104,6 +125,7 @@ class Model(nn.Module, Metadata):
     `score=True` as well, it returns each target's loss and the predicted class.
     """
 
+    roles: ClassVar[dict[str, str]] = {"stem.*": "embedding", "scaffold.*": "output"}
     head: Readout | None
 
     def __init__(self, options: Family) -> None:
@@ -121,6 +143,24 @@ class Model(nn.Module, Metadata):
     def reading_length(self) -> int | None:
         """The longest text that it both takes and was trained to read."""
         return min(filter(None, (self.trained_length, self.options.length_limit)), default=None)
+
+    def loss(
+        self,
+        *,
+        targets: Tensor,
+        label_smoothing: float = 0.0,
+        aux_losses: list[AuxLoss] | None = None,
+        **inputs: Any,
+    ) -> Tensor:
+        """The summed cross-entropy of `targets`, without holding all logits at once."""
+        # Through `__call__`, where FSDP gathers the weights and forward hooks run.
+        return self(
+            **inputs, targets=targets, label_smoothing=label_smoothing, aux_losses=aux_losses
+        )
+
+    def score(self, *, targets: Tensor, **inputs: Any) -> Scores:
+        """Each target's loss and the predicted class."""
+        return Scores(*self(**inputs, targets=targets, score=True))
 
     def points(self) -> Iterator[str]:
         """The values outside the stacks that hooks can be set on."""
@@ -165,7 +205,8 @@ class Model(nn.Module, Metadata):
             if self.target_scale is None:
                 return outputs
             mean, deviation = self.target_scale
-            return outputs.to(torch.promote_types(outputs.dtype, torch.float32)) * deviation + mean
+            least = torch.float64 if abs(mean) > _FLOAT32_OFFSET * deviation else torch.float32
+            return outputs.to(torch.promote_types(outputs.dtype, least)) * deviation + mean
         if targets.shape != pooled.shape[:-1]:
             raise TzooError(
                 f"targets have shape {tuple(targets.shape)}; expected {tuple(pooled.shape[:-1])}."

@@ -9,13 +9,14 @@ from tzoo.blocks.cache import Cache
 from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.heads import Head
 from tzoo.core.options import Choice, as_written
-from tzoo.models.base import Model
+from tzoo.models.base import Interface, Model
 from tzoo.models.text import TextFamily, locate
 
 
 class Decoder(TextFamily):
     """Predicts each token from those before it (Radford et al., 2019)."""
 
+    interface: ClassVar[Interface] = "decoder"
     causal: ClassVar[bool] = True
 
     head: Annotated[Head, Choice("head", "lm")] = as_written("lm")

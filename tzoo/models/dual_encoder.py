@@ -5,19 +5,21 @@ from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 import torch
-from pydantic import Field, PositiveInt, ValidationError
+from pydantic import Field, ValidationError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.heads import Classifier, NoHead
+from tzoo.blocks.limits import Count, ImageSide, Width
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.positions.base import Position
+from tzoo.blocks.seeding import seeded
 from tzoo.core import registry
 from tzoo.core.documents import merge
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, Part, as_written, first_fault
-from tzoo.models.base import Family, Model
+from tzoo.models.base import Family, Interface, Model
 from tzoo.models.text import TextFamily
 from tzoo.models.vit import Vit
 
@@ -32,6 +34,7 @@ class DualEncoder(Family):
     The options of the stack and `init` hold for both towers, unless a tower sets its own.
     """
 
+    interface: ClassVar[Interface] = "dual_encoder"
     images: ClassVar[bool] = True
 
     position: Annotated[Position, Choice("position", "learned")] = as_written("learned")
@@ -40,17 +43,17 @@ class DualEncoder(Family):
     """The image tower: options of a `vit`, or a preset of one. `head.pooling` says what is read."""
     text: dict[str, Any] | str = Field(default_factory=dict)
     """The text tower: options of an `encoder`, or with `type` of a `decoder` or a preset."""
-    shared_dim: PositiveInt | None = None
+    shared_dim: Width | None = None
     """The width of the embeddings that are compared; `dim` if unset."""
     temperature: Annotated[float, Field(ge=COLDEST)] = 0.07
     """Divides the cosines. It starts here and is learned, down to 0.01."""
-    vocab_size: PositiveInt | None = None
+    vocab_size: Count | None = None
     """Token ids run below this. The tokenizer sets it."""
-    max_length: PositiveInt | None = None
+    max_length: Count | None = None
     """Rows of the text tower's learned position table, 1,024 if unset."""
-    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    image_size: ImageSide | tuple[ImageSide, ImageSide] | None = None
     """The side of the image, or its height and width. The data sets it."""
-    channels: PositiveInt | None = None
+    channels: Width | None = None
     """Colour channels, 3 if unset. The data sets it."""
 
     @property
@@ -94,6 +97,10 @@ class DualEncoder(Family):
             if not isinstance(tower.head, Classifier) or "num_classes" in own:
                 message = "a tower ends in a `classifier` of width shared_dim. Set its pooling only"
                 raise OptionError(side, message)
+        if self.image_tower.patch:
+            # Written into the options, so that a stored model keeps it at another image size.
+            own = {"type": self.image} if isinstance(self.image, str) else self.image
+            vars(self)["image"] = {**own, "patch_size": self.patch_size}
 
     def parts(self) -> Iterator[Part]:
         yield from super().parts()
@@ -108,7 +115,10 @@ class DualEncoder(Family):
 
     def _document(self, side: str) -> dict[str, Any]:
         own = Choice("model", _TOWERS[side][0]).expand(merge({}, getattr(self, side)))
-        if registry.entries("model")[own["type"]].built_in and own["type"] not in _TOWERS[side]:
+        if (
+            getattr(registry.entries("model")[own["type"]].load(), "interface", None)
+            not in _TOWERS[side]
+        ):
             raise ValueError(f"this tower must be of type {' or '.join(_TOWERS[side])}")
         shared = self.model_dump(mode="json", include={*StackOptions.model_fields, "init"})
         sizes = {key: size for key in _SIZES[side] if (size := getattr(self, key))}
@@ -125,8 +135,10 @@ class DualEncoderModel(Model):
 
     def __init__(self, options: DualEncoder) -> None:
         super().__init__(options)
-        self.image = options.image_tower.build()
-        self.text = options.text_tower.build()
+        with seeded("image"):
+            self.image = options.image_tower.build()
+        with seeded("text"):
+            self.text = options.text_tower.build()
         # With an axis, since FSDP shards no scalar.
         self.log_scale = nn.Parameter(torch.full((1,), -math.log(options.temperature)))
         self.head = None

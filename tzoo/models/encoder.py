@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt
 from torch import Tensor
@@ -11,12 +11,14 @@ from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.hops import ExtraHop, Graph
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import OptionError, TzooError
-from tzoo.models.base import Model
+from tzoo.models.base import Interface, Model
 from tzoo.models.text import TextFamily, locate
 
 
 class Encoder(TextFamily):
     """Reads a text in both directions (Devlin et al., 2019)."""
+
+    interface: ClassVar[Interface] = "encoder"
 
     cls_token: bool = False
     """The first token is global under every pattern, even where the head does not read it."""

@@ -4,29 +4,31 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, PositiveInt, ValidationError
+from pydantic import Field, ValidationError
 from torch import Tensor
 
 from tzoo.blocks.cache import Cache, Memory
 from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.embeddings import TokenEmbedding
 from tzoo.blocks.heads import Head
+from tzoo.blocks.limits import Count
 from tzoo.blocks.options import StackOptions
 from tzoo.core.documents import merge
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, Part, as_written, first_fault
-from tzoo.models.base import Model
+from tzoo.models.base import Interface, Model
 from tzoo.models.text import TextFamily, locate
 
 
 class Seq2Seq(TextFamily):
     """Writes one sequence while reading another (Vaswani et al., 2017)."""
 
+    interface: ClassVar[Interface] = "seq2seq"
     causal: ClassVar[bool] = True
 
     head: Annotated[Head, Choice("head", "lm")] = as_written("lm")
     """What the model returns. A task sets it."""
-    target_vocab_size: PositiveInt | None = None
+    target_vocab_size: Count | None = None
     """Gives the decoder a vocabulary of its own. If unset, both sides share one embedding."""
     encoder: dict[str, Any] = Field(default_factory=dict)
     """Options of the stack, such as `depth` or `attention`, that differ in the encoder."""

@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from tzoo.blocks.cache import Cache
 from tzoo.blocks.embeddings import TokenEmbedding
 from tzoo.blocks.heads import HeadSizes, Readout
+from tzoo.blocks.limits import Count, CountOrZero, Width
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.positions.base import DEFAULT_MAX_LENGTH, Site
 from tzoo.blocks.stack import Stack
@@ -19,13 +19,13 @@ from tzoo.models.base import Family
 
 
 class TextFamily(Family):
-    vocab_size: PositiveInt | None = None
+    vocab_size: Count | None = None
     """Token ids run below this. The tokenizer sets it."""
-    max_length: PositiveInt | None = None
+    max_length: Count | None = None
     """Rows of a learned position table, 1,024 if unset. Other positions take any length."""
-    token_types: NonNegativeInt = 0
+    token_types: CountOrZero = 0
     """Kinds of token that have an embedding, such as 2 for BERT's sentence pairs."""
-    embedding_dim: PositiveInt | None = None
+    embedding_dim: Width | None = None
     """A narrower embedding that is projected up to `dim`, as in ALBERT."""
     embedding_projection: bool = False
     """Projects the embedding even where it is as wide as `dim`."""

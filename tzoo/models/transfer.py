@@ -14,10 +14,8 @@ from tzoo.core.documents import merge
 from tzoo.core.errors import TzooError
 from tzoo.data.preprocess import Preprocess
 from tzoo.models.base import Family, Model
-from tzoo.models.dual_encoder import DualEncoder
 from tzoo.models.metadata import Metadata
 from tzoo.models.quantization import to_float, to_int8
-from tzoo.models.vit import Vit
 
 log = logging.getLogger("tzoo")
 
@@ -83,21 +81,28 @@ class Trained:
         kept = options.kept_from(self.options)
         return options.changed({key: kept[key] for key in kept.keys() - overrides.keys()})
 
-    def load(self, overrides: Mapping[str, Any], dtype: torch.dtype | str | None = None) -> Model:
+    def load(
+        self,
+        overrides: Mapping[str, Any],
+        dtype: torch.dtype | str | None = None,
+        new_output: bool = False,
+    ) -> Model:
+        """`new_output` draws a classifier's output layer anew, as other labels need."""
         options, dtype = self.changed(overrides), _floating(dtype)
-        model = restore(self.options, self.read_weights(options), self.source, options)
-        return self._equip(model.to(dtype).eval())
+        model = restore(self.options, self.read_weights(options), self.source, options, new_output)
+        return self._equip(model.to(dtype).eval(), new_output)
 
-    def outline(self, overrides: Mapping[str, Any]) -> Model:
-        return self._equip(skeleton(self.changed(overrides)))
+    def outline(self, overrides: Mapping[str, Any], new_output: bool = False) -> Model:
+        """What `load` would give, with shapes but no weights."""
+        return self._equip(skeleton(self.changed(overrides)), new_output)
 
-    def _equip(self, model: Model) -> Model:
+    def _equip(self, model: Model, new_output: bool) -> Model:
         model.adopt(self.metadata)
         old, new = self.options, model.options
-        if type(old.head) is not type(new.head) or old.num_classes != new.num_classes:
+        if new_output or type(old.head) is not type(new.head) or old.num_classes != new.num_classes:
             model.labels = model.task = model.target_scale = None
-        if model.preprocess and isinstance(new, Vit | DualEncoder):
-            model.preprocess = _resized(model.preprocess, new.image_shape)
+        if model.preprocess and (shape := getattr(new, "image_shape", None)):
+            model.preprocess = _resized(model.preprocess, shape)
         return model
 
 
@@ -108,18 +113,20 @@ def _resized(preprocess: Preprocess, shape: tuple[int, int]) -> Preprocess | Non
     return preprocess.changed(changes) if shape[0] == shape[1] else None
 
 
-def restore(trained: Family, weights: Weights, source: object, options: Family) -> Model:
+def restore(
+    trained: Family, weights: Weights, source: object, options: Family, new_output: bool = False
+) -> Model:
     """A model with `options`, from `weights` that fit the options `trained`.
 
     A module can derive a weight that it lacks with a method `inherit(name, weights, source)`,
     whose docstring says how. `model.changes` lists every weight that was not simply copied.
     """
-    if options != trained and (options.quantization or trained.quantization):
-        return _through_floats(trained, weights, source, options)
+    if (options != trained or new_output) and (options.quantization or trained.quantization):
+        return _through_floats(trained, weights, source, options, new_output)
     original = skeleton(trained)
     _require_exact(original, weights.own, source)
     model = original if options == trained else skeleton(options)
-    state, changes = _fit(model, original, weights, source)
+    state, changes = _fit(model, original, weights, source, new_output)
     # A user's block may hold tensors outside its state dict, which only a real build makes.
     complete = state.keys() == model.state_dict().keys() >= dict(model.named_buffers()).keys()
     if not (complete and all(part.entry().built_in for part in options.parts())):
@@ -133,12 +140,14 @@ def restore(trained: Family, weights: Weights, source: object, options: Family) 
     return model
 
 
-def _through_floats(trained: Family, weights: Weights, source: object, options: Family) -> Model:
+def _through_floats(
+    trained: Family, weights: Weights, source: object, options: Family, new_output: bool
+) -> Model:
     """Weights are fitted to other options as floats, and rounded last."""
     if trained.quantization:
         weights = Weights(to_float(restore(trained, weights, source, trained)).state_dict())
     before, after = (each.changed({"quantization": None}) for each in (trained, options))
-    model = restore(before, weights, source, after)
+    model = restore(before, weights, source, after, new_output)
     model.options = options
     return to_int8(model.float()) if options.quantization else model
 
@@ -164,17 +173,19 @@ def refuse_misfits(source: object, faults: Mapping[str, str]) -> None:
 
 
 def _fit(
-    model: Model, original: Model, held: Weights, source: object
+    model: Model, original: Model, held: Weights, source: object, new_output: bool
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     weights = held.own
     changed = _changed_options(original.options, model.options)
     replaceable = [_PARTS_OF[key] for key in changed if key in _PARTS_OF]
     new_head = type(model.options.head) is not type(original.options.head)
     state, changes, faults = {}, {}, {}
-    wanted = model.state_dict()
+    wanted, drawn = model.state_dict(), f"new, by init '{model.options.init.entry().name}'"
     for name, empty in wanted.items():
         given = None if new_head and name.startswith("head.") else weights.get(name)
-        if given is not None and given.shape == empty.shape and _same_site(name, model, original):
+        if new_output and name.startswith("head.output."):
+            changes[name] = drawn
+        elif given is not None and given.shape == empty.shape and _same_site(name, model, original):
             state[name] = given
         elif name in held.spare and held.spare[name].shape == empty.shape:
             state[name], changes[name] = (
@@ -184,7 +195,7 @@ def _fit(
         elif inherited := _inherit(name, empty, model, original, weights):
             state[name], changes[name] = inherited
         elif any(re.search(pattern, name) for pattern in replaceable):
-            changes[name] = f"new, by init '{model.options.init.entry().name}'"
+            changes[name] = drawn
         else:
             faults[name] = "is missing" if given is None else _misfit(given, empty)
     if faults:
@@ -204,7 +215,10 @@ def _same_site(name: str, model: Model, original: Model) -> bool:
 
 def _changed_options(old: Family, new: Family) -> list[str]:
     pairs = [(old, new), *zip(old.stacks, new.stacks, strict=True)]
-    return sorted({key for a, b in pairs for key, value in a if getattr(b, key) != value})
+    fields = ((a, b, key, it) for a, b in pairs for key, it in type(a).model_fields.items())
+    return sorted(
+        {it.alias or key for a, b, key, it in fields if getattr(a, key) != getattr(b, key)}
+    )
 
 
 def _inherit(

@@ -1,38 +1,45 @@
 """Vision Transformers."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.dropout import Dropout
 from tzoo.blocks.heads import HeadSizes, NoHead
+from tzoo.blocks.limits import ImageSide, Width
 from tzoo.blocks.positions.base import Position, Site
+from tzoo.blocks.seeding import seeded
 from tzoo.blocks.stack import Stack
 from tzoo.blocks.stems import Stem
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, as_written
-from tzoo.models.base import Family, Model
+from tzoo.models.base import Family, Interface, Model
+
+SMALLEST_PATCH = 4
+_PATCHES_A_SIDE = 14  # as in ViT-B/16 at 224 pixels
 
 
 class Vit(Family):
     """Reads an image as a sequence of patches (Dosovitskiy et al., 2021)."""
 
+    interface: ClassVar[Interface] = "vit"
     images: ClassVar[bool] = True
 
     position: Annotated[Position, Choice("position", "learned")] = as_written("learned")
     """How the stack learns where patches are. A one-dimensional scheme counts row by row."""
-    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    image_size: ImageSide | tuple[ImageSide, ImageSide] | None = None
     """The side of the image, or its height and width. The data sets it."""
-    patch_size: PositiveInt = 4
-    """The side of a patch."""
-    channels: PositiveInt | None = None
+    patch: ImageSide | None = Field(None, alias="patch_size")
+    """The side of a patch. If unset it follows the image: 4 at 32 pixels, 16 at 224."""
+    channels: Width | None = None
     """Colour channels, 3 if unset. The data sets it."""
     stem: Annotated[Stem, Choice("stem", "patch")] = as_written("patch")
     """What turns pixels into patch vectors."""
@@ -53,6 +60,10 @@ class Vit(Family):
         return (self.image_size,) * 2 if isinstance(self.image_size, int) else self.image_size
 
     @property
+    def patch_size(self) -> int:
+        return self.patch or SMALLEST_PATCH
+
+    @property
     def grid(self) -> tuple[int, int]:
         height, width = self.image_shape
         return height // self.patch_size, width // self.patch_size
@@ -63,12 +74,31 @@ class Vit(Family):
 
     def check_stacks(self) -> None:
         super().check_stacks()
+        if self.patch is None and self.image_size:
+            # Written into the options, so that a stored model keeps it at another image size.
+            vars(self)["patch"] = self._suitable_patch()
         if self.image_size and any(side % self.patch_size for side in self.image_shape):
             raise OptionError("patch_size", f"must divide the image size, {self.image_size}")
-        if reason := self.stem.conflict(self.channels or 3, self.patch_size):
+        if self.patch and (reason := self.stem.conflict(self.channels or 3, self.patch)):
             raise OptionError("stem", f"'{self.stem.entry().name}' cannot be used here: {reason}")
         if self.head.reads_first_token and not self.has_cls:
             raise OptionError("cls_token", "the head reads it. Keep it, or pool by `mean`")
+
+    def _suitable_patch(self) -> int:
+        """The divisor of both sides that is nearest to a power of two giving 14 patches a side."""
+        side, common = math.sqrt(math.prod(self.image_shape)), math.gcd(*self.image_shape)
+        ideal = max(2 ** round(math.log2(side / _PATCHES_A_SIDE)), SMALLEST_PATCH)
+        near = [n for n in range(ideal // 4, 4 * ideal + 1) if common % n == 0]
+        if not near:
+            raise OptionError(
+                "patch_size",
+                f"no patch of about {ideal} pixels divides the image size, {self.image_size}. "
+                f"Make each side a multiple of {ideal}, or set patch_size",
+            )
+        channels = self.channels or 3
+        return min(
+            near, key=lambda n: (bool(self.stem.conflict(channels, n)), max(n / ideal, ideal / n))
+        )
 
     def assemble(self) -> "VitModel":
         return VitModel(self)
@@ -80,7 +110,8 @@ class VitModel(Model):
     def __init__(self, options: Vit) -> None:
         super().__init__(options)
         length = options.patches + options.has_cls
-        self.stem = options.stem.build(options.channels or 3, options.patch_size, options.dim)
+        with seeded("stem"):
+            self.stem = options.stem.build(options.channels or 3, options.patch_size, options.dim)
         self.cls = nn.Embedding(1, options.dim) if options.has_cls else None
         self.norm = (
             options.norm.build(options.dim, options.bias) if options.embedding_norm else None

@@ -14,6 +14,7 @@ from tzoo.ops.int8 import Int8Weight
 from tzoo.ops.linear import linear
 
 _SAFE_EXPONENT = 50  # of the 87 that float32 allows, which leaves room for products and sums
+_FLOAT16_SUM = 2**15  # half of float16's largest number
 _ALIGNMENT = 64  # a GPU's matrix units slow down severalfold on a vocabulary such as 50,257
 
 
@@ -64,7 +65,7 @@ def chunk_rows(weight: Tensor) -> int:
     return max(logits // len(weight), 512)
 
 
-class _Lesson(NamedTuple):
+class _ChunkLoss(NamedTuple):
     """The sum over rows of `logsumexp - share * the target's logit`, and its gradient."""
 
     loss: Tensor
@@ -73,21 +74,23 @@ class _Lesson(NamedTuple):
     """What each row of the gradient is still to be multiplied by."""
 
 
-def _lesson(logits: Tensor, target: Tensor, share: float) -> _Lesson:
+def _chunk_loss(logits: Tensor, target: Tensor, share: float) -> _ChunkLoss:
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     log_total = wide.logsumexp(-1, keepdim=True)
     is_target = torch.arange(logits.shape[1], device=logits.device) == target
     gradient = (wide - log_total).exp() - share * is_target.to(wide.dtype)
     loss = (log_total - share * wide.gather(1, target)).sum()
-    return _Lesson(loss, gradient.to(logits.dtype), logits.new_ones(len(logits), 1))
+    return _ChunkLoss(loss, gradient.to(logits.dtype), logits.new_ones(len(logits), 1))
 
 
 @cache
-def _compiled_lesson() -> Callable[..., _Lesson]:
-    return torch.compile(_lesson)
+def _compiled_chunk_loss() -> Callable[..., _ChunkLoss]:
+    return torch.compile(_chunk_loss)
 
 
-def _lesson_in_place(logits: Tensor, target: Tensor, share: float, shifted: bool) -> _Lesson | None:
+def _chunk_loss_in_place(
+    logits: Tensor, target: Tensor, share: float, shifted: bool
+) -> _ChunkLoss | None:
     """In two passes over the logits, or four if they are first `shifted` below zero.
 
     bfloat16 has the range of float32, so usual logits need no shift. None if these did.
@@ -104,14 +107,26 @@ def _lesson_in_place(logits: Tensor, target: Tensor, share: float, shifted: bool
     if not (shifted or log_total.abs().max() < _SAFE_EXPONENT):
         return None
     logits[places] = ((1 - share) * total - others).to(logits.dtype)
-    return _Lesson((log_total + (top - share * own)).sum(), logits, total.reciprocal())
+    return _ChunkLoss((log_total + (top - share * own)).sum(), logits, total.reciprocal())
+
+
+def _add_product(total: Tensor, d_logits: Tensor, inputs: Tensor) -> None:
+    """Adds `d_logits.T @ inputs` to the wider `total`."""
+    if inputs.dtype != torch.float16:
+        _add_in_parts(total, onednn.weight_gradient(d_logits, inputs))
+        return
+    # A sum over thousands of rows can pass 65,504, whatever the loss scale is. No entry of
+    # `d_logits` exceeds 1, so shrinking each column by its absolute sum bounds the product.
+    bound = inputs.abs().sum(0, dtype=total.dtype) / _FLOAT16_SUM
+    units = bound.clamp(min=1).log2().ceil().exp2()  # powers of two divide without rounding
+    total.addcmul_(d_logits.T @ (inputs / units).half(), units)
 
 
 def _add_in_parts(total: Tensor, narrower: Tensor) -> None:
     """A CPU widens the whole of an operand before it adds; a part's copy stays in cache."""
     rows = max(2**18 // total.shape[1], 1) if total.is_cpu else len(total)
-    for place, part in zip(total.split(rows), narrower.split(rows), strict=True):
-        place += part
+    for place, piece in zip(total.split(rows), narrower.split(rows), strict=True):
+        place += piece
 
 
 class _Fused(torch.autograd.Function):
@@ -142,27 +157,26 @@ class _Fused(torch.autograd.Function):
         loss = features.new_zeros((), dtype=wide)
         shifted = not features.is_cpu  # a GPU would have to wait for the check
 
-        def learn(chunk: Tensor, target: Tensor) -> _Lesson | None:
+        def loss_of(chunk: Tensor, target: Tensor) -> _ChunkLoss | None:
             logits = linear(chunk, weight, bias)
             logits[:, classes:] = -torch.inf
             if compiled or dtype == torch.float16:  # which has too little range for the sums
-                return (_compiled_lesson() if compiled else _lesson)(logits, target, share)
-            return _lesson_in_place(logits, target, share, shifted)
+                return (_compiled_chunk_loss() if compiled else _chunk_loss)(logits, target, share)
+            return _chunk_loss_in_place(logits, target, share, shifted)
 
         for start in range(0, len(features), rows):
             chunk, target = features[start : start + rows], targets[start : start + rows, None]
-            while (lesson := learn(chunk, target)) is None:
+            while (part := loss_of(chunk, target)) is None:
                 shifted = True
-            loss += lesson.loss
-            scale = lesson.scale
+            loss += part.loss
+            scale = part.scale
             if d_features is not None:
-                d_features[start : start + rows] = linear(lesson.gradient, weight.T) * scale
+                d_features[start : start + rows] = linear(part.gradient, weight.T) * scale
             if d_weight is not None:
-                scaled = (chunk * scale).to(dtype)
-                _add_in_parts(d_weight, onednn.weight_gradient(lesson.gradient, scaled))
+                _add_product(d_weight, part.gradient, (chunk * scale).to(dtype))
             if d_bias is not None:
-                d_bias += (scale.T.to(dtype) @ lesson.gradient)[0]
-            del lesson  # so that the next chunk can take its place
+                _add_product(d_bias[:, None], part.gradient, scale.to(dtype))
+            del part  # so that the next chunk can take its place
         d_weight, d_bias = (d if d is None else d[:classes] for d in (d_weight, d_bias))
         ctx.save_for_backward(d_features, d_weight, d_bias)
         return loss

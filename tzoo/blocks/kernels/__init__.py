@@ -1,1 +1,1 @@
-"""Ways to compute attention under any pattern."""
+"""Moved to `tzoo.ops.attention`."""

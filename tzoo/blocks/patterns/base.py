@@ -1,29 +1,19 @@
 """What may attend, apart from how it is computed."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor, nn
 
 from tzoo.blocks.attention import SelfAttention
 from tzoo.blocks.mixer import Mixer
 from tzoo.blocks.tokens import Tokens
+from tzoo.ops.attention.plan import Round, Span
 
 if TYPE_CHECKING:
     from tzoo.blocks.options import StackOptions
 
-Span = tuple[Tensor | int, Tensor | int]
-"""The first and last key of a stretch, as offsets from the query."""
-
-
-class Round(NamedTuple):
-    """A share of the allowed pairs that lies near the diagonal once the tokens are reordered."""
-
-    order: Tensor
-    """Token indices, (batch, heads, length), that keep each document together and in turn."""
-    span: Span
-    allows: Callable[[Tokens, Tokens], Tensor]
+__all__ = ["Pattern", "Round", "Span"]
 
 
 class Pattern(Mixer):

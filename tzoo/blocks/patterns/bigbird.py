@@ -1,10 +1,12 @@
 from functools import reduce
 from operator import or_
+from typing import Annotated
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
+from tzoo.blocks.limits import Count, CountOrZero
 from tzoo.blocks.patterns.base import Pattern, Span
 from tzoo.blocks.tokens import Tokens
 
@@ -16,13 +18,13 @@ class BigBird(Pattern):
     the seed, the query's block and, in a bidirectional stack, the length of its document.
     """
 
-    block_size: PositiveInt = 64
+    block_size: Count = 64
     """Tokens in a block."""
-    window_blocks: PositiveInt = 3
+    window_blocks: Count = 3
     """A causal block sees itself and `window_blocks - 1` before; else half of them each side."""
-    global_blocks: NonNegativeInt = 2
+    global_blocks: CountOrZero = 2
     """How many first blocks of each document see and are seen by all."""
-    random_blocks: NonNegativeInt = 3
+    random_blocks: Annotated[int, Field(ge=0, le=64)] = 3
     """How many more blocks each block sees."""
     seed: NonNegativeInt = 0
     """Fixes the random blocks."""

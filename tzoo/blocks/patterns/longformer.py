@@ -2,10 +2,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from tzoo.blocks.attention import SelfAttention
+from tzoo.blocks.limits import Count, CountOrZero
 from tzoo.blocks.linear import Linear
 from tzoo.blocks.patterns.sliding_window import SlidingWindow
 from tzoo.blocks.tokens import Tokens
@@ -21,9 +21,9 @@ class Longformer(SlidingWindow):
     `global_attention_mask` chooses further global tokens for each example.
     """
 
-    dilation: PositiveInt = 1
+    dilation: Count = 1
     """The window takes every `dilation`-th token, and so reaches that much farther."""
-    global_tokens: NonNegativeInt = 1
+    global_tokens: CountOrZero = 1
     """How many first tokens of each document are global."""
     global_projections: bool = False
     """Global queries use projections of their own, as in the paper's pretrained models."""

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tzoo.blocks.attention import SelfAttention
+from tzoo.blocks.limits import Few
 from tzoo.blocks.patterns.base import Pattern, Round
 from tzoo.blocks.tokens import Tokens
 
@@ -27,11 +28,11 @@ class Lsh(Pattern):
 
     reads_content: ClassVar[bool] = True
 
-    buckets: Annotated[int, Field(ge=2, multiple_of=2)] = 32
+    buckets: Annotated[int, Field(ge=2, le=2**14, multiple_of=2)] = 32
     """Buckets in each round; even."""
-    window: Annotated[int, Field(ge=2)] = 64
+    window: Annotated[int, Field(ge=2, le=2**16)] = 64
     """Per round, a causal query sees the last `window` of its bucket; else half on each side."""
-    hashes: PositiveInt = 2
+    hashes: Few = 2
     """Rounds of hashing."""
     seed: NonNegativeInt = 0
     """Fixes the random rotations."""

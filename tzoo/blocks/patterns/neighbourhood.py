@@ -1,8 +1,8 @@
 from typing import ClassVar
 
-from pydantic import PositiveInt
 from torch import Tensor
 
+from tzoo.blocks.limits import ImageSide
 from tzoo.blocks.patterns.base import Pattern, Span
 from tzoo.blocks.tokens import Tokens
 
@@ -15,7 +15,7 @@ class Neighbourhood(Pattern):
 
     needs_grid: ClassVar[bool] = True
 
-    size: PositiveInt = 7
+    size: ImageSide = 7
     """The side of the square, in patches."""
 
     def mark(self, tokens: Tokens, causal: bool, keys: Tensor | None) -> Tokens:

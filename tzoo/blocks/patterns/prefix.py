@@ -1,7 +1,7 @@
 import torch
-from pydantic import NonNegativeInt
 from torch import Tensor
 
+from tzoo.blocks.limits import CountOrZero
 from tzoo.blocks.patterns.dense import Dense
 from tzoo.blocks.tokens import Tokens
 
@@ -12,7 +12,7 @@ class Prefix(Dense):
     In a stack that is bidirectional anyway, this is dense attention.
     """
 
-    length: NonNegativeInt = 16
+    length: CountOrZero = 16
     """Tokens in the prompt, where a call gives no `prefix_lengths`."""
 
     @property

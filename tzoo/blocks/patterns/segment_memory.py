@@ -1,10 +1,10 @@
 from math import ceil
 from typing import TYPE_CHECKING
 
-from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from tzoo.blocks.attention import SelfAttention
+from tzoo.blocks.limits import Count, CountOrZero
 from tzoo.blocks.patterns.base import Pattern, Span
 from tzoo.blocks.tokens import Tokens
 
@@ -20,9 +20,9 @@ class SegmentMemory(Pattern):
     once, and each further layer reaches further back. A document begins with an empty memory.
     """
 
-    segment: PositiveInt = 128
+    segment: Count = 128
     """Tokens in a segment, counted from the start of each document."""
-    memory: NonNegativeInt = 128
+    memory: CountOrZero = 128
     """How many tokens before its segment a query sees."""
     detach: bool = True
     """No gradient flows into the remembered states, as in Transformer-XL."""

@@ -1,6 +1,6 @@
-from pydantic import PositiveInt
 from torch import Tensor
 
+from tzoo.blocks.limits import Count
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.blocks.tokens import Tokens
 
@@ -8,7 +8,7 @@ from tzoo.blocks.tokens import Tokens
 class SlidingWindow(Pattern):
     """Each token sees its nearest neighbours (Beltagy et al., 2020)."""
 
-    window: PositiveInt = 256
+    window: Count = 256
     """A causal query sees itself and `window - 1` keys before; else `window // 2` on each side."""
 
     def reach(self, causal: bool) -> int:

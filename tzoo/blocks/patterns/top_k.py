@@ -1,9 +1,9 @@
 from typing import ClassVar
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor
 
+from tzoo.blocks.limits import Count
 from tzoo.blocks.patterns.dense import Dense
 
 
@@ -17,7 +17,7 @@ class TopK(Dense):
 
     reads_scores: ClassVar[bool] = True
 
-    k: PositiveInt = 8
+    k: Count = 8
     """Keys that a query keeps, besides any global tokens."""
 
     def keeps(self, scores: Tensor) -> Tensor:

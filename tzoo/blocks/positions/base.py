@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.options import Part
+from tzoo.ops.attention.scores import Bias
 
 if TYPE_CHECKING:
     from tzoo.blocks.options import StackOptions
@@ -58,6 +59,8 @@ class Position(Part):
 class Site(nn.Module):
     """A position scheme in one stack: the sizes that it serves, and its weights."""
 
+    roles: ClassVar[dict[str, str]] = {"*": "embedding"}
+
     def __init__(
         self,
         stack: "StackOptions",
@@ -77,6 +80,14 @@ class Site(nn.Module):
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
         offsets = self.scheme.offsets(tokens, self)
         return x if offsets is None else x + offsets[:, 0].to(x.dtype)
+
+    def score_bias(self, device: torch.device) -> Bias | None:
+        """The scheme's bias for one forward pass, if it has one."""
+        if not self.scheme.biases_scores:
+            return None
+        trained = torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters())
+        heads = torch.arange(self.heads, device=device)
+        return Bias(lambda q, k, head: self.scheme.bias(q, k, head, self), heads, trained)
 
     def inherit(self, name: str, weights: Mapping[str, Tensor], source: nn.Module) -> Tensor | None:
         """resampled"""

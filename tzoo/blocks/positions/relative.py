@@ -2,9 +2,10 @@ import math
 from typing import Annotated, Self
 
 import torch
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from tzoo.blocks.limits import Count
 from tzoo.blocks.positions.base import Position, Site
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import OptionError
@@ -17,9 +18,9 @@ class Relative(Position):
     stack divides them between the two directions.
     """
 
-    buckets: Annotated[int, Field(ge=4)] = 32
+    buckets: Annotated[int, Field(ge=4, le=2**16)] = 32
     """How many biases each head has."""
-    max_distance: PositiveInt = 128
+    max_distance: Count = 128
     """All greater distances share the last bucket."""
 
     @model_validator(mode="after")

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tzoo.blocks.kernels.plan import AttentionPlan, Bias
+from tzoo.ops.attention.plan import AttentionPlan
+from tzoo.ops.attention.scores import Bias, ScoreMod
 
 
 def attend(
@@ -15,17 +16,27 @@ def attend(
     bias: Bias | None,
     scale: float,
     dropout: float,
+    score_mod: ScoreMod | None = None,
 ) -> Tensor:
-    return average(weights(scores(q, k, plan, bias, scale)), v, dropout)
+    return average(weights(scores(q, k, plan, bias, scale, score_mod)), v, dropout)
 
 
-def scores(q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None, scale: float) -> Tensor:
+def scores(
+    q: Tensor,
+    k: Tensor,
+    plan: AttentionPlan,
+    bias: Bias | None,
+    scale: float,
+    score_mod: ScoreMod | None = None,
+) -> Tensor:
     """(batch, heads, queries, keys) in 32 bits or more, and minus infinity where not allowed."""
     wide = torch.promote_types(q.dtype, torch.float32)
     with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
         found = q.to(wide) @ _for_each_head(k, q).to(wide).mT * scale
     if bias:
         found = found + bias(plan.queries.as_queries(), plan.keys.as_keys()).to(wide)
+    if score_mod:
+        found = score_mod(found, plan.queries.as_queries(), plan.keys.as_keys())
     return found.masked_fill(~plan.mask, -torch.inf)
 
 

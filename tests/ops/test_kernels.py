@@ -5,11 +5,12 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import tzoo
-from tzoo.blocks.kernels import flex, reference, tiled, tiling
-from tzoo.blocks.kernels.choice import KERNELS, choose
-from tzoo.blocks.kernels.plan import AttentionPlan, Bias
 from tzoo.blocks.tokens import Tokens
 from tzoo.core import options
+from tzoo.ops.attention import flex, reference, tiled, tiling
+from tzoo.ops.attention.dispatch import KERNELS, choose, intercept, kernels_used
+from tzoo.ops.attention.plan import AttentionPlan
+from tzoo.ops.attention.scores import ScoreMod
 
 CPU = torch.device("cpu")
 PATTERNS = [
@@ -58,13 +59,60 @@ def test_every_kernel_equals_the_reference(pattern, tokens, causal, biased, grou
     plan, upstream = AttentionPlan.of(pattern, causal, tokens, len(tokens), k), torch.randn_like(q)
 
     def results(name):
-        out = KERNELS[name](q, k, v, plan, Bias(site, CPU) if biased else None, 0.3, 0.0)
+        out = KERNELS[name](q, k, v, plan, site.score_bias(CPU) if biased else None, 0.3, 0.0)
         inputs = [q, k, v, site.table.weight]
         return out, torch.autograd.grad(out, inputs, upstream, materialize_grads=True)
 
     expected = results("reference")
     for name in ("dense", "tiled"):
         torch.testing.assert_close(results(name), expected)
+
+
+def soft_cap(scores, q, k, head):
+    return 2 * torch.tanh(scores / 2)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS, ids=str)
+@settings(max_examples=6)
+@given(layouts(), st.booleans(), st.booleans(), st.sampled_from([8, 16, 24]))
+def test_every_kernel_takes_a_score_function_and_any_value_width(
+    pattern, tokens, causal, modified, width
+):
+    pattern, site = options.choose("attention", pattern), relative_site().double()
+    q, k, _ = heads(len(tokens))
+    v, upstream = torch.randn(2, 2, 4, len(tokens), width, dtype=torch.float64)
+    gain = torch.rand(4, dtype=torch.float64, requires_grad=True)
+    inputs = [q, k, v.requires_grad_(), site.table.weight, gain]
+    plan = AttentionPlan.of(pattern, causal, tokens, len(tokens), k)
+
+    def sharpened(scores, q, k, head):
+        return scores * gain[head] + (q.position + 2 * k.position) % 3
+
+    def results(name):
+        change = ScoreMod([soft_cap, sharpened], [gain]) if modified else None
+        out = KERNELS[name](q, k, v, plan, site.score_bias(CPU), 0.3, 0.0, change)
+        return out, torch.autograd.grad(out, inputs, upstream, materialize_grads=True)
+
+    expected = results("reference")
+    for name in ("dense", "tiled"):
+        torch.testing.assert_close(results(name), expected)
+
+
+def test_the_reference_applies_a_score_function_before_the_mask():
+    q, k, v = heads(9)
+    capped = 2 * torch.tanh(q @ k.mT * 0.3 / 2) + torch.full((9, 9), -torch.inf).triu(1)
+    found = reference.attend(q, k, v, window_plan(9), None, 0.3, 0, ScoreMod([soft_cap]))
+    torch.testing.assert_close(found, capped.softmax(-1) @ v)
+
+
+def test_calls_can_be_noted_and_sent_to_another_kernel():
+    model, ids = tzoo.build("decoder", vocab_size=5, dim=8, depth=1), torch.ones(1, 4).long()
+    with kernels_used(training=True) as trained, kernels_used(training=False) as evaluated:
+        model(ids)
+        with torch.no_grad(), intercept(lambda call, run: run(call._replace(kernel="tiled"))):
+            model(ids)
+    torch.no_grad()(model)(ids)
+    assert (trained, evaluated) == (["dense"], ["tiled"])
 
 
 def window_plan(length, window=20):
@@ -109,8 +157,8 @@ def test_sparse_work_grows_linearly(pattern):
 
 def test_a_long_sparse_input_never_gets_a_full_mask():
     q = heads(2048, dtype=torch.float32)[0]
-    assert choose("auto", q, window_plan(2048), None, 0.0) == "tiled"
-    assert choose("auto", q.detach(), window_plan(2048), None, 0.0) == "tiled"
+    assert choose("auto", q, q, window_plan(2048), None, 0.0) == "tiled"
+    assert choose("auto", q.detach(), q, window_plan(2048), None, 0.0) == "tiled"
 
 
 def test_a_kernel_that_cannot_run_is_refused_not_replaced():
@@ -145,7 +193,7 @@ def test_flex_equals_the_reference(pattern, device):
     site = relative_site().to(device).requires_grad_(trains)
 
     def results(kernel):
-        out = kernel.attend(*inputs, plan, Bias(site, device), 0.3, 0.0)
+        out = kernel.attend(*inputs, plan, site.score_bias(device), 0.3, 0.0, ScoreMod([soft_cap]))
         return out, trains and torch.autograd.grad(out.square().sum(), [*inputs, site.table.weight])
 
     torch.testing.assert_close(results(flex), results(reference), atol=2e-3, rtol=2e-3)

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tzoo.blocks.kernels.plan import AttentionPlan, Bias, as_term, rows_with_keys
+from tzoo.ops.attention import reference
+from tzoo.ops.attention.plan import AttentionPlan, as_term, rows_with_keys
+from tzoo.ops.attention.scores import Bias, ScoreMod
 
 
 def attend(
@@ -15,7 +17,14 @@ def attend(
     bias: Bias | None,
     scale: float,
     dropout: float,
+    score_mod: ScoreMod | None = None,
 ) -> Tensor:
+    if score_mod:  # the fused kernel takes none, so the scores are formed
+        return reference.attend(q, k, v, plan, bias, scale, dropout, score_mod)
+    if q.is_cpu and (spare := q.shape[-1] - v.shape[-1]):
+        # torch's CPU kernel is fused only for one width. Zeros change no product.
+        q, k, wide = (F.pad(x, (0, max(n, 0))) for x, n in ((q, -spare), (k, -spare), (v, spare)))
+        return attend(q, k, wide, plan, bias, scale, dropout)[..., : v.shape[-1]]
     if q.dtype == torch.bfloat16 and q.is_cpu:
         # torch's float32 kernel is as fast at worst, copies included, and ten times at best.
         with torch.autocast("cpu", enabled=False):

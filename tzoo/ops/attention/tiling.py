@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tzoo.blocks.kernels.plan import AttentionPlan, as_term, rows_with_keys
-from tzoo.blocks.kernels.reach import Reach
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.attention.plan import AttentionPlan, as_term, rows_with_keys
+from tzoo.ops.attention.reach import Reach
+from tzoo.ops.tokens import Tokens
 
 KEY_BLOCK = 16  # matrix units want sizes in multiples of this
 # Bytes of scores computed at once: what a CPU's cache holds, or enough to keep a GPU busy.
@@ -18,7 +18,7 @@ CPU_SCORES, GPU_SCORES = 2**21, 2**27
 
 
 @dataclass(frozen=True, eq=False)
-class Sheet:
+class TileBatch:
     """Tiles of one shape, computed at once. Scores are (batch, heads, tiles, queries, keys)."""
 
     tiles: int
@@ -37,7 +37,7 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Tiling:
-    sheets: list[Sheet]
+    batches: list[TileBatch]
     pairs: int
     """Scores computed for each row and head."""
     overlap: int
@@ -51,19 +51,19 @@ def cut(plan: AttentionPlan, dtype: torch.dtype, rows: int) -> Tiling:
     on_cpu = plan.keys.position.is_cpu
     budget = (CPU_SCORES if on_cpu else GPU_SCORES) // (rows * dtype.itemsize)
     reach = Reach(plan)
-    sheets: list[Sheet] = []
+    batches: list[TileBatch] = []
     pairs, covered, uses = 0, 0, np.zeros(reach.keys, np.int32)
     tiles = _tiles(reach, _height(reach.typical(), budget, plan.sees_all))
     for (height, width), run in groupby(tiles, lambda tile: (len(tile[0]), len(tile[1]))):
         queries, keys = (np.stack(side) for side in zip(*run, strict=True))
         step = max(budget // (height * width), 1)
         for start in range(0, len(queries), step):
-            part, previous = slice(start, start + step), sheets[-1] if sheets else None
-            sheets.append(_sheet(plan, queries[part], keys[part], dtype, previous))
+            part, previous = slice(start, start + step), batches[-1] if batches else None
+            batches.append(_batch(plan, queries[part], keys[part], dtype, previous))
         pairs += queries.size * width
         covered += queries.size
         np.add.at(uses, keys.ravel(), np.int32(1))
-    return Tiling(sheets, pairs, int(uses.max()), covered == len(plan.queries))
+    return Tiling(batches, pairs, int(uses.max()), covered == len(plan.queries))
 
 
 def _height(keys: int, budget: int, sees_all: bool) -> int:
@@ -101,27 +101,27 @@ def _runs(indices: np.ndarray) -> list[slice]:
     return list(map(slice, starts.tolist(), stops.tolist()))
 
 
-def _sheet(
+def _batch(
     plan: AttentionPlan,
     queries: np.ndarray,
     keys: np.ndarray,
     dtype: torch.dtype,
-    previous: Sheet | None,
-) -> Sheet:
+    previous: TileBatch | None,
+) -> TileBatch:
     q, k = _pick(plan.queries, queries[:, :, None]), _pick(plan.keys, keys[:, None, :])
     allowed = plan.allows(q, k)
     place = len(queries), _runs(queries), _runs(keys), q, k
     if plan.round:  # planned anew in each layer, and merging the rounds drops rows without keys
-        return Sheet(*place, slice(None), as_term(allowed, dtype), None)
+        return TileBatch(*place, slice(None), as_term(allowed, dtype), None)
     columns = allowed.view(torch.uint8).flatten(0, -2).amin(0)
     partial = np.flatnonzero(columns.cpu().numpy() == 0)
     if not len(partial):
-        return Sheet(*place, slice(0), None, None)
+        return TileBatch(*place, slice(0), None, None)
     masked = slice(int(partial[0]) // KEY_BLOCK * KEY_BLOCK, int(partial[-1]) + 1)
     mask = as_term(allowed[..., masked], dtype)
     if plan.unpadded and previous and previous.mask is not None and mask.equal(previous.mask):
-        mask = previous.mask  # along a band, one mask serves all sheets and stays in cache
-    return Sheet(*place, masked, mask, rows_with_keys(allowed))
+        mask = previous.mask  # along a band, one mask serves all batches and stays in cache
+    return TileBatch(*place, masked, mask, rows_with_keys(allowed))
 
 
 def _pick(tokens: Tokens, indices: np.ndarray) -> Tokens:

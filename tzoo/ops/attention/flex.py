@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tzoo.blocks.kernels.plan import AttentionPlan, Bias
-from tzoo.blocks.kernels.reach import Reach
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.attention.plan import AttentionPlan
+from tzoo.ops.attention.reach import Reach
+from tzoo.ops.attention.scores import Bias, ScoreMod
+from tzoo.ops.tokens import Tokens
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -18,13 +19,13 @@ if TYPE_CHECKING:
 BLOCK = 128
 
 
-def refusal(q: Tensor, plan: AttentionPlan, dropout: float, training: bool) -> str | None:
+def refusal(q: Tensor, v: Tensor, plan: AttentionPlan, dropout: float) -> str | None:
     """Why FlexAttention cannot do this, if so."""
     if dropout:
         return "it has no attention dropout"
-    if training and q.device.type != "cuda":
+    if q.requires_grad and q.device.type != "cuda":
         return "its backward pass needs CUDA"
-    if q.dtype == torch.float64 or q.shape[-1] < 16:
+    if q.dtype == torch.float64 or min(q.shape[-1], v.shape[-1]) < 16:
         return "it needs heads of 16 channels or more, in 32 bits or fewer"
     if plan.pattern and plan.pattern.reads_content:
         return "it cannot reorder tokens by their content"
@@ -39,18 +40,18 @@ def attend(
     bias: Bias | None,
     scale: float,
     dropout: float,
+    score_mod: ScoreMod | None = None,
 ) -> Tensor:
     mask = plan.derive("flex", lambda: block_mask(plan))
     grouped = q.shape[1] != k.shape[1]
-    return _compiled()(q, k, v, bias and _score_mod(plan, bias), mask, scale, grouped)
 
-
-def _score_mod(plan: AttentionPlan, bias: Bias) -> Callable[..., Tensor]:
-    def add_bias(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    def changed(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         pair = _at(plan.queries, row, head, query), _at(plan.keys, row, head, key)
-        return score + bias(*pair, head).to(score.dtype)
+        if bias:
+            score = score + bias(*pair, head).to(score.dtype)
+        return score_mod(score, *pair, head) if score_mod else score
 
-    return add_bias
+    return _compiled()(q, k, v, changed if bias or score_mod else None, mask, scale, grouped)
 
 
 def block_mask(plan: AttentionPlan) -> "BlockMask":

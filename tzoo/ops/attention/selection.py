@@ -5,15 +5,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tzoo.blocks.kernels import reference
-from tzoo.blocks.kernels.plan import AttentionPlan, Bias
+from tzoo.ops.attention import reference
+from tzoo.ops.attention.plan import AttentionPlan
+from tzoo.ops.attention.scores import Bias, ScoreMod
 
 _SCORES_AT_ONCE = 2**24
 
 
 @torch.no_grad()
 def narrowed(
-    q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None, scale: float
+    q: Tensor,
+    k: Tensor,
+    plan: AttentionPlan,
+    bias: Bias | None,
+    scale: float,
+    score_mod: ScoreMod | None,
 ) -> AttentionPlan:
     """The plan with only the pairs that its pattern `keeps`. It holds one byte for every pair."""
     pattern, (batch, heads, queries, _), keys = plan.pattern, q.shape, k.shape[2]
@@ -26,7 +32,7 @@ def narrowed(
     kept = []
     while parts:  # each part's mask is freed with it
         some, part = parts.pop(0)
-        kept.append(pattern.keeps(reference.scores(some, k, part, bias, scale)))
+        kept.append(pattern.keeps(reference.scores(some, k, part, bias, scale, score_mod)))
     # Kernels ask about tokens in any order, so each is marked with its place in the table.
     rows = torch.arange(batch * heads * queries, device=q.device).view(batch, heads, queries)
     columns = torch.arange(keys, device=q.device).view(1, 1, keys)

@@ -1,0 +1,40 @@
+"""What each parameter is for. Initialization, weight decay and Muon go by it."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Literal, get_args
+
+from torch import nn
+
+from tzoo.core.errors import TzooError
+
+Role = Literal["embedding", "hidden", "output", "other"]
+
+
+def roles(model: nn.Module) -> dict[str, Role]:
+    """The role of each parameter, in the order of `named_parameters`.
+
+    Vectors and biases are `other`, the table of an `nn.Embedding` is `embedding`, and any other
+    matrix is `hidden`. A module overrules this for the matrices inside it with an attribute such
+    as `roles = {"gate.*": "other"}`. The innermost module that names a matrix decides.
+    """
+    found = dict(_walk(model, "", []))
+    return {name: found[name] for name, _ in model.named_parameters()}
+
+
+def _walk(
+    module: nn.Module, path: str, declared: list[tuple[str, Role]]
+) -> Iterator[tuple[str, Role]]:
+    own = getattr(module, "roles", None)
+    for pattern, role in own.items() if isinstance(own, dict) else ():
+        if role not in get_args(Role):
+            known = ", ".join(get_args(Role))
+            raise TzooError(f"{type(module).__name__}.roles: '{role}' is none of {known}.")
+        declared = [(path + pattern, role), *declared]
+    for name, parameter in module.named_parameters(recurse=False):
+        default: Role = "embedding" if isinstance(module, nn.Embedding) else "hidden"
+        named = (role for pattern, role in declared if fnmatchcase(path + name, pattern))
+        is_matrix = parameter.ndim > 1 and "bias" not in name
+        yield path + name, next(named, default) if is_matrix else "other"
+    for name, child in module.named_children():
+        yield from _walk(child, f"{path}{name}.", declared)

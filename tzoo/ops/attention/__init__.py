@@ -1,0 +1,1 @@
+"""Ways to compute softmax attention under any mask. All give the same result."""

@@ -1,0 +1,164 @@
+"""What a kernel is told about which query-key pairs count."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from operator import and_
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from tzoo.ops.tokens import Tokens
+
+T = TypeVar("T")
+
+Span = tuple[Tensor | int, Tensor | int]
+"""The first and last key of a stretch, as offsets from the query."""
+
+
+class Round(NamedTuple):
+    """A share of the allowed pairs that lies near the diagonal once the tokens are reordered."""
+
+    order: Tensor
+    """Token indices, (batch, heads, length), that keep each document together and in turn."""
+    span: Span
+    allows: Callable[[Tokens, Tokens], Tensor]
+
+
+class Mask(Protocol):
+    """All that kernels know of a pattern. `tzoo.blocks.patterns.base.Pattern` explains each."""
+
+    reads_content: ClassVar[bool]
+    reads_scores: ClassVar[bool]
+    allows_all: ClassVar[bool]
+
+    @property
+    def subquadratic(self) -> bool: ...
+    @property
+    def prefix_length(self) -> int | None: ...
+    def allows(self, q: Tokens, k: Tokens, causal: bool) -> Tensor: ...
+    def keeps(self, scores: Tensor) -> Tensor: ...
+    def reach(self, causal: bool) -> int | None: ...
+    def spans(self, q: Tokens, causal: bool) -> list[Span] | None: ...
+    def mark(self, tokens: Tokens, causal: bool, keys: Tensor | None) -> Tokens: ...
+    def rounds(self, tokens: Tokens, causal: bool) -> list[Round] | None: ...
+    def lookahead(self, q: Tokens) -> Tensor | None: ...
+
+
+@dataclass(eq=False)
+class AttentionPlan:
+    """A pattern applied to particular tokens. Kernels keep here what they derive from it."""
+
+    pattern: Mask | None
+    """None for cross-attention, which is dense."""
+    causal: bool
+    queries: Tokens
+    keys: Tokens
+    unpadded: bool
+    """Each row is one whole document."""
+    aligned: bool = True
+    """The queries are the last of the keys."""
+    round: Round | None = None
+    """Set where this is one round of a pattern, on reordered tokens."""
+    first_round: bool = True
+    kept: Tensor | None = None
+    """Set once the pattern has chosen by the scores: a flat table, indexed by the `pair` marks."""
+    derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(
+        cls, pattern: Mask, causal: bool, seen: Tokens, new: int, keys: Tensor | None = None
+    ) -> "AttentionPlan":
+        """Self-attention of the last `new` of the tokens `seen`."""
+        marked = pattern.mark(seen, causal, keys)
+        queries = marked if new == seen.length else marked.last(new)
+        return cls(pattern, causal, queries, marked, unpadded=seen.layout is not None)
+
+    def allows(self, q: Tokens, k: Tokens) -> Tensor:
+        """The whole definition: the pattern, with global tokens, causality and documents."""
+        pattern, conditions = self.pattern, []
+        if pattern and not (pattern.allows_all and self.kept is None):
+            own = self.round.allows(q, k) if self.round else pattern.allows(q, k, self.causal)
+            if self.kept is not None:
+                own = own & self.kept[q["pair"] + k["pair"]]
+            if "is_global" in q.marks:
+                is_global = q["is_global"] | k["is_global"]
+                own = own | is_global if self.first_round else own & ~is_global
+            conditions.append(own)
+        if pattern and self.causal:
+            ahead = pattern.lookahead(q)
+            conditions.append(k.position <= (q.position if ahead is None else q.position + ahead))
+        if not (self.unpadded and conditions):
+            conditions.append(q.segment == torch.where(k.real, k.segment, -1))
+        allowed = reduce(and_, conditions)
+        return torch.broadcast_tensors(allowed, q.position, k.position)[0]
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """Every pair at once: (batch or 1, heads or 1, queries, keys)."""
+        return self.allows(self.queries.as_queries(), self.keys.as_keys())
+
+    @cached_property
+    def spans(self) -> list[Span] | None:
+        if self.round:
+            return [self.round.span]
+        if self.pattern is None or not self.aligned:
+            return None
+        return self.pattern.spans(self.queries, self.causal)
+
+    @cached_property
+    def rounds(self) -> "list[AttentionPlan]":
+        """The pattern's rounds as plans over reordered tokens, if it has any."""
+        if self.pattern is None or self.queries is not self.keys:
+            return []
+        plans = []
+        for number, turn in enumerate(self.pattern.rounds(self.keys, self.causal) or []):
+            tokens = _reordered(self.keys, turn.order)
+            plans.append(
+                replace(self, queries=tokens, keys=tokens, round=turn, first_round=number == 0)
+            )
+        return plans
+
+    @property
+    def sparse(self) -> bool:
+        return self.pattern is not None and self.pattern.subquadratic
+
+    @property
+    def sees_all(self) -> bool:
+        """No band or diagonal cuts through the pairs."""
+        return self.pattern is None or (self.pattern.allows_all and not self.causal)
+
+    @cached_property
+    def needs_mask(self) -> bool:
+        """False if all pairs count, or just the lower triangle of a square."""
+        if not self.unpadded or self.pattern is None:
+            return not self.unpadded
+        if not (self.pattern.allows_all and self.aligned and self.kept is None):
+            return True
+        square_or_row = len(self.queries) in (1, len(self.keys))
+        return self.causal and not (square_or_row and self.pattern.prefix_length is None)
+
+    def rows(self, index: Tensor) -> "AttentionPlan":
+        """The plan of some of the queries."""
+        return replace(self, queries=self.queries.map(lambda x: x[..., index]), aligned=False)
+
+    def derive(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self.derived:
+            self.derived[key] = make()
+        return self.derived[key]
+
+
+def as_term(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask to add to scores. It is finite, so that a row without keys gives no NaN."""
+    return (~allowed).view(torch.uint8).to(dtype).mul_(torch.finfo(dtype).min / 2)
+
+
+def rows_with_keys(allowed: Tensor) -> Tensor | None:
+    """Which queries see any key, or None if all do."""
+    filled = allowed.view(torch.uint8).amax(-1, keepdim=True).bool()
+    return None if filled.all() else filled
+
+
+def _reordered(tokens: Tokens, order: Tensor) -> Tokens:
+    return tokens.map(lambda fact: fact.expand_as(order).gather(-1, order))
