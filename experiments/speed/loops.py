@@ -28,7 +28,6 @@ from tzoo.ops.hardware import keep_freed_memory
 from tzoo.training.choices import choose
 from tzoo.training.config import read_run
 from tzoo.training.setup import Setup, prepare
-from tzoo.training.startup import import_lightning
 
 LONG_RUN = 100_000  # steps, which is long enough for tzoo to compile by default on a GPU
 _RANDOM_BATCHES = 16
@@ -67,7 +66,6 @@ def _note(ticks: Ticks, model: torch.nn.Module, bf16: bool, compiled: bool) -> N
 
 
 def tzoo_train(run: Run, overrides: Mapping[str, Any], scratch: Path, ticks: Ticks) -> None:
-    import_lightning()
     import_module("tzoo.training.fitting")
     from lightning.pytorch import Callback
 

@@ -19,10 +19,10 @@ from tzoo.blocks.stack import Block, Stack
 from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, Part, as_written
-from tzoo.data.base import IGNORED
+from tzoo.data.base import IGNORED, LONGEST
 from tzoo.models.metadata import Metadata
 from tzoo.models.quantization import to_int8
-from tzoo.ops import cross_entropy
+from tzoo.ops import cross_entropy, onednn
 from tzoo.ops.linear import linear
 
 Interface = Literal["encoder", "decoder", "seq2seq", "vit", "dual_encoder"]
@@ -131,6 +131,7 @@ class Model(nn.Module, Metadata):
     def __init__(self, options: Family) -> None:
         nn.Module.__init__(self)
         Metadata.__init__(self)
+        onednn.bound_caches()
         self.options = options
         self.changes: dict[str, str] = {}
         """Each weight that loading added, altered or dropped, and how."""
@@ -140,9 +141,9 @@ class Model(nn.Module, Metadata):
         """What a task needs beside the model while it trains. It is never saved with it."""
 
     @property
-    def reading_length(self) -> int | None:
+    def reading_length(self) -> int:
         """The longest text that it both takes and was trained to read."""
-        return min(filter(None, (self.trained_length, self.options.length_limit)), default=None)
+        return min(filter(None, (self.trained_length, self.options.length_limit)), default=LONGEST)
 
     def loss(
         self,

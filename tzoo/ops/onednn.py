@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tzoo.ops.hardware import has_fast_bf16
+from tzoo.ops.hardware import has_fast_bf16, small_onednn_caches
 
 _LEAST_WORK = 2**24  # multiplications; below this the call costs more than it saves
 _TYPICAL_ROWS = 16  # told of one row, oneDNN keeps the plain layout, and is half as fast
@@ -72,6 +72,16 @@ def can_pack(dtype: torch.dtype) -> bool:
             return torch.equal(result, F.linear(weight, weight, weight[0]))
     except (AttributeError, RuntimeError):
         return False
+
+
+@cache
+def bound_caches() -> None:
+    """Makes the first calls to oneDNN, which fix how many compiled shapes it keeps."""
+    probe = torch.ones(4, dtype=torch.float32, device="cpu")
+    if type(probe) is Tensor:  # and not the stand-in of a tracer, which computes nothing
+        with small_onednn_caches():
+            F.gelu(probe)
+            can_pack(torch.float32)
 
 
 def pack(weight: Tensor) -> Tensor:
