@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tzoo.core.errors import TzooError
+from tzoo.core.errors import TzooError, reporting_os_errors
+from tzoo.core.process import preserved
 
 if TYPE_CHECKING:
     import torch
@@ -25,6 +26,7 @@ Overrides = Mapping[str, Any] | None
 """Changes to a config by dotted key, as in `{"train.steps": 100}`."""
 
 
+@reporting_os_errors()
 def build(source: Config, /, **options: Any) -> "Model":
     """A new model from a family, a preset, a mapping of options or a YAML file.
 
@@ -44,6 +46,7 @@ def build(source: Config, /, **options: Any) -> "Model":
     return prepare(config).build_model()
 
 
+@reporting_os_errors()
 def load(
     source: str | Path, /, dtype: "torch.dtype | str | None" = None, **options: Any
 ) -> "Model":
@@ -56,6 +59,7 @@ def load(
     return sources.load(source, dtype=dtype, **options)
 
 
+@reporting_os_errors()
 def save(model: "Model", folder: str | Path) -> None:
     """Writes the model's options, weights, tokenizer or preprocessing and labels to `folder`."""
     from tzoo.models import storage
@@ -70,6 +74,8 @@ def quantize(model: "Model") -> "Model":
     return quantize.quantize(_plain(model))
 
 
+@preserved()
+@reporting_os_errors()
 def export(
     model: "Model",
     path: str | Path,
@@ -100,6 +106,7 @@ def generate(
     return generate.generate(_plain(model), input_ids, attention_mask, **options)
 
 
+@reporting_os_errors()
 def predict(
     model: "Model | str | Path",
     inputs: Any,
@@ -150,6 +157,8 @@ def ablate(
     return recording.ablate(model, heads)
 
 
+@preserved()
+@reporting_os_errors()
 def inspect(
     model: "Model | str | Path",
     given: Any,
@@ -169,6 +178,8 @@ def inspect(
     return result.inspect(source, given, target, ablate, metric, examples, overrides)
 
 
+@preserved()
+@reporting_os_errors()
 def train(
     run: "Config | Run",
     out: str | Path,
@@ -183,14 +194,17 @@ def train(
     """
     from tzoo.training.config import read_run
 
-    checked = read_run(run, overrides)  # before the slower imports, so that faults show at once
+    out = Path(out).expanduser()
+    checked = read_run(run, overrides, out)  # before the slower imports, so faults show at once
     from tzoo.training import assessment, runner
 
-    result = runner.train(checked, Path(out).expanduser(), progress, loggers, callbacks)
+    result = runner.train(checked, out, progress, loggers, callbacks)
     assessment.announce(result.notices)
     return result
 
 
+@preserved()
+@reporting_os_errors()
 def evaluate(source: str | Path, overrides: Overrides = None) -> "Metrics":
     """A trained model's metrics, on the data of its run or on what `overrides` names.
 
@@ -203,6 +217,8 @@ def evaluate(source: str | Path, overrides: Overrides = None) -> "Metrics":
     return metrics
 
 
+@preserved()
+@reporting_os_errors()
 def build_lightning(run: "Config | Run", overrides: Overrides = None) -> Any:
     """The LightningModule and LightningDataModule of `run`, for a `lightning.Trainer` of yours."""
     from tzoo.training.config import read_run
@@ -213,6 +229,8 @@ def build_lightning(run: "Config | Run", overrides: Overrides = None) -> Any:
     return lightning.build_lightning(checked)
 
 
+@preserved()
+@reporting_os_errors()
 def compare(
     experiment: Config, out: str | Path, overrides: Overrides = None, **options: Any
 ) -> "Comparison":
@@ -222,6 +240,17 @@ def compare(
     return runner.compare(experiment, out, overrides=overrides, **options)
 
 
+@preserved()
+@reporting_os_errors()
+def report(folder: str | Path, overrides: Overrides = None, write: bool = True) -> "Comparison":
+    """A stored comparison, judged anew by `overrides`. With `write`, its report is rewritten."""
+    from tzoo.comparison import runner
+
+    return runner.report(folder, overrides, write=write)
+
+
+@preserved()
+@reporting_os_errors()
 def check(name: str | None = None, **options: Any) -> "Report":
     """Checks one registered block, or all, against the reference and for leaks."""
     from tzoo.analysis import conformance

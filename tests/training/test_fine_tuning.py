@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 import tzoo
 from tests.training.runs import After, scores, tiny, train, weights
-from tzoo.cli.generating import _defaults
 from tzoo.core.documents import to_yaml
 from tzoo.core.errors import TzooError
 from tzoo.training.config import read_run
@@ -185,7 +184,7 @@ def test_a_model_keeps_the_length_that_it_was_trained_at(data, tmp_path):
     found = tzoo.evaluate(result.folder / "model", {"data.test": str(data / "test.txt")})
     assert found["test/loss"] == pytest.approx(result.metrics["test/loss"])
     tzoo.save(tzoo.quantize(result.model), tmp_path / "small")
-    assert _defaults(tzoo.load(tmp_path / "small"), {}, True)["context"] == 18
+    assert tzoo.load(tmp_path / "small").trained_length == 18
     assert tzoo.build(tiny(data, data__length=None).dump()).trained_length == 256
 
 

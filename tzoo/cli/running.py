@@ -34,10 +34,10 @@ def train(
     """Train a model, or resume its run folder."""
     from tzoo.training.config import read_run
 
-    checked = read_run(run, parse_overrides(overrides or []))  # before the slower imports
+    folder = (out or Path("runs", Path(run).stem)).expanduser()
+    checked = read_run(run, parse_overrides(overrides or []), folder)  # before the slower imports
     from tzoo.training import runner
 
-    folder = (out or Path("runs", Path(run).stem)).expanduser()
     result = runner.train(checked, folder, progress=not as_json)
     if as_json:
         print_json({"folder": str(result.folder), "metrics": result.metrics} | _context(result))

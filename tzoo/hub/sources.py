@@ -15,9 +15,16 @@ from tzoo.models.transfer import Trained
 HUB = "hf:"
 
 
-def load(source: str | Path, /, dtype: torch.dtype | str | None = None, **overrides: Any) -> Model:
+def load(
+    source: str | Path,
+    /,
+    dtype: torch.dtype | str | None = None,
+    *,
+    new_output: bool = False,
+    **overrides: Any,
+) -> Model:
     """The model in eval mode. `overrides` swap blocks and keep the weights."""
-    return _open(source, overrides).load(overrides, dtype)
+    return _open(source, overrides).load(overrides, dtype, new_output)
 
 
 def options_of(source: str | Path, /, **overrides: Any) -> Family:

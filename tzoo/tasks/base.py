@@ -2,20 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import model_validator
 from torch import Tensor
 
+from tzoo.blocks.context import AuxLoss
 from tzoo.core.errors import OptionError
 from tzoo.core.notices import Notice
 from tzoo.core.options import Choice, Part, as_written
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
-
-if TYPE_CHECKING:
-    from tzoo.blocks.context import AuxLoss
-    from tzoo.models.base import Family, Model
+from tzoo.models.base import Family, Model
 
 Record = dict[str, Any]
 """What evaluation keeps of one example, in plain values that can cross processes.
@@ -89,10 +87,10 @@ class Task(Part, ABC):
         return self
 
     @abstractmethod
-    def needs(self, model: "Family") -> Needs:
+    def needs(self, model: Family) -> Needs:
         """What it asks of the data, for a model with these options."""
 
-    def settled_needs(self, model: "Family", start: str | None) -> Needs:
+    def settled_needs(self, model: Family, start: str | None) -> Needs:
         """`needs`, once files may be read. `start` names a trained model to begin from."""
         return self.needs(model)
 
@@ -106,23 +104,30 @@ class Task(Part, ABC):
         """The trained models that its loss runs beside the one that it trains."""
         return ()
 
-    def copies_weights(self, model: "Family") -> bool:
+    def as_format_1(self) -> Self:
+        """With the defaults that a run of format 1 had, where they have changed."""
+        return self
+
+    def check(self, model: Model) -> None:
+        """Refuses what would otherwise fail after training. `model` is an outline."""
+
+    def copies_weights(self, model: Family) -> bool:
         """Whether a new model with these options starts from the weights of a trained one."""
         return False
 
-    def calibrate(self, model: "Model", data: Data) -> None:
+    def calibrate(self, model: Model, data: Data) -> None:
         """Sets what a model that is about to learn takes from the statistics of its data."""
 
-    def equip(self, model: "Model", data: Data) -> None:
+    def equip(self, model: Model, data: Data) -> None:
         """Readies a model for step 0. What only the loss needs goes in `model.scaffold`."""
 
     def at(self, done: float) -> Self:
         """The task whose loss applies when this share of the run is done."""
         return self
 
-    def model_options(self, data: Data, model: "Family") -> dict[str, Any]:
+    def model_options(self, data: Data, model: Family) -> dict[str, Any]:
         """The options that the data and the task settle: sizes and the head."""
-        # Only a user knows what their own head suits.
+        # A head of the user's own is kept: only its author knows which tasks it suits.
         options: dict[str, Any] = {"head": self.head} if model.head.entry().built_in else {}
         if data.preprocess:
             return options | {
@@ -137,7 +142,7 @@ class Task(Part, ABC):
 
     @abstractmethod
     def batch(
-        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: "Family"
+        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: Family
     ) -> Batch:
         """The model's inputs for `rows`, with `targets`. Each row's masking comes from its seed."""
 
@@ -146,12 +151,12 @@ class Task(Part, ABC):
         return int((batch["targets"] != IGNORED).sum())
 
     @abstractmethod
-    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
+    def loss(self, model: Model, batch: Batch, aux_losses: list[AuxLoss] | None) -> Tensor:
         """The summed training loss, from one call of `model`, which also fills `aux_losses`."""
 
     @abstractmethod
     def records(
-        self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool
+        self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
         """One record per row. Costly keys, such as generated text, are left out unless `final`."""
 

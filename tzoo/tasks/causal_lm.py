@@ -1,33 +1,31 @@
 """Next-token prediction."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
+from tzoo.models.base import Family, Model
 from tzoo.tasks import by_position
 from tzoo.tasks.base import Metrics, Record, default_metrics
 from tzoo.tasks.token_prediction import TokenPrediction, real_tokens, token_records
-
-if TYPE_CHECKING:
-    from tzoo.models.base import Family, Model
 
 
 class CausalLm(TokenPrediction):
     """Predict each token from those before it in its document."""
 
     families = ("decoder",)
-    keeps = (*TokenPrediction.keeps, "bytes")
+    keeps = (*TokenPrediction.keeps, "bytes", by_position.KEY)
 
     metrics: Metrics = default_metrics("loss", "perplexity", "bits_per_byte", "accuracy")
     """What evaluation reports; the first is the main one."""
 
-    def needs(self, model: "Family") -> Needs:
+    def needs(self, model: Family) -> Needs:
         return Needs("text", shifted=True, max_length=model.length_limit, memory=model.memory_span)
 
-    def model_options(self, data: Data, model: "Family") -> dict[str, Any]:
+    def model_options(self, data: Data, model: Family) -> dict[str, Any]:
         if data.length and (model.prefix_length or 0) > data.length:
             raise TzooError(
                 f"model.attention.length: a prefix of {model.prefix_length} tokens leaves nothing "
@@ -36,7 +34,7 @@ class CausalLm(TokenPrediction):
         return super().model_options(data, model)
 
     def batch(
-        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: "Family"
+        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: Family
     ) -> Batch:
         text = split.batch(rows, seeds)
         documents = text.get("segment_ids", real_tokens(text).long())
@@ -51,7 +49,7 @@ class CausalLm(TokenPrediction):
         return inputs | {"targets": text["input_ids"][:, 1:].where(scored, IGNORED)}
 
     def records(
-        self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool
+        self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
         assert model.tokenizer
         losses, predicted = self.token_scores(model, batch)

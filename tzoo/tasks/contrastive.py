@@ -1,7 +1,7 @@
 """Matching images with their captions."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,16 +9,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.hooks import through
 from tzoo.data.base import Batch, Data, Needs, Split
+from tzoo.models.base import Family, Model
 from tzoo.models.dual_encoder import DualEncoder, cosines
 from tzoo.tasks.base import Metrics, Record, Task, by_row, default_metrics
 from tzoo.tasks.retrieval import ranked
 from tzoo.tasks.supervised import image_needs
-
-if TYPE_CHECKING:
-    from tzoo.blocks.context import AuxLoss
-    from tzoo.models.base import Family, Model
 
 _INPUTS = ("input_ids", "attention_mask", "pixel_values")
 
@@ -39,24 +37,24 @@ class Contrastive(Task):
     )
     """What evaluation reports, over the whole split; the first is the main one."""
 
-    def needs(self, model: "Family") -> Needs:
+    def needs(self, model: Family) -> Needs:
         if not isinstance(model, DualEncoder):
             return Needs("captions")
         return image_needs(Needs("captions", max_length=model.length_limit), model.image_tower)
 
-    def model_options(self, data: Data, model: "Family") -> dict[str, Any]:
+    def model_options(self, data: Data, model: Family) -> dict[str, Any]:
         assert data.tokenizer
         return super().model_options(data, model) | {"vocab_size": data.tokenizer.vocab_size}
 
     def batch(
-        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: "Family"
+        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: Family
     ) -> Batch:
         return split.batch(rows, seeds)
 
     def count(self, batch: Batch) -> int:
         return len(batch["input_ids"])
 
-    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
+    def loss(self, model: Model, batch: Batch, aux_losses: list[AuxLoss] | None) -> Tensor:
         images, texts = _factors(model, batch, aux_losses)
         everyone, first = _gathered(torch.stack([images, texts], 1))
         all_images, all_texts = everyone.unbind(1)
@@ -67,7 +65,7 @@ class Contrastive(Task):
         return F.cross_entropy(logits, own.repeat(2), reduction="sum") / 2
 
     def records(
-        self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool
+        self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
         """The embeddings, which `summarize` ranks once it has them all."""
         images, texts = (list(each.detach().cpu().numpy()) for each in _factors(model, batch))
@@ -79,7 +77,7 @@ class Contrastive(Task):
 
 
 def _factors(
-    model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None" = None
+    model: Model, batch: Batch, aux_losses: list[AuxLoss] | None = None
 ) -> tuple[Tensor, Tensor]:
     return model(**{key: batch[key] for key in _INPUTS}, factors=True, aux_losses=aux_losses)
 

@@ -1,6 +1,6 @@
 """BERT's objective."""
 
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 import numpy as np
 import torch
@@ -9,11 +9,9 @@ from pydantic import Field, model_validator
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
 from tzoo.data.noise import uniform
+from tzoo.models.base import Family
 from tzoo.tasks.base import Metrics, default_metrics
 from tzoo.tasks.token_prediction import TokenPrediction, noise_seeds, real_tokens
-
-if TYPE_CHECKING:
-    from tzoo.models.base import Family
 
 
 class MaskedLm(TokenPrediction):
@@ -40,11 +38,11 @@ class MaskedLm(TokenPrediction):
             )
         return self
 
-    def needs(self, model: "Family") -> Needs:
+    def needs(self, model: Family) -> Needs:
         return Needs("text", summarized=True, max_length=model.length_limit)
 
     def batch(
-        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: "Family"
+        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: Family
     ) -> Batch:
         tokenizer = data.tokenizer
         if tokenizer is None or tokenizer.mask_id is None:

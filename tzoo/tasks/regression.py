@@ -1,17 +1,13 @@
 """One number for each text or image."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from torch import Tensor
 
+from tzoo.blocks.context import AuxLoss
 from tzoo.data.base import Batch, Data, Split
+from tzoo.models.base import Model
 from tzoo.tasks.base import Metrics, Record, by_row, default_metrics
 from tzoo.tasks.supervised import Supervised
-
-if TYPE_CHECKING:
-    from tzoo.blocks.context import AuxLoss
-    from tzoo.models.base import Model
 
 
 class Regression(Supervised):
@@ -27,7 +23,7 @@ class Regression(Supervised):
     standardize: bool = True
     """Learns targets less their training mean, over their deviation. Outputs keep their units."""
 
-    def calibrate(self, model: "Model", data: Data) -> None:
+    def calibrate(self, model: Model, data: Data) -> None:
         new_head = any(name.startswith("head.output.") for name in model.changes)
         if model.origin and not (model.target_scale or new_head):
             return  # a checkpoint's own regression head gives the data's units already
@@ -43,13 +39,13 @@ class Regression(Supervised):
     def count(self, batch: Batch) -> int:
         return len(batch["targets"])  # -100 is a number like any other here
 
-    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
+    def loss(self, model: Model, batch: Batch, aux_losses: list[AuxLoss] | None) -> Tensor:
         _, deviation = model.target_scale or (0, 1)
-        errors = self.outputs(model, batch, aux_losses)[:, 0] - batch["targets"]
-        return (errors / deviation).square().sum()
+        outputs = self.outputs(model, batch, aux_losses)[:, 0]
+        return ((outputs - batch["targets"].to(outputs.dtype)) / deviation).square().sum()
 
     def records(
-        self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool
+        self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
         values = batch["targets"].cpu().double()
         estimates = self.outputs(model, batch)[:, 0].cpu().double()

@@ -1,22 +1,24 @@
 """Writing one text for another."""
 
-from typing import TYPE_CHECKING, Self
+import math
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import torch.nn.functional as F
 from pydantic import model_validator
 from torch import Tensor
 
+from tzoo.blocks.context import AuxLoss
 from tzoo.core.errors import OptionError
+from tzoo.core.notices import Notice
 from tzoo.core.options import Probability, as_written
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
+from tzoo.decoding import answers
 from tzoo.decoding.options import Generation
+from tzoo.models.base import Family, Model
 from tzoo.tasks.base import Metrics, Record, default_metrics
 from tzoo.tasks.token_prediction import TokenPrediction
-
-if TYPE_CHECKING:
-    from tzoo.blocks.context import AuxLoss
-    from tzoo.models.base import Family, Model
 
 
 class TeacherForcing(TokenPrediction):
@@ -24,7 +26,7 @@ class TeacherForcing(TokenPrediction):
 
     families = ("seq2seq",)
 
-    def inputs(self, model: "Model", batch: Batch) -> Batch:
+    def inputs(self, model: Model, batch: Batch) -> Batch:
         targets = batch["targets"]
         shifted = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=model.special.start)
         decoder = {"decoder_input_ids": shifted, "decoder_attention_mask": targets != IGNORED}
@@ -37,7 +39,7 @@ class TeacherForcing(TokenPrediction):
 class Seq2SeqTask(TeacherForcing):
     """Write a target text for a source text: translation, summaries, any text to text."""
 
-    keeps = (*TeacherForcing.keeps, "hypothesis", "reference")
+    keeps = (*TeacherForcing.keeps, "hypothesis", "reference", "cut")
 
     label_smoothing: Probability = 0.1
     """The share of each target spread over the vocabulary, in training only."""
@@ -45,6 +47,7 @@ class Seq2SeqTask(TeacherForcing):
     """How the texts that BLEU, chrF and exact match score are generated."""
     metrics: Metrics = default_metrics("bleu", "chrf", "loss", "accuracy")
     """What evaluation reports; the first is the main one."""
+    _format: int = 2
 
     @model_validator(mode="after")
     def _writes_one_fixed_text(self) -> Self:
@@ -60,36 +63,57 @@ class Seq2SeqTask(TeacherForcing):
             )
         return self
 
-    def needs(self, model: "Family") -> Needs:
+    def as_format_1(self) -> Self:
+        task = self.model_copy(update={"generation": self.generation.as_format_1()})
+        task._format = 1
+        return task
+
+    @property
+    def writes(self) -> bool:
+        return any(metric.costly for metric in self.metrics)
+
+    def check(self, model: Model) -> None:
+        if self.writes:
+            answers.check(model, self.generation)
+
+    def calibrate(self, model: Model, data: Data) -> None:
+        """Drops a checkpoint's limit on the output's length if the new targets are longer."""
+        for key in ("max_length", "max_new_tokens") if self._format > 1 else ():
+            if model.generation.get(key, math.inf) <= (data.longest_target or 0):
+                model.generation = {k: v for k, v in model.generation.items() if k != key}
+
+    def needs(self, model: Family) -> Needs:
         return Needs("pairs", max_length=model.length_limit)
 
     def batch(
-        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: "Family"
+        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: Family
     ) -> Batch:
         pairs = dict(split.batch(rows, seeds))
         pairs["targets"] = pairs.pop("target_ids")
         return pairs
 
-    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
+    def loss(self, model: Model, batch: Batch, aux_losses: list[AuxLoss] | None) -> Tensor:
         inputs = self.inputs(model, batch)
-        return model(**inputs, label_smoothing=self.label_smoothing, aux_losses=aux_losses)
+        return model.loss(**inputs, label_smoothing=self.label_smoothing, aux_losses=aux_losses)
 
     def records(
-        self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool
+        self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
         records = super().records(model, batch, split, rows, final)
-        if final and any(metric.costly for metric in self.metrics):
-            texts = zip(records, self._write(model, batch), split.references(rows), strict=True)
-            for record, hypothesis, reference in texts:
-                record |= {"hypothesis": hypothesis, "reference": reference}
+        if final and self.writes:
+            sources = batch["input_ids"], batch.get("attention_mask")
+            written = answers.answers(model, *sources, self.generation, self._format)
+            for record, answer, reference in zip(
+                records, written, split.references(rows), strict=True
+            ):
+                record |= {"hypothesis": answer.text, "reference": reference, "cut": answer.cut_off}
         return records
 
-    def _write(self, model: "Model", batch: Batch) -> list[str]:
-        from tzoo.decoding.generate import generate
-
-        tokenizer = model.target_tokenizer or model.tokenizer
-        assert tokenizer
-        options = self.generation.dump()
-        options["do_sample"] = False  # whatever the checkpoint prefers
-        ids = generate(model, batch["input_ids"], batch.get("attention_mask"), **options)
-        return [tokenizer.decode(row) for row in ids.tolist()]
+    def notices(self, split: str, records: Sequence[Record]) -> list[Notice]:
+        if not (cut := sum(record.get("cut", False) for record in records)):
+            return []
+        text = (
+            f"The length limit ended {cut:,} of {len(records):,} generated texts before the model "
+            "did. Unless they merely repeat themselves, raise task.generation.max_new_tokens."
+        )
+        return [Notice("cut", split, text)]

@@ -1,6 +1,6 @@
 """T5's objective."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -9,12 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tzoo.core.errors import TzooError
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
+from tzoo.models.base import Family
 from tzoo.tasks.base import Metrics, default_metrics
 from tzoo.tasks.seq2seq import TeacherForcing
 from tzoo.tasks.token_prediction import noise_seeds, real_tokens
-
-if TYPE_CHECKING:
-    from tzoo.models.base import Family
 
 
 def sentinel(index: int) -> str:
@@ -36,12 +34,12 @@ class SpanCorruption(TeacherForcing):
     metrics: Metrics = default_metrics("loss", "perplexity", "accuracy")
     """What evaluation reports; the first is the main one."""
 
-    def needs(self, model: "Family") -> Needs:
+    def needs(self, model: Family) -> Needs:
         tokens = tuple(map(sentinel, range(self.sentinels)))
         return Needs("text", special_tokens=tokens, max_length=model.length_limit)
 
     def batch(
-        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: "Family"
+        self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: Family
     ) -> Batch:
         text = split.batch(rows, seeds)
         sentinels, end = self._markers(data)

@@ -1,17 +1,15 @@
 """What the tasks that predict tokens share."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tzoo.blocks.context import AuxLoss
 from tzoo.data.base import IGNORED, Batch, Data, Split
+from tzoo.models.base import Model
 from tzoo.tasks.base import Record, Task, by_row
-
-if TYPE_CHECKING:
-    from tzoo.blocks.context import AuxLoss
-    from tzoo.models.base import Model
 
 
 class TokenPrediction(Task):
@@ -21,25 +19,25 @@ class TokenPrediction(Task):
     predicts_tokens = True
     keeps: ClassVar[tuple[str, ...]] = ("loss", "count", "correct")
 
-    def inputs(self, model: "Model", batch: Batch) -> Batch:
+    def inputs(self, model: Model, batch: Batch) -> Batch:
         """The keyword arguments of the model's call."""
         return batch
 
-    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
-        return model(**self.inputs(model, batch), aux_losses=aux_losses)
+    def loss(self, model: Model, batch: Batch, aux_losses: list[AuxLoss] | None) -> Tensor:
+        return model.loss(**self.inputs(model, batch), aux_losses=aux_losses)
 
     def records(
-        self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool
+        self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
         return token_records(model, batch, *self.token_scores(model, batch))
 
-    def token_scores(self, model: "Model", batch: Batch) -> tuple[Tensor, Tensor]:
+    def token_scores(self, model: Model, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each target's loss, and the token that was predicted in its place."""
-        losses, predicted = model(**self.inputs(model, batch), score=True)
-        return losses.cpu().double(), predicted.cpu()
+        losses, predicted = model.score(**self.inputs(model, batch))
+        return losses.detach().cpu().double(), predicted.cpu()
 
 
-def token_records(model: "Model", batch: Batch, losses: Tensor, predicted: Tensor) -> list[Record]:
+def token_records(model: Model, batch: Batch, losses: Tensor, predicted: Tensor) -> list[Record]:
     targets, writer = batch["targets"].cpu(), model.target_tokenizer or model.tokenizer
     scored = targets != IGNORED
     right = scored & (predicted == targets)

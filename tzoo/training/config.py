@@ -1,5 +1,6 @@
 """The run file: a model, a task, data, and how to train."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     ConfigDict,
     Field,
+    ValidationInfo,
     field_serializer,
     field_validator,
     model_validator,
@@ -15,10 +17,12 @@ from pydantic import (
 from tzoo.core.documents import merge, read_yaml
 from tzoo.core.errors import OptionError, TzooError, suggest
 from tzoo.core.options import Choice, Options, as_written, parse, with_types
+from tzoo.core.outputs import RUN
 from tzoo.core.shipped import find_config
 from tzoo.data.base import DataSource
 from tzoo.hub.naming import Source
 from tzoo.models.base import Family
+from tzoo.models.migration import from_format_1
 from tzoo.tasks.base import Metric, Task
 from tzoo.training.settings import ALTERNATIVES, Train
 
@@ -61,9 +65,16 @@ class Run(Options):
 
     @field_validator("model", mode="wrap")
     @classmethod
-    def _take_trained(cls, given: Any, choose: Any) -> Any:
-        trained = isinstance(given, Pretrained) or (isinstance(given, Mapping) and "from" in given)
-        return Pretrained.model_validate(given) if trained else choose(given)
+    def _take_trained(cls, given: Any, choose: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, Pretrained) or (isinstance(given, Mapping) and "from" in given):
+            return Pretrained.model_validate(given)
+        old = info.data.get("format") == 1 and isinstance(given, Mapping | str)
+        return choose(from_format_1(given) if old else given)
+
+    @field_validator("task")
+    @classmethod
+    def _keep_stored_defaults(cls, task: Task, info: ValidationInfo) -> Task:
+        return task.as_format_1() if info.data.get("format") == 1 else task
 
     @field_serializer("model")
     def _dump_model(self, model: Family | Pretrained) -> dict[str, Any]:
@@ -82,7 +93,7 @@ class Run(Options):
     def check_model(self, model: Family) -> None:
         """Raises an OptionError unless the model, the task, the data and the settings agree."""
         family, task, data = (part.entry().name for part in (model, self.task, self.data))
-        if family not in self.task.families:
+        if not {family, model.interface} & set(self.task.families):
             fitting = " or ".join(self.task.families)
             raise OptionError("task", f"{task} trains a model of type {fitting}, not {family}")
         if self.task.needs(model).form not in self.data.forms:
@@ -113,9 +124,16 @@ NO_ACCUMULATION = (
 
 
 def read_run(
-    source: str | Path | Mapping[str, Any] | Run, overrides: Mapping[str, Any] | None = None
+    source: str | Path | Mapping[str, Any] | Run,
+    overrides: Mapping[str, Any] | None = None,
+    folder: Path | None = None,
 ) -> Run:
-    """The run in a file, under a shipped name or in a mapping, with dotted `overrides`."""
+    """The run in a file, under a shipped name or in a mapping, with dotted `overrides`.
+
+    If an earlier release began the run in `folder`, it keeps that release's splits and defaults.
+    """
+    if folder and _began_in_format_1(folder) and isinstance(overrides or {}, Mapping):
+        overrides = {"format": 1, **(overrides or {})}
     if isinstance(source, Run) and not overrides:
         return source
     path = find_config(source) if isinstance(source, str | Path) else None
@@ -124,6 +142,12 @@ def read_run(
     if "base" in document and "model" not in document:
         raise TzooError(f"{path or 'the run'}: this is an experiment. Run it with `tzoo compare`.")
     return parse(Run, overridden(document, overrides or {}), path)
+
+
+def _began_in_format_1(folder: Path) -> bool:
+    return (
+        RUN.is_at(folder) and json.loads((folder / RUN.marker).read_bytes())["run"]["format"] == 1
+    )
 
 
 def overridden(document: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

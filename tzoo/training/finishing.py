@@ -24,7 +24,7 @@ from tzoo.training.choices import (
 )
 from tzoo.training.folder import FORMAT, RunFolder
 from tzoo.training.memory import Gauge, capped
-from tzoo.training.scoring import score
+from tzoo.training.scoring import Scores, score
 from tzoo.training.setup import Setup
 
 
@@ -53,8 +53,12 @@ def finish(
     choices: Choices,
     model: Model,
     gauge: Gauge,
+    validated: Scores | None = None,
 ) -> None:
-    """Evaluates and saves the chosen checkpoint. Test data is read here and nowhere else."""
+    """Evaluates and saves the chosen checkpoint. Test data is read here and nowhere else.
+
+    `validated` holds the validation scores of those very weights, if training left them.
+    """
     train, device = setup.run.train, pick_device(setup.run.train)
     model.to(torch.float64 if choices.precision == "64-true" else torch.float32)
     step = (progress.best_step if train.keeps_best else None) or progress.step
@@ -63,11 +67,11 @@ def finish(
     model.scaffold = None
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     merge_lora(model)
-    ranks.on_first(partial(storage.save, model, folder.model))
+    ranks.on_first(partial(storage.write, model, folder.model))
 
-    scores = {}
+    scores = {"val": validated} if validated else {}
     for split in ("val", "test"):
-        if split in setup.data.splits:
+        if split in setup.data.splits and split not in scores:
             with capped(device), noting_kernels([] if step else progress.kernels, training=False):
                 scores[split] = score(model.to(device), setup, split, choices.precision)
     gauge.read()

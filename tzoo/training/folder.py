@@ -17,7 +17,6 @@ from tzoo.core.storage import read_json, replacing, write_json
 from tzoo.hub.naming import fingerprint
 from tzoo.training.checkpoints import Checkpoints
 from tzoo.training.choices import Choices
-from tzoo.training.config import Run
 from tzoo.training.failures import RESUME
 from tzoo.training.record import RunRecord
 from tzoo.training.setup import Setup
@@ -41,13 +40,6 @@ class RunFolder:
         if not (RUN.is_at(self.path) and self._has_work()):
             return None
         return RunRecord.stored(read_json(self.identity, FORMAT))
-
-    def in_stored_format(self, run: Run) -> Run:
-        """`run`, with the splits and defaults of the release that began the work in this folder."""
-        stored = self.record()
-        if stored is None or stored.run["format"] >= run.format:
-            return run
-        return run.model_copy(update={"format": stored.run["format"]})
 
     def check(self, setup: Setup) -> None:
         """Refuses a folder that holds other work than this run's."""

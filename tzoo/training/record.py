@@ -11,7 +11,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-import tzoo
 from tzoo.core.errors import TzooError
 from tzoo.core.registry import BUILT_IN
 from tzoo.core.sources import source_digests
@@ -127,7 +126,7 @@ def own_code(setup: Setup) -> dict[str, str]:
 
 @cache
 def _library_hash() -> str:
-    root = Path(tzoo.__file__).parent
+    root = Path(__file__).parents[1]
     files = [
         BUILT_IN,
         *(file for name in _PACKAGES for file in sorted(root.glob(f"{name}/**/*.py"))),

@@ -46,7 +46,7 @@ def train(
     """
     folder = RunFolder(Path(out).absolute())
     try:
-        setup = prepare(folder.in_stored_format(read_run(run)))
+        setup = prepare(read_run(run, folder=folder.path))
         folder.check(setup)
         if not folder.result.exists():
             if progress and setup.run.train.steps != 0:

@@ -11,8 +11,10 @@ from tzoo.core.documents import merge
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.data.base import IGNORED, Batch, Data
 from tzoo.data.batching import TrainingBatches
+from tzoo.hub import sources
 from tzoo.models.base import Family, Model
 from tzoo.models.metadata import Metadata, SpecialIds
+from tzoo.models.transfer import skeleton
 from tzoo.tasks.regression import Regression
 from tzoo.training import provenance
 from tzoo.training.adaptation import adapt
@@ -36,6 +38,11 @@ class Setup:
     options: Family
     start: Metadata | None = None
     """What the trained model that it starts from brings along."""
+
+    @property
+    def has_new_labels(self) -> bool:
+        """The starting model's output layer, if it has one, stands for other labels."""
+        return bool(self.start and self.data.labels and self.data.labels != self.start.labels)
 
     @property
     def order_seed(self) -> int:
@@ -94,14 +101,16 @@ class Setup:
         if "input_ids" in batch:
             marks = batch.get("segment_ids", batch.get("attention_mask"))
             read += batch["input_ids"].numel() if marks is None else int(marks.count_nonzero())
-        writes = self.options.entry().name == "seq2seq"
+        writes = self.options.interface == "seq2seq"
         return read + (int((batch["targets"] != IGNORED).sum()) if writes else 0)
 
     @cached_property
     def outline(self) -> Model:
         """The model as it is trained, with shapes but no weights."""
-        with torch.device("meta"):
-            return adapt(self.options.build(), self.run.train.freeze, self.run.train.lora)
+        model = skeleton(self.options)
+        model.adopt(self.start or Metadata(special=_special_ids(self.data)))
+        self._take_from_data(model)
+        return adapt(model, self.run.train.freeze, self.run.train.lora)
 
     def build_model(self) -> Model:
         """The model at step 0, on the CPU. The caller's random state is left alone."""
@@ -109,25 +118,29 @@ class Setup:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(train.seed)
             if isinstance(start, Pretrained):
-                from tzoo.hub import sources
-
-                model = sources.load(start.source, **start.changes)
+                relabelled = self.has_new_labels and train.steps != 0 and self.run.format > 1
+                model = sources.load(start.source, new_output=relabelled, **start.changes)
             else:
                 model = start.build()
-                if tokenizer := self.data.target_tokenizer or self.data.tokenizer:
-                    model.special = SpecialIds(
-                        tokenizer.pad_id, tokenizer.start_id, tokenizer.end_id
-                    )
+                model.special = _special_ids(self.data)
             adapt(model, train.freeze, train.lora)
             anew = train.steps != 0 or not isinstance(start, Pretrained)
             if anew and "train" in self.data.splits:
                 self.run.task.scored.calibrate(model, self.data)
             self.run.task.equip(model, self.data)
-        for name in ("tokenizer", "target_tokenizer", "preprocess", "labels"):
-            setattr(model, name, getattr(self.data, name))
+        self._take_from_data(model)
         model.task = self.run.task.scored.dump()
         provenance.note_data(model, self.run.data, self.data, train.steps != 0, anew)
         return model.train()
+
+    def _take_from_data(self, model: Model) -> None:
+        for name in ("tokenizer", "target_tokenizer", "preprocess", "labels"):
+            setattr(model, name, getattr(self.data, name))
+
+
+def _special_ids(data: Data) -> SpecialIds:
+    writer = data.target_tokenizer or data.tokenizer
+    return SpecialIds(writer.pad_id, writer.start_id, writer.end_id) if writer else SpecialIds()
 
 
 def prepare(run: Run) -> Setup:
@@ -147,6 +160,7 @@ def prepare(run: Run) -> Setup:
             "data.val: keep_best and early_stopping need validation data; test data never "
             "chooses a checkpoint. Name a file, or a fraction such as data.val=0.1."
         )
+    setup.run.task.check(setup.outline)
     if run.train.steps == 0:
         return setup
     if run.format > 1:
@@ -159,7 +173,7 @@ def _with_rate(setup: Setup) -> Setup:
     trained = setup.start or run.task.copies_weights(setup.options)
     if trained and run.format > 1 and run.train.optimizer.settled() != run.train.optimizer:
         origin = start.origin.model_type if start.origin else None
-        new_classes = len(labels) if labels and setup.start and labels != start.labels else 0
+        new_classes = len(labels or ()) if setup.has_new_labels else 0
         rate = fine_tuning_rate(setup.outline, origin, new_classes, setup.steps)
     train = run.train.model_copy(update={"optimizer": run.train.optimizer.settled(rate)})
     return replace(setup, run=run.model_copy(update={"train": train}))
@@ -173,8 +187,6 @@ def _anew(run: Run) -> Setup:
 
 
 def _from_trained(run: Run, start: Pretrained) -> Setup:
-    from tzoo.hub import sources
-
     if "type" in start.changes:  # left from a run file whose model `model.from=...` replaces
         given, family = start.changes["type"], sources.options_of(start.source).entry().name
         if given != family:

@@ -37,10 +37,13 @@ def _misfits(
     student: Model, teacher: Model, task: Task, recipe: Recipe, data: Data
 ) -> Iterator[str]:
     ours, theirs, objective = student.options, teacher.options, task.entry().name
-    if theirs.entry().name not in task.families or theirs.images != ours.images:
+    if (
+        not {theirs.entry().name, theirs.interface} & set(task.families)
+        or theirs.images != ours.images
+    ):
         yield f"is of type {theirs.entry().name}, which cannot do this {objective}. Choose another"
     for name in ("tokenizer", "target_tokenizer"):
-        # One without a tokenizer of its own is taken at its size.
+        # A teacher without a tokenizer can be checked only by the size of its vocabulary.
         own, taught = (getattr(each, name) or each.tokenizer for each in (data, teacher))
         if own and (
             own.backend.get_vocab() != taught.backend.get_vocab()
@@ -78,7 +81,7 @@ def _misfits(
 
 
 def matches(student: Model, teacher: Model, recipe: Recipe) -> list[Match]:
-    """Those of every stack, by their whole names."""
+    """The recipe's matches in every stack, under the values' full names."""
     return [
         match._replace(
             student=f"{path}.{match.student}",

@@ -11,6 +11,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from tzoo.core.errors import OptionError, TzooError
+from tzoo.core.notices import Notice
 from tzoo.core.options import Choice, as_written
 from tzoo.data.base import Batch, Data, Needs, Split
 from tzoo.hub import sources
@@ -20,10 +21,10 @@ from tzoo.models.base import Family, Model
 from tzoo.models.transfer import skeleton
 from tzoo.tasks.base import Record, Task
 from tzoo.tasks.distillation import losses, pairing
-from tzoo.tasks.distillation.lessons import compact, scored_places
-from tzoo.tasks.distillation.notes import Notes
+from tzoo.tasks.distillation.activations import compact, scored_places
 from tzoo.tasks.distillation.recipes import Match, Recipe
-from tzoo.tasks.distillation.teacher import Teacher, logits, outcome
+from tzoo.tasks.distillation.teacher import Teacher, logits, logits_source
+from tzoo.tasks.distillation.teacher_cache import TeacherCache
 
 if TYPE_CHECKING:
     from tzoo.blocks.context import AuxLoss
@@ -32,7 +33,7 @@ _ROWS = "training_rows"
 _PROBED_ROWS = 64
 
 
-class Scaffold(nn.Module):
+class DistillationModules(nn.Module):
     """The projections are trained and checkpointed with the student. The teacher is neither."""
 
     def __init__(self, teacher: Teacher, projections: nn.ModuleDict) -> None:
@@ -83,6 +84,12 @@ class Distillation(Task):
     def teachers(self) -> tuple[str, ...]:
         return (self.teacher,) if self.recipe.soft or self.recipe.compares_stacks else ()
 
+    def as_format_1(self) -> Self:
+        return self.model_copy(update={"task": self.task.as_format_1()})
+
+    def check(self, model: Model) -> None:
+        self.task.check(model)
+
     def copies_weights(self, model: Family) -> bool:
         return any(self.recipe.copied(stack, stack) for stack in model.stacks)
 
@@ -121,37 +128,39 @@ class Distillation(Task):
         return options
 
     def equip(self, model: Model, data: Data) -> None:
-        notes = None
+        cache = None
         if self.cache and (split := data.splits.get("train")):
-            notes = Notes(split, partial(self.task.batch, data, split, model=model.options))
+            cache = TeacherCache(split, partial(self.task.batch, data, split, model=model.options))
         _, names = self._names(model, pairing.matches(model, self._outline(), self.recipe))
-        teacher = Teacher(self.teacher, self.task, names, notes)
+        teacher = Teacher(self.teacher, self.task, names, cache)
         held, copied = teacher.model.state_dict(), pairing.copied_weights
         start = {own: held[name] for own, name in copied(model, teacher.model, self.recipe).items()}
         model.load_state_dict(start, strict=False)
         if (self.recipe.soft or start) and teacher.model.options.num_classes == 1:
             model.target_scale = teacher.model.target_scale  # so that both heads mean the same
-        model.scaffold = Scaffold(teacher, pairing.projections(model, teacher.model, self.recipe))
+        model.scaffold = DistillationModules(
+            teacher, pairing.projections(model, teacher.model, self.recipe)
+        )
 
     def batch(
         self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: Family
     ) -> Batch:
         batch = self.task.batch(data, split, rows, seeds, model)
-        noted = self.cache and split is data.splits.get("train")
-        return batch | {_ROWS: torch.tensor(rows)} if noted else batch
+        cached = self.cache and split is data.splits.get("train")
+        return batch | {_ROWS: torch.tensor(rows)} if cached else batch
 
     def count(self, batch: Batch) -> int:
         return self.task.count(batch)
 
     def loss(self, model: Model, batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
         scaffold, recipe, batch = model.scaffold, self.recipe, dict(batch)
-        assert isinstance(scaffold, Scaffold), "the model comes from Setup.build_model"
+        assert isinstance(scaffold, DistillationModules), "the model comes from Setup.build_model"
         rows, teacher = batch.pop(_ROWS, None), scaffold.teacher
         matches = pairing.matches(model, teacher.model, recipe)
         own_names, taught_names = self._names(model, matches)
         if not own_names:
             return recipe.hard * self.task.loss(model, batch, aux_losses)
-        taught = teacher.lesson(batch, rows, taught_names, like=next(model.parameters()))
+        taught = teacher.activations(batch, rows, taught_names, like=next(model.parameters()))
         with recording.record(model, "mask", *own_names) as values:
             # Even at weight 0: a sharded model starts its backward pass from its output.
             loss = recipe.hard * self.task.loss(model, batch, aux_losses)
@@ -176,12 +185,15 @@ class Distillation(Task):
     ) -> list[Record]:
         return self.task.records(model, batch, split, rows, final)
 
+    def notices(self, split: str, records: Sequence[Record]) -> list[Notice]:
+        return self.task.notices(split, records)
+
     def summarize(self, records: Sequence[Record]) -> dict[str, float]:
         return self.task.summarize(records)
 
     def _names(self, model: Model, matches: list[Match]) -> tuple[list[str], list[str]]:
         """The values to record in the student, and in the teacher."""
-        head = [outcome(model)] if self.recipe.soft else []
+        head = [logits_source(model)] if self.recipe.soft else []
         own, taught = {match.student for match in matches}, {match.teacher for match in matches}
         return [*sorted(own), *head], [*sorted(taught), *head]
 

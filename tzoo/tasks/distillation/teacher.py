@@ -15,30 +15,32 @@ from tzoo.models import recording
 from tzoo.models.base import Model
 from tzoo.ops.hardware import compute_dtype
 from tzoo.tasks.base import Task
-from tzoo.tasks.distillation.lessons import FEATURES, LOGITS, Lesson, Ragged, compact
+from tzoo.tasks.distillation.activations import FEATURES, LOGITS, Activations, Ragged, compact
 from tzoo.tasks.distillation.losses import Logits
-from tzoo.tasks.distillation.notes import Notes
+from tzoo.tasks.distillation.teacher_cache import TeacherCache
 
 
 class Teacher:
-    """Not a module, so that no optimizer, checkpoint or sharding ever sees it."""
+    """Holds the teacher outside the module tree, so that it is not optimized, saved or sharded."""
 
-    def __init__(self, source: str, task: Task, names: Sequence[str], notes: Notes | None) -> None:
+    def __init__(
+        self, source: str, task: Task, names: Sequence[str], cache: TeacherCache | None
+    ) -> None:
         """`names` are all the values that the run will ask for."""
-        self.source, self.task, self.names, self.notes = source, task, tuple(names), notes
+        self.source, self.task, self.names, self.cache = source, task, tuple(names), cache
         self.model = sources.load(source).requires_grad_(False)
         self.place: tuple[torch.device, torch.dtype, torch.dtype] | None = None
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
 
-    def lesson(
+    def activations(
         self, batch: Batch, rows: Tensor | None, names: Sequence[str], like: Tensor
-    ) -> Lesson:
+    ) -> Activations:
         """Its values for a batch, on the device and in the precision of the student's `like`."""
         self._move(like)
-        if self.notes is None or rows is None:
-            return self._teach(batch, names)
+        if self.cache is None or rows is None:
+            return self._compute(batch, names)
         key = (
             self._identity,
             self.names,
@@ -46,8 +48,8 @@ class Teacher:
             str(like.dtype),
             str(compute_dtype(like)),
         )
-        lesson = self.notes.read(rows.tolist(), names, key, self._teach_all)
-        return {name: Ragged(*(x.to(like.device) for x in it)) for name, it in lesson.items()}
+        activations = self.cache.read(rows.tolist(), names, key, self._compute_all)
+        return {name: Ragged(*(x.to(like.device) for x in it)) for name, it in activations.items()}
 
     @cached_property
     def _identity(self) -> str:
@@ -64,12 +66,12 @@ class Teacher:
                 if isinstance(module, nn.Linear):
                     module.to(compute_dtype(like))
 
-    def _teach_all(self, batch: Batch) -> Lesson:
+    def _compute_all(self, batch: Batch) -> Activations:
         assert self.place
-        return self._teach({key: it.to(self.place[0]) for key, it in batch.items()}, self.names)
+        return self._compute({key: it.to(self.place[0]) for key, it in batch.items()}, self.names)
 
     @torch.no_grad()
-    def _teach(self, batch: Batch, names: Sequence[str]) -> Lesson:
+    def _compute(self, batch: Batch, names: Sequence[str]) -> Activations:
         assert self.place
         missing = set(recording.names(self.model, "mask", *names))
 
@@ -77,7 +79,7 @@ class Teacher:
             def hook(value: Tensor) -> Tensor:
                 missing.discard(name)
                 if not missing:
-                    raise _Enough
+                    raise _StopForward
                 return value
 
             return hook
@@ -85,24 +87,26 @@ class Teacher:
         with (
             recording.record(self.model, *missing) as values,
             recording.intervene(self.model, {name: stop_after(name) for name in missing}),
-            suppress(_Enough),
+            suppress(_StopForward),
         ):
             self.task.loss(self.model, batch, None)
-        lesson = compact(values, names, batch)
-        for name in lesson.keys() - {LOGITS}:  # as narrow as the cache would keep them
-            lesson[name] = lesson[name]._replace(items=lesson[name].items.to(self.place[2]))
-        return lesson
+        activations = compact(values, names, batch)
+        for name in activations.keys() - {LOGITS}:  # as narrow as the cache would keep them
+            activations[name] = activations[name]._replace(
+                items=activations[name].items.to(self.place[2])
+            )
+        return activations
 
 
-class _Enough(Exception):
+class _StopForward(Exception):
     """Ends the teacher's pass once every value is there, such as before a vocabulary's logits."""
 
 
-def outcome(model: Model) -> str:
-    """The name of the value that a model's logits are had from."""
+def logits_source(model: Model) -> str:
+    """The recorded value from which a model's logits can be computed."""
     return LOGITS if model.head is None else FEATURES
 
 
-def logits(model: Model, lesson: Lesson) -> Logits:
+def logits(model: Model, activations: Activations) -> Logits:
     layer = () if model.head is None else model.head.weights(model.output_table())
-    return Logits(lesson[outcome(model)].items, *layer)
+    return Logits(activations[logits_source(model)].items, *layer)

@@ -1,4 +1,4 @@
-"""Recorded values with the padding taken out, which is what keeps it out of every loss."""
+"""Recorded activations without their padding, so that no distillation loss can count it."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class Ragged(NamedTuple):
     """How many items each row has."""
 
 
-Lesson = dict[str, Ragged]
+Activations = dict[str, Ragged]
 
 
 def scored_places(batch: Batch) -> Tensor:
@@ -32,10 +32,10 @@ def scored_places(batch: Batch) -> Tensor:
     return (targets != IGNORED).view(len(targets), -1)
 
 
-def compact(values: Mapping[str, Tensor], names: Iterable[str], batch: Batch) -> Lesson:
+def compact(values: Mapping[str, Tensor], names: Iterable[str], batch: Batch) -> Activations:
     """`values` holds each name, and the `mask` of its stack."""
     masks = {name.removesuffix("mask"): it for name, it in values.items() if name.endswith("mask")}
-    lesson = {}
+    activations = {}
     for name in names:
         value = values[name]
         if name in (FEATURES, LOGITS):
@@ -46,5 +46,5 @@ def compact(values: Mapping[str, Tensor], names: Iterable[str], batch: Batch) ->
             value, real = value.permute(0, 2, 3, 1), real[:, :, None] & real[:, None, :]
         if value.ndim > 2:  # a head that was given targets has picked its places already
             value = value.flatten(0, -2).index_select(0, real.flatten().nonzero()[:, 0])
-        lesson[name] = Ragged(value, real.flatten(1).sum(1))
-    return lesson
+        activations[name] = Ragged(value, real.flatten(1).sum(1))
+    return activations

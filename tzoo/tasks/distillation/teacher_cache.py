@@ -1,4 +1,4 @@
-"""A teacher's values on disk, so that it reads each training example once for all runs."""
+"""A teacher's activations on disk, so that it reads each training example only once."""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -13,14 +13,14 @@ from tzoo.data.base import Batch, Split
 from tzoo.data.batching import evaluation_batches
 from tzoo.data.cache import cached
 from tzoo.models.storage import read_weights, write_weights
-from tzoo.tasks.distillation.lessons import Lesson, Ragged
+from tzoo.tasks.distillation.activations import Activations, Ragged
 
 _PAGE_ROWS = 32
 _OPEN_PAGES = 4096  # each is a mapped file
 
 
-class Notes:
-    """Pages are fixed batches, so a row's values do not depend on which run first asked."""
+class TeacherCache:
+    """Rows are cached in fixed batches, called pages, so that all runs get the same values."""
 
     def __init__(self, split: Split, batch: Callable[[np.ndarray, np.ndarray], Batch]) -> None:
         self.batch = batch
@@ -29,11 +29,15 @@ class Notes:
         self._open = lru_cache(_OPEN_PAGES)(self._page)
 
     def read(
-        self, rows: list[int], names: Iterable[str], key: Any, teach: Callable[[Batch], Lesson]
-    ) -> Lesson:
-        """`teach` fills the pages that are missing. `key` says all that its values depend on."""
+        self,
+        rows: list[int],
+        names: Iterable[str],
+        key: Any,
+        compute: Callable[[Batch], Activations],
+    ) -> Activations:
+        """`compute` fills the pages that are missing. `key` says all that its values depend on."""
         places = [divmod(rank, _PAGE_ROWS) for rank in self.rank[rows].tolist()]
-        pages = {page: self._open(page, key, teach) for page, _ in places}
+        pages = {page: self._open(page, key, compute) for page, _ in places}
         parts = {name: [pages[page][name][row] for page, row in places] for name in names}
         return {
             name: Ragged(torch.cat(each), torch.tensor([len(part) for part in each]))
@@ -41,14 +45,14 @@ class Notes:
         }
 
     def _page(
-        self, number: int, key: Any, teach: Callable[[Batch], Lesson]
+        self, number: int, key: Any, compute: Callable[[Batch], Activations]
     ) -> dict[str, tuple[torch.Tensor, ...]]:
         batch = self.batch(*self.pages[number])
 
         def write(folder: Path) -> None:
-            lesson = teach(batch)
+            activations = compute(batch)
             for field, file in _files(folder):
-                values = {name: getattr(each, field) for name, each in lesson.items()}
+                values = {name: getattr(each, field) for name, each in activations.items()}
                 write_weights(values, file, folder.parent)
 
         content = {
