@@ -62,3 +62,9 @@ def test_a_model_that_gets_too_slow_is_not_tried_further(monkeypatch):
 def test_a_length_of_zero_is_refused():
     with pytest.raises(TzooError, match="at least 1"):
         bench({"a": model("encoder")}, [0])
+
+
+def test_a_length_that_would_take_hours_is_refused_without_running():
+    large = {"large": model("decoder", dim=256, depth=4)}
+    with pytest.raises(TzooError, match=r"stops before 1,000,000: a step (needs|would take)"):
+        bench(large, [10**6])

@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 import tzoo
 from tzoo.analysis.conformance import PROPERTIES, ConformanceError, cases
 from tzoo.analysis.conformance.subjects import BLOCK_KINDS
-from tzoo.blocks.kernels.choice import KERNELS
 from tzoo.cli.main import app
 from tzoo.core import registry
+from tzoo.ops.attention.dispatch import KERNELS
 
 ENTRIES = [entry for kind in BLOCK_KINDS for entry in registry.entries(kind).values()]
 BLOCKS = [f"{entry.kind}/{entry.name}" for entry in ENTRIES if entry.kind != "model"]
@@ -77,6 +77,7 @@ def test_each_block_passes_on_cuda(name):
         ("hides_all_pairs", "subquadratic", 4096, "FLOPs"),
         ("unused", "gradients", 1, "spare gets no gradient"),
         ("silenced", "gradients", 1, "gain is always zero"),
+        ("counts_calls", "checkpointing", 1, "in the gradient of"),
         ("unsaved", "saving", 1, "The loaded model differs"),
         ("cancels", "bf16", 1, "In bfloat16, a typical output"),
         ("rounded_angles", "bf16", None, "`angles` is wrong near position 4096"),

@@ -1,16 +1,23 @@
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import tzoo
-from tzoo.analysis.cost.counting import allowed_pairs, call_cost, run_cost
-from tzoo.blocks.kernels.plan import AttentionPlan
+from tzoo.analysis.cost import pairs
+from tzoo.analysis.cost.counting import call_cost, run_cost
+from tzoo.analysis.cost.pairs import allowed_pairs
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.blocks.tokens import Tokens
 from tzoo.core import registry
 from tzoo.core.options import choose
+from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.training.config import read_run
 from tzoo.training.setup import prepare
 
@@ -113,9 +120,10 @@ def test_the_count_does_not_depend_on_the_kernel():
         run_cost(setup_of(model__attention=window, model__kernel=kernel)).flops_per_token
         for kernel in ("reference", "tiled")
     ]
-    pairs, scored = 16 * 4 - 6, 8
+    allowed, scored = 16 * 4 - 6, 8
     per_row = (
-        2 * (16 * 2 * 12 * 32**2 + pairs * 4 * 32) + scored * 2 * 32 * setup_of().options.vocab_size
+        2 * (16 * 2 * 12 * 32**2 + allowed * 4 * 32)
+        + scored * 2 * 32 * setup_of().options.vocab_size
     )
     assert costs == [3 * per_row / 16] * 2
 
@@ -142,3 +150,105 @@ def test_activation_memory_is_what_autograd_keeps():
     cost = run_cost(setup)
     held = sum(storage.nbytes() for storage in kept.values()) - cost.weight_bytes
     assert cost.activation_bytes == pytest.approx(held, rel=0.15)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        return x @ weight
+
+
+@torch.library.custom_op("example::secret", mutates_args=())
+def secret(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+def sdpa(**how):
+    return lambda module, x: F.scaled_dot_product_attention(*[x[:, None]] * 3, **how)[:, 0]
+
+
+def own_cost(forward, make=nn.Identity, backward=False):
+    """What a user's module adds, in one layer, for 2 rows of 24 tokens of width 32."""
+
+    class Module(nn.Module):
+        def __init__(self, forward):
+            super().__init__()
+            self.inner, self.call = make(), forward
+
+        def forward(self, x, context):
+            return self.call(self.inner, x)
+
+    def work(forward):
+        model = tzoo.build("encoder", vocab_size=50, **SIZES | {"depth": 1})
+        model.stack.blocks[0].feedforward = Module(forward)
+        with torch.set_grad_enabled(backward):
+            return call_cost(model, input_ids=IDS)
+
+    found = work(forward)
+    return found.flops - work(lambda module, x: x).flops, found.uncounted
+
+
+TOKENS, SQUARE, TRIANGLE = 48, 2 * 24 * 24, 2 * 24 * 25 // 2
+LOWER = torch.ones(24, 24, dtype=torch.bool).tril()
+LINEAR = partial(nn.Linear, 32, 32)
+MULTI_HEAD = partial(nn.MultiheadAttention, 32, 4, batch_first=True)
+MODULES = {
+    "sdpa": (sdpa(), nn.Identity, 4 * SQUARE * 32),
+    "causal": (sdpa(is_causal=True, dropout_p=0.1), nn.Identity, 4 * TRIANGLE * 32),
+    "masked": (sdpa(attn_mask=LOWER), nn.Identity, 4 * TRIANGLE * 32),
+    "multi_head": (
+        lambda m, x: m(x, x, x, need_weights=False)[0],
+        MULTI_HEAD,
+        4 * SQUARE * 32 + TOKENS * 8 * 32**2,
+    ),
+    "einsum": (
+        lambda m, x: torch.einsum("bik,bjk,bjd->bid", x, x, x),
+        nn.Identity,
+        4 * SQUARE * 32,
+    ),
+    "gru": (lambda m, x: m(x)[0], partial(nn.GRU, 32, 32, batch_first=True), TOKENS * 12 * 32**2),
+    "lstm": (lambda m, x: m(x)[0], partial(nn.LSTM, 32, 32, batch_first=True), TOKENS * 16 * 32**2),
+    "convolution": (
+        lambda m, x: m(x.mT).mT,
+        partial(nn.Conv1d, 32, 32, 3, padding=1, groups=4),
+        TOKENS * 2 * 3 * 32 * 8,
+    ),
+    "float32": (lambda m, x: m(x.float()).to(x.dtype), LINEAR, TOKENS * 2 * 32**2),
+    "function": (lambda m, x: Product.apply(x, m.weight), LINEAR, TOKENS * 2 * 32**2),
+    "vector": (lambda m, x: x * (x @ m.bias)[..., None], LINEAR, TOKENS * 2 * 32),
+}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_users_module_is_counted_by_its_formula(name):
+    forward, make, flops = MODULES[name]
+    assert own_cost(forward, make) == (flops, set())
+    # A recurrence's first state needs no gradient.
+    assert own_cost(forward, make, backward=True)[0] == pytest.approx(3 * flops, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("forward", "name"),
+    [
+        (lambda m, x: secret(x), "example.secret"),
+        (lambda m, x: torch.linalg.inv(x.mT @ x)[:, :24], "aten.linalg_inv_ex"),
+        (lambda m, x: torch.from_numpy(x.detach().numpy()), "NumPy"),
+    ],
+)
+def test_what_cannot_be_counted_is_named_and_refuses_a_budget_of_flops(forward, name):
+    assert own_cost(forward)[1] == {name}
+    cost = run_cost(setup_of())
+    cost.require_counted()
+    with pytest.raises(tzoo.TzooError, match=f"FLOPs of {name} cannot be counted"):
+        replace(cost, uncounted=(name,)).require_counted()
+
+
+@pytest.mark.parametrize("pattern", [*SPARSE[:2], "bigbird", "prefix"], ids=str)
+def test_a_sample_of_queries_counts_the_pairs_of_a_long_input(pattern, monkeypatch):
+    length = 20_000 if pattern != "prefix" else 17_000
+    tokens = Tokens.run(length, torch.device("cpu"))
+    plan = AttentionPlan.of(choose("attention", pattern), True, tokens, length)
+    sampled = allowed_pairs(plan)
+    monkeypatch.setattr(pairs, "EXACT_LENGTH", length)
+    exact = length * (length + 1) / 2 if pattern == "prefix" else allowed_pairs(plan)
+    assert sampled == pytest.approx(exact, rel=0.02)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import tzoo
+from tzoo.analysis.cost import tracing
 from tzoo.analysis.cost.describe import describe
 from tzoo.core import registry
 from tzoo.training.any_config import read_config
@@ -62,3 +63,28 @@ def test_sizes_that_data_would_give_are_assumed_and_named():
 @pytest.mark.parametrize("name", registry.entries("model"))
 def test_every_preset_can_be_described(name):
     assert describe(read_config(name, {})).figures["flops_per_token"] > 0
+
+
+@pytest.mark.parametrize(
+    ("attention", "seen"), [("dense", 500_000.5), ({"type": "sliding_window", "window": 64}, 64)]
+)
+def test_a_million_tokens_are_described_in_little_memory(attention, seen):
+    model = {"type": "decoder", "vocab_size": 50_000, "attention": attention}
+    with torch.profiler.profile(profile_memory=True) as profile:
+        found = describe(read_config(model, {}), 10**6)
+    assert max(event.cpu_memory_usage for event in profile.events()) < 10**8
+    forward = 4 * (24 * 256**2 + 4 * 256 * seen) + 2 * 256 * 50_000
+    assert found.figures["flops_per_token"] == pytest.approx(3 * forward, rel=1e-3)
+    assert found.layers.shape == [1, 10**6, 50_000]
+
+
+def test_activations_that_take_no_room_are_counted_as_real_ones(monkeypatch):
+    model = read_config({"type": "encoder", "vocab_size": 9, "feedforward": ["mlp", "moe"]}, SMALL)
+    real = describe(model, 300).figures
+    monkeypatch.setattr(tracing, "LONG", 100)
+    assert describe(model, 300).figures == pytest.approx(real, rel=0.03)
+
+
+def test_a_length_past_the_limit_is_refused():
+    with pytest.raises(tzoo.TzooError, match="expected 1 to 4,194,304"):
+        describe(read_config("decoder", {}), 10**20)

@@ -116,6 +116,19 @@ class Silenced(FeedForward):
         return module
 
 
+class CountsCalls(FeedForward):
+    """It warms up by its own calls, of which recomputing makes twice as many."""
+
+    def build(self, stack):
+        def warmed(module, x, context):
+            module.calls += module.training
+            return x * module.calls
+
+        module = Wrapped(stack.dim, warmed)
+        module.calls = 1
+        return module
+
+
 class Unsaved(FeedForward):
     def build(self, stack):
         order = torch.randperm(stack.dim)

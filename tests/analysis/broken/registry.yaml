@@ -11,6 +11,7 @@ attention:
 feedforward:
   unused: {target: "faults:Unused"}
   silenced: {target: "faults:Silenced"}
+  counts_calls: {target: "faults:CountsCalls"}
   unsaved: {target: "faults:Unsaved"}
   cancels: {target: "faults:Cancels"}
   compiles_otherwise: {target: "faults:CompilesOtherwise"}

@@ -16,13 +16,13 @@ from tzoo.analysis.conformance.samples import (
     unpadded,
 )
 from tzoo.analysis.conformance.subjects import Subject, in_training
-from tzoo.blocks.attention import Attention
-from tzoo.blocks.kernels.choice import KernelName
 from tzoo.blocks.positions.base import Site
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.models import storage
 from tzoo.models.base import Model
+from tzoo.ops.attention.dispatch import KernelName, intercept
+from tzoo.training.adaptation import recompute_blocks
 from tzoo.training.choices import can_compile
 
 Results = tuple[Tensor, dict[str, Tensor | None]]
@@ -35,9 +35,9 @@ def kernels(subject: Subject, length: int) -> None:
     """The dense and the tiled kernel equal the float64 reference, in outputs and gradients."""
     model, single = subject.model(length), subject.model(length, torch.float32)
     for sample in subject.variety(length):
-        wanted = sample.differentiate(_with_kernel(model, "reference"))
-        for name in ("dense", "tiled") if subject.has_patterns else ():
-            got = sample.differentiate(_with_kernel(model, name))
+        wanted = _by_kernel(sample, model, "reference")
+        for name in ("dense", "tiled") if subject.patterns else ():
+            got = _by_kernel(sample, model, name)
             _expect_same(sample, got, wanted, f"Kernel '{name}' differs from the reference")
         with torch.no_grad():
             _expect_near(sample, sample.run(single), wanted[0], "float32", FLOAT32_TOLERANCE)
@@ -47,14 +47,14 @@ def cuda(subject: Subject, length: int) -> None:
     """On a GPU, each kernel, FlexAttention included, equals the float64 reference."""
     if not torch.cuda.is_available():
         raise Unavailable("PyTorch sees no CUDA device, so FlexAttention did not run.")
-    reference = _with_kernel(subject.model(length), "reference")
+    reference = subject.model(length)
     model = subject.model(length, torch.float32).cuda()
     for sample in subject.variety(length):
-        wanted = sample.differentiate(reference)
+        wanted = _by_kernel(sample, reference, "reference")
         for name in ("dense", "tiled", "flex"):
             try:
                 with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                    got = sample.differentiate(_with_kernel(model, name))
+                    got = _by_kernel(sample, model, name)
             except Violation as violation:
                 if name == "flex" and isinstance(violation.__cause__, TzooError):
                     continue  # it declares what it cannot do, and is then never chosen
@@ -80,6 +80,19 @@ def gradients(subject: Subject, length: int) -> None:
         for weight in (weight for weight in model.parameters() if weight.ndim > 1):
             weight.data *= torch.randn_like(weight).sign()
     raise Violation(f"The gradient of {min(unused)} is always zero.", sample)
+
+
+def checkpointing(subject: Subject, length: int) -> None:
+    """Gradients are the same when each layer runs again in the backward pass."""
+    for sample in subject.variety(length):
+        kept, recomputed = (subject.model(length).train() for _ in range(2))
+        recompute_blocks(recomputed)
+        results = []
+        for model in (recomputed, kept):
+            torch.manual_seed(0)
+            results.append(sample.differentiate(model))
+        claim = "Activation checkpointing changes the result"
+        _expect_same(sample, results[0], results[1], claim)
 
 
 @torch.no_grad()
@@ -134,11 +147,9 @@ def compilation(subject: Subject, length: int) -> None:
     _expect_same(sample, got, wanted, "Compiled blocks differ from plain ones", FLOAT32_TOLERANCE)
 
 
-def _with_kernel(model: Model, name: KernelName) -> Model:
-    for module in model.modules():
-        if isinstance(module, Attention):
-            module.kernel_name = name
-    return model
+def _by_kernel(sample: Sample, model: Model, name: KernelName) -> Results:
+    with intercept(lambda call, proceed: proceed(call._replace(kernel=name))):
+        return sample.differentiate(model)
 
 
 def _expect_same(

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import flop_registry
 
 from tzoo.analysis.conformance.samples import (
     Inapplicable,
@@ -19,8 +18,9 @@ from tzoo.analysis.conformance.samples import (
     unpadded,
 )
 from tzoo.analysis.conformance.subjects import Subject
-from tzoo.blocks.kernels.plan import AttentionPlan
-from tzoo.blocks.patterns.base import Pattern, Span
+from tzoo.analysis.cost.operators import formula_of
+from tzoo.blocks.patterns.base import Span
+from tzoo.ops.attention.plan import AttentionPlan
 
 LEAST_LENGTH = 1024
 GROWTH = 2.5  # from one doubling to the next, added work grows 2x if linear and 4x if quadratic
@@ -28,7 +28,7 @@ GROWTH = 2.5  # from one doubling to the next, added work grows 2x if linear and
 
 def reach(subject: Subject, length: int) -> None:
     """Every pair that a pattern allows lies within its `reach` and its `spans`."""
-    if not subject.has_patterns:
+    if not subject.patterns:
         raise Inapplicable
     for sample in subject.variety(length):
         for plan in subject.plans(sample, length):
@@ -42,9 +42,7 @@ def subquadratic(subject: Subject, length: int) -> None:
         raise Inapplicable
     lengths = [max(length, LEAST_LENGTH) * factor for factor in (1, 2, 4)]
     causal = subject.options.causal
-    widest = max(
-        (m.reach(causal) or 0 for m in subject.mixers if isinstance(m, Pattern)), default=0
-    )
+    widest = max((pattern.reach(causal) or 0 for pattern in subject.patterns), default=0)
     if widest > lengths[0]:
         raise Unavailable(f"a reach of {widest} needs smaller options or a larger length.")
     counts = [_work(subject, each) for each in lengths]
@@ -112,8 +110,8 @@ class _Counting(TorchDispatchMode):
         if "scaled_dot_product" in func.__name__:
             q, k = args[1:3] if "backward" in func.__name__ else args[:2]
             self.work["FLOPs"] += 4 * q.numel() * k.shape[-2]
-        elif formula := flop_registry.get(func.overloadpacket):
-            self.work["FLOPs"] += formula(*args, **kwargs or {}, out_val=output)
+        elif known := formula_of(func.overloadpacket):
+            self.work["FLOPs"] += known[0](*args, **kwargs or {}, out_val=output)
         if not any(result.alias_info for result in func._schema.returns):
             new = (leaf.numel() for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
             self.work["allocated values"] += sum(new)

@@ -9,8 +9,10 @@ import torch
 from tzoo.analysis.conformance import isolation
 from tzoo.analysis.conformance.samples import VOCABULARY, Inapplicable, Violation, violation_in
 from tzoo.analysis.conformance.subjects import SHORT, Subject
+from tzoo.analysis.memory import within_memory
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Part
+from tzoo.core.process import preserved
 from tzoo.models.base import Family
 
 Test = Callable[[Subject, int], None]
@@ -35,7 +37,7 @@ def refuse_leaks(options: Family) -> None:
     own = [part for part in options.parts() if not part.entry().built_in]
     if not own:
         return
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
+    with preserved(), within_memory(f"{_names(own)} cannot be checked", "Make it smaller."):
         for subject in _small_models(options):
             if not (crash := _try(own, subject)):
                 return

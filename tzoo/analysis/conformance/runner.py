@@ -11,8 +11,10 @@ from tzoo.analysis.conformance import agreement, claims, isolation
 from tzoo.analysis.conformance.outcomes import ConformanceError, Outcome, Report
 from tzoo.analysis.conformance.samples import Inapplicable, Unavailable, Violation, violation_in
 from tzoo.analysis.conformance.subjects import BLOCK_KINDS, SHORT, Subject, subjects_of
+from tzoo.analysis.memory import within_memory
 from tzoo.core import registry
 from tzoo.core.errors import TzooError, suggest
+from tzoo.core.process import preserved
 
 MAX_LENGTH = 4096  # the reference kernel holds all scores, in float64
 SCANNED = 24  # lengths up to here are all tried; longer ones are bisected
@@ -35,6 +37,7 @@ PROPERTIES = {
     "packing": Property(isolation.packing, exact=True),
     "cache": Property(isolation.cache, exact=True),
     "gradients": Property(agreement.gradients),
+    "checkpointing": Property(agreement.checkpointing),
     "saving": Property(agreement.saving, exact=True),
     "bf16": Property(agreement.bf16),
     "subquadratic": Property(claims.subquadratic),
@@ -61,7 +64,10 @@ class Case:
             return Outcome(self.block, self.property, "failed", self.refusal)
         wanted, outcome = PROPERTIES[self.property], Outcome(self.block, self.property, "passed")
         checked = False
-        with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
+        limited = within_memory(
+            f"{self.block} cannot be checked", "Try a smaller --length or size."
+        )
+        with preserved(), torch.enable_grad(), limited:
             for subject in self.subjects:
                 try:
                     if found := _smallest_violation(wanted, subject):

@@ -11,10 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tzoo.models.base import Family, Model
-from tzoo.models.dual_encoder import DualEncoder
-from tzoo.models.seq2seq import Seq2Seq
-from tzoo.models.vit import Vit
+from tzoo.core.errors import is_out_of_memory
+from tzoo.models.base import Model
 
 VOCABULARY = 31
 TOLERANCE = 1e-5  # of float64 results, in which angles and users' statistics may be float32
@@ -58,12 +56,13 @@ def violation_in(test: Callable[[], object]) -> Violation | None:
         test()
     except (Inapplicable, Unavailable):
         raise
-    except Violation as violation:
-        return violation
     except Exception as error:  # a user's block may raise anything
-        raised = Violation("It raised")
-        raised.__cause__ = error
-        return raised
+        violation = error if isinstance(error, Violation) else Violation("It raised")
+        if violation is not error:
+            violation.__cause__ = error
+        if (cause := violation.__cause__) and is_out_of_memory(cause):
+            raise cause from None  # that is no fault of the block's
+        return violation
     return None
 
 
@@ -85,9 +84,9 @@ class Sample:
     """Each id 0 is a global token, so that a document keeps its own when it is moved."""
 
     @classmethod
-    def draw(cls, options: Family, segments: Tensor, marks_globals: bool = False) -> "Sample":
+    def draw(cls, options: Any, segments: Tensor, marks_globals: bool = False) -> "Sample":
         generator = torch.Generator().manual_seed(0)
-        if isinstance(options, Vit):
+        if options.interface == "vit":
             size = (side * options.patch_size for side in grid_of(segments.shape[1]))
             pixels = torch.randn(len(segments), options.channels or 3, *size, generator=generator)
             return cls(pixels, torch.ones_like(segments[:, :1]))
@@ -95,10 +94,10 @@ class Sample:
         def ids(layout: Tensor) -> Tensor:
             return torch.randint(VOCABULARY, layout.T.shape, generator=generator).T.contiguous()
 
-        if isinstance(options, DualEncoder):
+        if options.interface == "dual_encoder":
             image = cls.draw(options.image_tower, segments)
             return cls(ids(segments), segments, image, marks_globals)
-        if not isinstance(options, Seq2Seq):
+        if options.interface != "seq2seq":
             return cls(ids(segments), segments, None, marks_globals)
         longer = torch.cat([segments[:, :1], segments], 1)
         return cls(ids(segments), segments, cls(ids(longer), longer, None, marks_globals))
@@ -155,7 +154,7 @@ class Sample:
         device = next(model.parameters()).device
         arguments = {name: value.to(device) for name, value in self.arguments.items()}
         try:
-            if isinstance(model.options, DualEncoder):  # its logits have a column for each row
+            if model.options.interface == "dual_encoder":  # its logits have a column for each row
                 return torch.cat(model(**arguments, **keywords, factors=True), -1).cpu()
             return model(**arguments, **keywords).cpu()
         except Exception as error:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from tzoo.analysis.conformance import samples
 from tzoo.analysis.conformance.samples import Sample
 from tzoo.blocks.attention import Attention
-from tzoo.blocks.kernels.plan import AttentionPlan
 from tzoo.blocks.mixer import Mixer
-from tzoo.blocks.patterns.base import Pattern
 from tzoo.core import registry
 from tzoo.core.documents import merge
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Part, choose
 from tzoo.models.base import Family, Model
+from tzoo.ops.attention.dispatch import AttentionCall, Proceed, intercept
+from tzoo.ops.attention.plan import AttentionPlan, Mask
 
 BLOCK_KINDS = ("attention", "position", "feedforward", "norm", "stem", "head", "init", "model")
 FAMILIES = ("decoder", "encoder", "seq2seq", "vit")
@@ -55,13 +55,15 @@ class Subject:
     def mixers(self) -> list[Mixer]:
         return [mixer for stack in self.options.stacks for mixer in stack.attention]
 
-    @property
-    def has_patterns(self) -> bool:
-        return any(isinstance(mixer, Pattern) for mixer in self.mixers)
+    @cached_property
+    def patterns(self) -> list[Mask]:
+        """Those that the model sends to the attention kernels."""
+        plans = self.plans(self.sample(samples.unpadded(1)), 1)
+        return [plan.pattern for plan in plans if plan.pattern]
 
     @property
     def reads_text(self) -> bool:
-        return hasattr(self.options, "vocab_size")
+        return self.options.interface != "vit"
 
     @cached_property
     def pools(self) -> bool:
@@ -86,6 +88,9 @@ class Subject:
         sizes: dict[str, Any] = {}
         if size := getattr(self.options, "patch_size", None):
             sizes["image_size"] = [n * size for n in samples.grid_of(length)]
+            patch = {"patch_size": size}
+            is_vit = self.options.interface == "vit"
+            sizes |= patch if is_vit else {"image": merge(self.options.dump()["image"], patch)}
         if self.reads_text:
             sizes |= {"vocab_size": samples.VOCABULARY, "max_length": length + 1}
         return self.document | sizes
@@ -103,7 +108,7 @@ class Subject:
         return copy.deepcopy(self._built[length]).to(dtype or self.dtype).eval()
 
     def sample(self, segments: Tensor, marks_globals: bool = False) -> Sample:
-        return Sample.draw(self.options, segments, marks_globals and self.has_patterns)
+        return Sample.draw(self.options, segments, marks_globals and bool(self.patterns))
 
     def variety(self, length: int) -> Iterator[Sample]:
         """An input of each layout that the model takes, the simplest first."""
@@ -115,20 +120,15 @@ class Subject:
 
     def plans(self, sample: Sample, length: int) -> list[AttentionPlan]:
         """Each distinct plan of self-attention in a call."""
-        model, plans = self.model(length), []
+        plans: list[AttentionPlan] = []
 
-        def note(
-            kernel: Any, q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, bias: Any
-        ) -> Tensor:
-            if plan.pattern and plan.aligned and plan not in plans:
-                plans.append(plan)
-            return kernel(q, k, v, plan, bias)
+        def note(call: AttentionCall, proceed: Proceed) -> Tensor:
+            if call.plan.pattern and call.plan.aligned and call.plan not in plans:
+                plans.append(call.plan)
+            return proceed(call)
 
-        for module in model.modules():
-            if isinstance(module, Attention):
-                module.kernel = partial(note, module.kernel)  # type: ignore[method-assign]
-        with torch.no_grad():
-            sample.run(model)
+        with torch.no_grad(), intercept(note):
+            sample.run(self.model(length))
         return plans
 
 

@@ -6,19 +6,25 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
+from tzoo.analysis.cost.counting import call_cost
+from tzoo.analysis.cost.describe import example_inputs
 from tzoo.analysis.cost.timing import median_seconds, peak_bytes, training_step
+from tzoo.analysis.cost.tracing import LONG, MAX_LENGTH
 from tzoo.blocks.cache import Cache
 from tzoo.blocks.heads import Classifier
 from tzoo.core.errors import TzooError
+from tzoo.core.process import preserved
 from tzoo.decoding.generate import Decoding
 from tzoo.models.base import Family
-from tzoo.ops.hardware import has_fast_bf16, keep_freed_memory
+from tzoo.models.transfer import skeleton
+from tzoo.ops.hardware import has_fast_bf16, keeping_freed_memory
 from tzoo.training.choices import describe_hardware, pick_device
 from tzoo.training.failures import explained
-from tzoo.training.memory import capped
+from tzoo.training.memory import capped, host_limit
 from tzoo.training.optimizers import AdamW
 from tzoo.training.settings import Train
 
@@ -30,6 +36,7 @@ PATIENCE_SECONDS = 20
 """After a call this slow, a model is not tried at greater lengths."""
 DECODED_TOKENS = 8
 STAND_IN_VOCABULARY = 8192
+_TIMED_SIDE = (512, 4096)  # on a CPU and on a GPU
 
 
 @dataclass(frozen=True)
@@ -66,18 +73,21 @@ def bench(
     """Times each model with random weights, and beside each sparse one its dense twin."""
     if not lengths or min(*lengths, batch_size) < 1:
         raise TzooError("lengths and the batch size must be at least 1.")
+    if max(lengths) > MAX_LENGTH:
+        raise TzooError(f"--lengths: expected at most {MAX_LENGTH:,}; got {max(lengths):,}.")
     device, (models, twins) = pick_device(Train()), _with_twins(models)
     precision = "bf16-mixed" if has_fast_bf16(device) else "32-true"
-    keep_freed_memory()
     measured: list[Measurement] = []
     skipped: dict[str, str] = {}
     for length in sorted(set(lengths)):  # models take turns, so that drift in speed hits all alike
         for name, options in models.items():
             if name in skipped:
                 continue
-            sized = _sized(options, length)
             try:
-                with torch.random.fork_rng(devices=[]), explained(), capped(device):
+                sized = _sized(options, length)
+                with preserved(), keeping_freed_memory(), explained(), capped(device):
+                    if length * batch_size > LONG:
+                        _refuse_hopeless(sized, length, batch_size, device)
                     found = _measure(name, sized, length, batch_size, device, precision)
             except TzooError as error:
                 skipped[name] = f"{name} stops before {length:,}: {str(error).partition('. ')[0]}."
@@ -85,6 +95,8 @@ def bench(
             measured += found
             if length < max(lengths) and max(each.seconds for each in found) > PATIENCE_SECONDS:
                 skipped[name] = f"{name} stops after {length:,}: it takes too long."
+    if not measured:
+        raise TzooError(f"{' '.join(skipped.values())} Give smaller --lengths or a smaller batch.")
     times = {(m.name, m.phase): {} for m in measured}  # type: ignore[var-annotated]
     for each in measured:
         times[each.name, each.phase][each.length] = each.seconds
@@ -132,7 +144,9 @@ def _sized(options: Family, length: int) -> Family:
     """The model with room for `length` tokens, and stand-ins for what only data would settle."""
     given, changes = options.dump(), {}
     if options.images:
-        changes["image_size"] = options.patch_size * max(round(length**0.5), 1)  # type: ignore[attr-defined]
+        patch = options.patch_size  # type: ignore[attr-defined]
+        changes["image_size"] = patch * max(round(length**0.5), 1)
+        changes["patch_size" if options.interface == "vit" else "image.patch_size"] = patch
     if "vocab_size" in given:
         changes["vocab_size"] = given["vocab_size"] or STAND_IN_VOCABULARY
         if (options.length_limit or math.inf) < length + DECODED_TOKENS:
@@ -140,6 +154,21 @@ def _sized(options: Family, length: int) -> Family:
     if "classifier" in given["head"]["type"] and not options.num_classes:
         changes["num_classes"] = 2
     return options.changed(changes)
+
+
+def _refuse_hopeless(options: Family, length: int, rows: int, device: torch.device) -> None:
+    """Counts the cost first, since one call could take hours or fill all memory."""
+    with torch.enable_grad():
+        work = call_cost(skeleton(options), **example_inputs(options, length))
+    free = psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else min(free, host_limit())
+    if (needed := rows * work.saved_bytes / 2) > free:  # in 16 bits
+        raise TzooError(f"a step needs {needed / 2**30:,.0f} GiB or more of memory")
+    square = torch.ones(_TIMED_SIDE[device.type == "cuda"], device=device).diag()
+    rate = 2 * len(square) ** 3 / median_seconds(lambda: square @ square, device)
+    # Products in 16 bits may be several times faster than the timed one.
+    if (seconds := rows * work.flops / rate) > 8 * PATIENCE_SECONDS:
+        raise TzooError(f"a step would take about {seconds / 60:,.0f} minutes")
 
 
 def _measure(
@@ -162,7 +191,7 @@ def _measure(
         if model.head is None:
             return model(**inputs).float().square().mean()
         places = (rows,) if isinstance(options.head, Classifier) else (rows, length)
-        return model(**inputs, targets=torch.zeros(places, dtype=torch.long, device=device))
+        return model.loss(**inputs, targets=torch.zeros(places, dtype=torch.long, device=device))
 
     def measure(phase: str, call: Callable[[], object], held: int = 0, most: int = 30) -> None:
         seconds, peak = median_seconds(call, device, most), peak_bytes(call, device)

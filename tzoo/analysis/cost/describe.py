@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tzoo.analysis.cost.counting import FLOAT_BYTES, Work, call_cost, run_cost
+from tzoo.analysis.cost.counting import FLOAT_BYTES, call_cost, run_cost
+from tzoo.analysis.cost.tracing import LONG, MAX_LENGTH, Work
+from tzoo.analysis.memory import within_memory
 from tzoo.blocks.heads import LanguageModel
+from tzoo.blocks.hooks import tokenwise_hook
 from tzoo.blocks.positions.base import Site
 from tzoo.blocks.stack import Stack
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Part
 from tzoo.models.base import Family, Model
-from tzoo.models.dual_encoder import DualEncoder
-from tzoo.models.seq2seq import Seq2Seq
 from tzoo.models.transfer import skeleton
-from tzoo.models.vit import Vit
 from tzoo.training.config import Pretrained, Run
 from tzoo.training.setup import prepare
 
@@ -55,10 +55,14 @@ class Description:
     """FLOPs are those of training, and bytes are for float32."""
     assumed: dict[str, int] = field(default_factory=dict)
     """Sizes that the config leaves to data, where there is none."""
+    uncounted: list[str] = field(default_factory=list)
+    """Operators whose FLOPs are not known, and are missing from the figures."""
 
 
 def describe(config: Run | Family | Pretrained, length: int | None = None) -> Description:
     """A run is described on its own data; a lone model on one text of `length`, or one image."""
+    if length is not None and not 1 <= length <= MAX_LENGTH:
+        raise TzooError(f"--length: expected 1 to {MAX_LENGTH:,}; got {length:,}.")
     if isinstance(config, Run):
         if length:
             raise TzooError("--length: a run takes its length from its data. Set data.length.")
@@ -67,13 +71,14 @@ def describe(config: Run | Family | Pretrained, length: int | None = None) -> De
         from tzoo.hub import sources
 
         config = sources.options_of(config.source, **config.changes)
-    if length and isinstance(config, Vit):
+    if length and config.interface == "vit":
         raise TzooError("--length: this model reads images. Set image_size.")
     assumed = _assumed_sizes(config)
     config = config.changed(assumed)
     length = length or min(config.length_limit or DEFAULT_LENGTH, DEFAULT_LENGTH)
-    inputs, layers, work = _trace(config, length)
-    tokens = sum(stack.patches if isinstance(stack, Vit) else length for stack in config.stacks)
+    with within_memory("this model cannot be described", "Try a smaller --length or image."):
+        inputs, layers, work = _trace(config, length)
+    tokens = sum(getattr(stack, "patches", length) for stack in config.stacks)
     figures = {
         "parameters": layers.parameters,
         "flops_per_token": work.flops / tokens,
@@ -81,13 +86,15 @@ def describe(config: Run | Family | Pretrained, length: int | None = None) -> De
         "weight_bytes": FLOAT_BYTES * layers.parameters,
         "activation_bytes_per_example": int(work.saved_bytes),
     }
-    return Description({"model": config.dump()}, inputs, layers, figures, assumed)
+    return Description(
+        {"model": config.dump()}, inputs, layers, figures, assumed, sorted(work.uncounted)
+    )
 
 
-def _assumed_sizes(options: Family) -> dict[str, int]:
-    if isinstance(options, DualEncoder):
+def _assumed_sizes(options: Any) -> dict[str, int]:
+    if options.interface == "dual_encoder":
         return _assumed_sizes(options.image_tower) | _assumed_sizes(options.text_tower)
-    if isinstance(options, Vit):
+    if options.interface == "vit":
         sizes = {"image_size": ASSUMED_PATCHES_A_SIDE * options.patch_size}
     else:
         sizes = {"vocab_size": ASSUMED_VOCABULARY}
@@ -96,14 +103,17 @@ def _assumed_sizes(options: Family) -> dict[str, int]:
 
 def _describe_run(run: Run) -> Description:
     setup = prepare(run)
-    inputs, layers, _ = _trace(setup.options, setup.data.length or 0)
-    cost = run_cost(setup)
-    figures = {name: value for name, value in vars(cost).items() if name != "plans"}
+    with within_memory("this run cannot be described", "Try a smaller data.length or data.size."):
+        inputs, layers, _ = _trace(setup.options, setup.data.length or 0)
+        cost = run_cost(setup)
+    hidden = ("plans", "uncounted")
+    figures = {name: value for name, value in vars(cost).items() if name not in hidden}
     figures["memory_bytes"] = cost.memory_bytes
     if setup.steps:
         figures["steps"] = setup.steps
         figures["run_flops"] = setup.steps * cost.tokens_per_step * cost.flops_per_token
-    return Description(setup.run.dump(), inputs, layers, figures | setup.data.counts)
+    figures |= setup.data.counts
+    return Description(setup.run.dump(), inputs, layers, figures, {}, list(cost.uncounted))
 
 
 def _trace(options: Family, length: int) -> tuple[dict[str, list[int]], Layer, Work]:
@@ -111,6 +121,7 @@ def _trace(options: Family, length: int) -> tuple[dict[str, list[int]], Layer, W
     shapes: dict[str, list[int]] = {}  # in the order in which modules finish
 
     def noting(name: str) -> Callable[..., None]:
+        @tokenwise_hook
         def note(module: nn.Module, args: Any, output: Any) -> None:
             if isinstance(output, Tensor):
                 shapes.setdefault(name, list(output.shape))
@@ -120,9 +131,10 @@ def _trace(options: Family, length: int) -> tuple[dict[str, list[int]], Layer, W
     for name, module in model.named_modules():
         if not isinstance(module, Site):
             module.register_forward_hook(noting(name))
-    inputs = _example(options, length)
-    if isinstance(options.head, LanguageModel):
-        # With targets the logits, which can take gigabytes, are never held whole.
+    inputs = example_inputs(options, length)
+    if isinstance(options.head, LanguageModel) and length <= LONG:
+        # With targets the logits, which can take gigabytes, are never held whole. A longer input
+        # holds no activations at all, and would make the loss loop over very many chunks.
         work = call_cost(model, **inputs, targets=inputs["input_ids"])
         assert model.head
         shapes[""] = [1, length, len(model.head.weights(model.output_table())[0])]
@@ -133,12 +145,15 @@ def _trace(options: Family, length: int) -> tuple[dict[str, list[int]], Layer, W
     return {name: list(value.shape) for name, value in inputs.items()}, root, work
 
 
-def _example(options: Family, length: int) -> dict[str, Tensor]:
-    if isinstance(options, DualEncoder):
-        return _example(options.image_tower, length) | _example(options.text_tower, length)
-    if isinstance(options, Vit):
-        return {"pixel_values": torch.zeros(1, options.channels or 3, *options.image_shape)}
-    names = ["input_ids", *["decoder_input_ids"] * isinstance(options, Seq2Seq)]
+def example_inputs(options: Any, length: int) -> dict[str, Tensor]:
+    if options.interface == "dual_encoder":
+        return example_inputs(options.image_tower, length) | example_inputs(
+            options.text_tower, length
+        )
+    if options.interface == "vit":
+        shape = 1, options.channels or 3, *options.image_shape
+        return {"pixel_values": torch.zeros(()).expand(shape)}
+    names = ["input_ids", *["decoder_input_ids"] * (options.interface == "seq2seq")]
     return dict.fromkeys(names, torch.zeros(1, length, dtype=torch.long))
 
 
@@ -147,8 +162,8 @@ def _names(model: Model) -> dict[nn.Module, str]:
     parts: dict[Any, Part] = {}
     for tower in (module for module in model.modules() if isinstance(module, Model)):
         parts |= {tower: tower.options, tower.head: tower.options.head}
-        if isinstance(tower.options, Vit):
-            parts[tower.stem] = tower.options.stem
+        if stem := getattr(tower.options, "stem", None):
+            parts[getattr(tower, "stem", None)] = stem
     for stack in (module for module in model.modules() if isinstance(module, Stack)):
         own = stack.options
         parts[stack.position] = own.position

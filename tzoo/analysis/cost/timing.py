@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +10,9 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from tzoo.core.process import environment
 from tzoo.models.metadata import SpecialIds
-from tzoo.ops.hardware import keep_freed_memory
+from tzoo.ops.hardware import keeping_freed_memory
 from tzoo.tasks.base import Task
 from tzoo.training.choices import choose, pick_device
 from tzoo.training.failures import explained
@@ -30,10 +30,9 @@ def estimate_seconds(setup: Setup, threads: int) -> float:
     rows = (
         torch.linspace(0, len(splits[name]) - 1, math.ceil(size / train.accumulate)).long().numpy()
     )
-    keep_freed_memory()
     torch.set_num_threads(threads)
     try:
-        with torch.random.fork_rng(devices=[]), explained():
+        with torch.random.fork_rng(devices=[]), explained(), keeping_freed_memory():
             model, precision = setup.options.build(), choose(setup, device).precision
             model.special, task = SpecialIds(0, 0, 0), setup.run.task
             task.equip(model, setup.data)
@@ -45,7 +44,7 @@ def estimate_seconds(setup: Setup, threads: int) -> float:
 
             with torch.no_grad(), _autocast(device, precision):
                 per_example = median_seconds(partial(loss, task.scored), device) / len(rows)
-            step = training_step(loss, train.optimizer.build(model), device, precision)
+            step = training_step(loss, train.optimizer.settled().build(model), device, precision)
             per_step = median_seconds(step, device) * train.accumulate if train.steps != 0 else 0
     finally:
         torch.set_num_threads(before)
@@ -95,8 +94,8 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    quiet = environment({"KINETO_LOG_LEVEL": "6"})  # or it announces each start and stop
+    with quiet, torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     assert profile.kineto_results
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from tzoo.analysis.inspection.maps import Maps
+from tzoo.analysis.inspection.observations import Observations
 from tzoo.core.pages import as_png, templates_of
-from tzoo.models.vit import Vit
-
-if TYPE_CHECKING:
-    from tzoo.analysis.inspection.result import Inspection
 
 _TITLES = {
     ("decoder", "cross_attention"): "Cross-attention: the alignment of output and input",
@@ -24,7 +21,7 @@ _TITLES = {
 }
 
 
-def page(found: "Inspection") -> str:
+def page(found: Observations) -> str:
     templates = templates_of(__package__)
     script, style = (
         files(__package__).joinpath(f"page.{it}").read_text("utf-8") for it in ("js", "css")
@@ -32,7 +29,7 @@ def page(found: "Inspection") -> str:
     options, image = found.options, found.shown.image
     data = {
         "maps": [_packed(maps) for maps in found.maps],
-        "grid": options.grid if isinstance(options, Vit) else None,
+        "grid": getattr(options, "grid", None),
         "rollout": None if found.rollout is None else found.rollout.flatten().tolist(),
     }
     return templates.get_template("page.html").render(
@@ -66,7 +63,7 @@ def _packed(maps: Maps) -> dict[str, Any]:
     }
 
 
-def _tables(found: "Inspection", maps: Maps) -> list[dict[str, Any]]:
+def _tables(found: Observations, maps: Maps) -> list[dict[str, Any]]:
     tables = [_table("Entropy", "In nats. Low where a query picks few keys.", maps.entropy, ".2f")]
     if maps.distance is not None:
         unit = "tokens" if found.shown.image is None else "pixels"

@@ -1,26 +1,22 @@
 """All that an inspection finds, from Python or for the page."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
 
-from tzoo.analysis.inspection.inputs import Shown, read_input, reader_of
-from tzoo.analysis.inspection.maps import Maps, patch_rollout, record_maps
+from tzoo.analysis.inspection.inputs import read_input, reader_of
+from tzoo.analysis.inspection.maps import patch_rollout, record_maps
+from tzoo.analysis.inspection.observations import Observations
 from tzoo.blocks.heads import Classifier
 from tzoo.core.errors import TzooError
 from tzoo.core.outputs import Output
 from tzoo.decoding.generate import Decoding
 from tzoo.hub import sources
-from tzoo.models.base import Family, Model
+from tzoo.models.base import Model
 from tzoo.models.vit import Vit
 from tzoo.tasks.prediction import predict
-
-if TYPE_CHECKING:
-    from tzoo.analysis.inspection.ablation import Ablation
 
 EXAMPLES = 256
 MARK = '<meta name="generator" content="tzoo inspect">'
@@ -36,34 +32,7 @@ def _own_page(path: Path) -> list[str]:
 PAGE = Output("a page of tzoo inspect", _own_page)
 
 
-@dataclass
-class Inspection:
-    source: str
-    options: Family
-    shown: Shown
-    maps: list[Maps]
-    rollout: Tensor | None
-    """For an image: (rows, columns) of patches."""
-    prediction: dict[str, Any] | None
-    ablation: "Ablation | None"
-
-    @property
-    def heads(self) -> list[dict[str, Any]]:
-        """A row for each head: its `entropy`, mean `distance`, and `change` if it was ablated."""
-        changes = self.ablation.changes if self.ablation else {}
-        return [
-            {
-                "layer": (name := maps.name_of(layer)),
-                "head": head,
-                "entropy": maps.entropy[index, head].item(),
-                "distance": None if maps.distance is None else maps.distance[index, head].item(),
-                "change": changes[name][head] if name in changes else None,
-            }
-            for maps in self.maps
-            for index, layer in enumerate(maps.layers)
-            for head in range(maps.weights.shape[1])
-        ]
-
+class Inspection(Observations):
     def save(self, path: str | Path) -> Path:
         """Writes one page that needs no other file. It replaces only another such page."""
         from tzoo.analysis.inspection.page import page
@@ -102,6 +71,8 @@ def inspect(
         reader, prefix = reader_of(model, given)
         shown = read_input(reader, given, target)
         maps = record_maps(reader, shown, prefix)
+        if not maps:
+            raise TzooError("this model has no attention maps to show: its mixers record none.")
         options, prediction, ablation = reader.options, None, None
         if isinstance(model.options.head, Classifier):
             prediction = predict(model, [given], top_k=1)[0]
@@ -111,7 +82,8 @@ def inspect(
             ablation = ablate_heads(
                 model, setup, metric, EXAMPLES if examples is None else examples
             )
-    rollout = patch_rollout(options, maps[0].weights) if isinstance(options, Vit) else None
+    rolls_out = options.interface == "vit" and len(maps[0].layers) == options.depth
+    rollout = patch_rollout(cast(Vit, options), maps[0].weights) if rolls_out else None
     return Inspection(str(source), options, shown, maps, rollout, prediction, ablation)
 
 

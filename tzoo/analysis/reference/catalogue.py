@@ -12,12 +12,12 @@ import torch
 
 from tzoo.analysis.conformance.subjects import BLOCK_KINDS, FAMILIES
 from tzoo.analysis.reference.entries import describe_entry, inline
-from tzoo.blocks.kernels.plan import AttentionPlan
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.blocks.tokens import Tokens
 from tzoo.core import registry
 from tzoo.core.errors import TzooError
 from tzoo.core.options import choose
+from tzoo.ops.attention.plan import AttentionPlan
 
 SIDE = 6  # pictures show SIDE x SIDE tokens, so that they can be a square of patches as well
 PICTURED: dict[str, dict[str, int]] = {
@@ -84,7 +84,7 @@ def refused_pairs() -> dict[str, list[tuple[str, str]]]:
             refused[reason].append((first, second))
 
     for family in FAMILIES:
-        known, taken = type(choose("model", family)).model_fields, []
+        known, taken = choose("model", family).dump(), []
         for setting in (setting for setting in settings if setting[0] in known):
             if reason := _refusal(family, [setting]):
                 note(reason, setting, ("type", family))
