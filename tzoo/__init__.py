@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         predict,
         quantize,
         record,
+        report,
         save,
         train,
     )
@@ -46,6 +47,7 @@ __all__ = [
     "quantize",
     "record",
     "register",
+    "report",
     "save",
     "train",
 ]

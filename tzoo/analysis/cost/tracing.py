@@ -190,7 +190,7 @@ class _Tracer(TorchDispatchMode):
     def too_long(self, reason: str) -> TzooError:
         return TzooError(
             f"the cost of {self.length:,} tokens cannot be counted, since {reason}. "
-            f"Try a length of {LONG:,} or less."
+            "Try a shorter length."
         )
 
     def keep(self, tensor: Tensor) -> None:
