@@ -216,9 +216,23 @@ attention:
     summary: Each segment sees itself and a memory of earlier states (Transformer-XL).
     paper: Dai et al. (2019), arXiv:1901.02860
   linear:
-    target: tzoo.blocks.linear_attention:LinearAttention
+    target: tzoo.blocks.mixer.linear_attention:LinearAttention
     summary: Kernelized attention, with a fixed-size state in decoding.
     paper: Katharopoulos et al. (2020), arXiv:2006.16236
+
+projection:
+  standard:
+    target: tzoo.blocks.projections.standard:StandardProjection
+    summary: Queries, keys and values are linear maps of the input.
+    paper: Vaswani et al. (2017), arXiv:1706.03762
+
+modifier: {}
+
+block:
+  standard:
+    target: tzoo.blocks.layers.standard:StandardBlock
+    summary: Attention, then a feed-forward, each added to the residual stream.
+    paper: Vaswani et al. (2017), arXiv:1706.03762
 
 position:
   none:
@@ -256,67 +270,67 @@ position:
 
 feedforward:
   mlp:
-    target: tzoo.blocks.feedforward:Mlp
+    target: tzoo.blocks.feedforward.mlp:Mlp
     summary: Two linear maps around an activation.
     paper: Vaswani et al. (2017), arXiv:1706.03762
   gated:
-    target: tzoo.blocks.feedforward:Gated
+    target: tzoo.blocks.feedforward.mlp:Gated
     summary: One projection gates another (SwiGLU, GEGLU).
     paper: Shazeer (2020), arXiv:2002.05202
   moe:
-    target: tzoo.blocks.experts:MixtureOfExperts
+    target: tzoo.blocks.feedforward.experts:MixtureOfExperts
     summary: Routes each token to its top experts, dropping none.
     paper: Fedus et al. (2022), arXiv:2101.03961
 
 norm:
   layer_norm:
-    target: tzoo.blocks.norms:LayerNorm
+    target: tzoo.blocks.norms.layer_norm:LayerNorm
     summary: Centres and scales each token.
     paper: Ba et al. (2016), arXiv:1607.06450
   rms_norm:
-    target: tzoo.blocks.norms:RmsNorm
+    target: tzoo.blocks.norms.rms_norm:RmsNorm
     summary: Scales each token by its root mean square.
     paper: Zhang and Sennrich (2019), arXiv:1910.07467
 
 stem:
   patch:
-    target: tzoo.blocks.stems:Patch
+    target: tzoo.blocks.stems.patch:Patch
     summary: A linear map of each patch.
     paper: Dosovitskiy et al. (2021), arXiv:2010.11929
   conv:
-    target: tzoo.blocks.stems:Conv
+    target: tzoo.blocks.stems.conv:Conv
     summary: Strided 3 x 3 convolutions with GroupNorm.
     paper: Xiao et al. (2021), arXiv:2106.14881
   backbone:
-    target: tzoo.blocks.stems:Backbone
+    target: tzoo.blocks.stems.backbone:Backbone
     summary: The early stages of a torchvision ResNet (the hybrid ViT).
     paper: Dosovitskiy et al. (2021), arXiv:2010.11929
 
 head:
   none:
-    target: tzoo.blocks.heads:NoHead
+    target: tzoo.blocks.heads.base:NoHead
     summary: Returns the hidden states.
   lm:
-    target: tzoo.blocks.heads:LanguageModel
+    target: tzoo.blocks.heads.language_model:LanguageModel
     summary: Logits over the vocabulary at each token.
   classifier:
-    target: tzoo.blocks.heads:Classifier
+    target: tzoo.blocks.heads.classifier:Classifier
     summary: Logits for the whole input, from its first token, last token or mean.
   token_classifier:
-    target: tzoo.blocks.heads:TokenClassifier
+    target: tzoo.blocks.heads.classifier:TokenClassifier
     summary: Logits over the classes at each token.
 
 init:
   normal:
-    target: tzoo.blocks.initialization:Normal
+    target: tzoo.blocks.initialization.normal:Normal
     summary: Normal weights of one deviation, as in BERT and GPT-2.
     paper: Radford et al. (2019), Language Models are Unsupervised Multitask Learners
   xavier:
-    target: tzoo.blocks.initialization:Xavier
+    target: tzoo.blocks.initialization.xavier:Xavier
     summary: Uniform weights scaled by fan-in and fan-out.
     paper: Glorot and Bengio (2010), Understanding the difficulty of training deep feedforward neural networks
   fan_in:
-    target: tzoo.blocks.initialization:FanIn
+    target: tzoo.blocks.initialization.fan_in:FanIn
     summary: Weights scaled by fan-in, with each residual branch starting at zero.
     paper: Zhang et al. (2019), arXiv:1901.09321
 

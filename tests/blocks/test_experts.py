@@ -5,7 +5,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tzoo
-from tzoo.blocks.context import Context
 from tzoo.blocks.tokens import Tokens
 
 
@@ -20,7 +19,7 @@ def run_layer(model, x, mask=None):
     layer = model.stack.blocks[0].feedforward
     return (
         layer,
-        layer(x, Context(x, tokens, model.stack.position, aux_losses=aux_losses)),
+        layer(x, model.stack.plan(x, tokens, aux_losses=aux_losses)[0]),
         aux_losses,
     )
 

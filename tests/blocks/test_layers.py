@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 import tzoo
 from tzoo.blocks.dropout import Dropout
+from tzoo.ops import onednn
 from tzoo.ops.linear import linear
 
 
@@ -82,13 +83,17 @@ def test_layers_in_a_group_run_the_same_block():
     assert order == [0, 0, 0, 1, 1, 1]
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(64, 200), (200, 64)])
-def test_large_float32_products_equal_torch_with_their_gradients(inputs, outputs):
+@pytest.mark.parametrize(("inputs", "outputs"), [(128, 400), (400, 128)])
+def test_large_float32_products_equal_torch_with_their_gradients(inputs, outputs, monkeypatch):
     shapes = (3, 150, inputs), (outputs, inputs), (outputs,)
     operands = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    upstream = torch.randn(3, 150, outputs)
+    if not onednn._AVAILABLE:
+        pytest.skip("this build of torch has no oneDNN")
+    upstream, products, direct = torch.randn(3, 150, outputs), [], onednn._direct
+    monkeypatch.setattr(onednn, "_direct", lambda *it: products.append(1) or direct(*it))
     found, expected = (
         (out := function(*operands), torch.autograd.grad(out, operands, upstream))
         for function in (linear, F.linear)
     )
+    assert len(products) == 3  # the output, and the gradients of the input and of the weight
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)

@@ -6,7 +6,6 @@ from torch.nn import functional as F
 
 import tzoo
 from tzoo.blocks.cache import Cache
-from tzoo.blocks.context import Context
 from tzoo.blocks.tokens import Tokens
 
 
@@ -44,7 +43,7 @@ def test_chunks_equal_the_formula_under_any_padding_and_packing(family, runs, ro
     tokens = Tokens.of(segments, None, None if segments.eq(1).all() else segments)
     x = torch.randn(2, len(row), 16, dtype=torch.float64, requires_grad=True)
     layer, real = model.stack.blocks[0].attention, (segments > 0)[..., None]
-    ours = layer(x, Context(x, tokens, model.stack.position)) * real
+    ours = layer(x, model.stack.plan(x, tokens)[0]) * real
     wanted = by_the_formula(layer, x, tokens, family == "decoder", rotary) * real
     torch.testing.assert_close(ours, wanted, atol=1e-5, rtol=1e-5)
     gradients = [torch.autograd.grad(y.square().sum(), x)[0] for y in (ours, wanted)]

@@ -4,13 +4,12 @@ import pytest
 import torch
 
 import tzoo
-from tzoo.blocks.context import Context
 from tzoo.blocks.tokens import Tokens
 
 CPU = torch.device("cpu")
 
 
-def site(position, family="decoder", **options):
+def encoder(position, family="decoder", **options):
     options = {"vocab_size": 5, "dim": 16, "depth": 1, "heads": 2} | options
     return tzoo.build(family, position=position, **options).stack.position
 
@@ -22,7 +21,9 @@ def biases(position, length):
 
 @pytest.mark.parametrize("dim", [6, 7])
 def test_sinusoids_follow_the_formula_at_any_length(dim):
-    offsets = site("sinusoidal", dim=dim, heads=1)(torch.zeros(1, 5001, dim), Tokens.run(5001, CPU))
+    offsets = encoder("sinusoidal", dim=dim, heads=1)(
+        torch.zeros(1, 5001, dim), Tokens.run(5001, CPU)
+    )
     for at in (0, 3, 5000):
         angles = (at / 10_000 ** (2 * (i // 2) / dim) for i in range(dim))
         expected = [(math.cos if i % 2 else math.sin)(angle) for i, angle in enumerate(angles)]
@@ -32,11 +33,13 @@ def test_sinusoids_follow_the_formula_at_any_length(dim):
 @pytest.mark.parametrize("fraction", [1.0, 0.5])
 def test_rotary_multiplies_pairs_of_channels_by_a_complex_phase(fraction):
     x, pairs = torch.randn(1, 2, 40, 8), int(4 * fraction)
-    context = Context(x, Tokens.run(40, CPU), site({"type": "rotary", "fraction": fraction}))
+    rotate = encoder({"type": "rotary", "fraction": fraction}).rotation(
+        Tokens.run(40, CPU), x.dtype
+    )
     angles = torch.arange(40.0)[:, None] * 10_000 ** -(torch.arange(pairs) / pairs)
     turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * torch.exp(1j * angles)
     expected = torch.cat([turned.real, turned.imag, x[..., 2 * pairs :]], -1)
-    torch.testing.assert_close(context.rotate(x), expected)
+    torch.testing.assert_close(rotate(x), expected)
 
 
 def test_two_dimensional_rotary_scores_depend_only_on_the_offset():
@@ -44,8 +47,8 @@ def test_two_dimensional_rotary_scores_depend_only_on_the_offset():
     rows, columns = (torch.tensor([[axis]]) for axis in ([0, 1, 5, 6, 2], [0, 2, 3, 5, 1]))
     tokens = Tokens.run(5, CPU).marked(row=rows, column=columns)
     q, k = torch.randn(2, 1, 1, 1, 8).expand(-1, -1, -1, 5, -1)
-    context = Context(q, tokens, position)
-    scores = (context.rotate(q) @ context.rotate(k).mT)[0, 0].numpy()
+    rotate = position.rotation(tokens, q.dtype)
+    scores = (rotate(q) @ rotate(k).mT)[0, 0].numpy()
     assert scores[0, 1] == pytest.approx(scores[2, 3], abs=1e-5)  # one down and two right
     assert scores[0, 1] != pytest.approx(scores[0, 4], abs=1e-3)  # two down and one right
 
@@ -55,7 +58,7 @@ def test_alibi_slopes_equal_those_of_bloom(heads):
     from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
     slopes = build_alibi_tensor(torch.ones(1, 2), heads, torch.float32)[:, 0, 1]
-    found = biases(site("alibi", heads=heads, head_dim=4), 8)[0, :, 7, 2]
+    found = biases(encoder("alibi", heads=heads, head_dim=4), 8)[0, :, 7, 2]
     torch.testing.assert_close(found, -5 * slopes)
 
 
@@ -63,15 +66,16 @@ def test_alibi_slopes_equal_those_of_bloom(heads):
 def test_relative_buckets_equal_those_of_t5(family):
     from transformers.models.t5.modeling_t5 import T5Attention
 
-    position, at = site("relative", family), torch.arange(300)
+    position, at = encoder("relative", family), torch.arange(300)
     buckets = T5Attention._relative_position_bucket(at - at[:, None], family == "encoder")
     assert torch.equal(biases(position, 300)[0], position.table(buckets).permute(2, 0, 1))
 
 
 @pytest.mark.parametrize("name", ["sinusoidal", "rotary"])
 def test_positions_past_256_stay_distinct_in_bf16(name):
-    position, tokens = site(name).bfloat16(), Tokens.run(2000, CPU)
+    position, tokens = encoder(name).bfloat16(), Tokens.run(2000, CPU)
     x = torch.ones(1, 2000, 16, dtype=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
-        placed = Context(x, tokens, position).rotate(position(x, tokens)[:, None, :, :8])
+        rotate = position.rotation(tokens, x.dtype) or torch.clone
+        placed = rotate(position(x, tokens)[:, None, :, :8])
     assert len(placed[0, 0].float().unique(dim=0)) == 2000

@@ -3,13 +3,13 @@ import torch
 from torch._dynamo.utils import counters
 
 import tzoo
-from tzoo.blocks import context
+from tzoo.blocks import skipping
 
 
 @pytest.mark.parametrize("family", ["encoder", "decoder", "seq2seq"])
 def test_new_lengths_and_batch_sizes_soon_stop_compiling(family, monkeypatch):
-    monkeypatch.setattr(context, "_WORTH_SKIPPING", 1)
-    monkeypatch.setattr(context, "_COPY_COST", 0)
+    monkeypatch.setattr(skipping, "_WORTH_SKIPPING", 1)
+    monkeypatch.setattr(skipping, "_COPY_COST", 0)
     sizes = {"dim": 16, "depth": 2, "heads": 2, "vocab_size": 11}
     model = tzoo.build(family, **sizes, head="lm", dropout=0.1).train()
     model.compile_blocks()

@@ -5,8 +5,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import tzoo
-from tzoo.blocks import context, feedforward
-from tzoo.blocks.feedforward import TwoLayers
+from tzoo.blocks import skipping
+from tzoo.blocks.feedforward import mlp
+from tzoo.blocks.feedforward.mlp import MlpModule
 from tzoo.blocks.heads import ClassReadout
 from tzoo.core import registry
 
@@ -15,6 +16,16 @@ MASK = torch.arange(16) < torch.tensor([[16], [5], [9]])
 SCORED = IDS.where(MASK & (IDS % 3 == 0), -100)
 HEADS = [{"type": "classifier", "pooling": "mean"}, "classifier", "lm"]
 TEXT_PATTERNS = sorted(registry.entries("attention").keys() - {"neighbourhood"})
+# Small enough that each pattern hides keys in rows of 16 tokens.
+SIZES = {
+    "sliding_window": {"window": 3},
+    "longformer": {"window": 2, "dilation": 2, "global_projections": True},
+    "bigbird": {"block_size": 2, "global_blocks": 1, "random_blocks": 1},
+    "lsh": {"buckets": 4, "window": 2},
+    "prefix": {"length": 4},
+    "segment_memory": {"segment": 3, "memory": 2},
+    "top_k": {"k": 3},
+}
 
 
 def build(family="encoder", **options):
@@ -23,8 +34,8 @@ def build(family="encoder", **options):
 
 
 def skip_everything(monkeypatch):
-    monkeypatch.setattr(context, "_WORTH_SKIPPING", 1)
-    monkeypatch.setattr(context, "_COPY_COST", 0)
+    monkeypatch.setattr(skipping, "_WORTH_SKIPPING", 1)
+    monkeypatch.setattr(skipping, "_COPY_COST", 0)
 
 
 def outcome(model, call):
@@ -55,7 +66,13 @@ def test_every_head_gets_the_same_result(family, head, side, monkeypatch):
 @pytest.mark.parametrize("attention", TEXT_PATTERNS)
 def test_every_mixer_gets_the_same_result(attention, monkeypatch):
     causal = attention in ("prefix", "segment_memory")
-    model = build("decoder" if causal else "encoder", head="lm", attention=attention)
+    sized = {"type": attention, **SIZES.get(attention, {})}
+    model = build("decoder" if causal else "encoder", head="lm", attention=sized)
+    with tzoo.record(model, "0.attention.weights") as values:
+        model(IDS)
+    seen = values["stack.0.attention.weights"] != 0
+    dense = torch.ones_like(seen).tril() if causal else torch.ones_like(seen)
+    assert seen.equal(dense) == (attention in ("dense", "linear"))
     assert_same_for_less(model, lambda: model(IDS, MASK, targets=SCORED), monkeypatch)
 
 
@@ -86,14 +103,14 @@ def test_a_hook_sees_every_token(register, place, monkeypatch):
 
 @pytest.mark.parametrize("tokenwise", [False, True])
 def test_a_users_feedforward_gets_every_token_unless_it_treats_each_alone(tokenwise, monkeypatch):
-    class Mixing(TwoLayers):
+    class Mixing(MlpModule):
         def forward(self, x, context):
             return super().forward(x + x.roll(1, 1), context)
 
-    class Alone(TwoLayers):
+    class Alone(MlpModule):
         tokenwise = True
 
-    monkeypatch.setattr(feedforward, "TwoLayers", Alone if tokenwise else Mixing)
+    monkeypatch.setattr(mlp, "MlpModule", Alone if tokenwise else Mixing)
     model = build(num_classes=3)
     expected, whole = outcome(model, lambda: model(IDS))
     skip_everything(monkeypatch)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from tzoo.blocks.activations import ACTIVATIONS
 from tzoo.blocks.dropout import Dropout
-from tzoo.blocks.feedforward import ACTIVATIONS
 from tzoo.ops.rotation import Rotation
 
 

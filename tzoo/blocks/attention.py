@@ -1,59 +1,75 @@
-"""Multi-head attention: projections around a kernel."""
+"""Multi-head attention. Queries, keys, values and heads are (batch, heads, length, width)."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
+from tzoo.blocks.context import Context
 from tzoo.blocks.hooks import through
+from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.linear import Linear
-from tzoo.blocks.norms import RootMeanSquare
+from tzoo.blocks.modifiers.base import attach_modifiers
+from tzoo.blocks.norms.rms_norm import RootMeanSquare
 from tzoo.ops.attention import dispatch, reference
 from tzoo.ops.attention.plan import AttentionPlan
-from tzoo.ops.attention.scores import Bias
+from tzoo.ops.attention.scores import Bias, ScoreMod
 from tzoo.ops.attention.selection import narrowed
-
-if TYPE_CHECKING:
-    from tzoo.blocks.context import Context
-    from tzoo.blocks.options import StackOptions
 
 
 class Attention(nn.Module):
-    """What self- and cross-attention share. Heads are (batch, heads, length, width)."""
+    """What self- and cross-attention share: the softmax, and the map of the heads' output."""
 
     name: ClassVar[str] = "attention"
-    points: ClassVar[tuple[str, ...]] = ("scores", "weights", "heads")
-    """The values that hooks can be set on, as `name.point`."""
+    recording_points: ClassVar[tuple[str, ...]] = ("scores", "weights", "heads")
+    """The values that can be recorded, as `name.point`."""
+    keeps_cache = True
 
-    def __init__(self, stack: "StackOptions") -> None:
+    def __init__(self, stack: LayerOptions, value_width: int) -> None:
         super().__init__()
         self.width = stack.head_width
         self.scale = stack.attention_scale or self.width**-0.5
         self.dropout = stack.dropout_of_weights
         self.kernel_name = stack.kernel
+        self.score_modifiers: tuple[nn.Module, ...] = ()
         self.query_norm = RootMeanSquare(self.width, 1e-6) if stack.qk_norm else None
         self.key_norm = RootMeanSquare(self.width, 1e-6) if stack.qk_norm else None
-        self.output = Linear(stack.heads * self.width, stack.dim, stack.bias, ends_branch=True)
+        self.output = Linear(stack.heads * value_width, stack.dim, stack.bias, ends_branch=True)
 
-    def forward(self, x: Tensor, context: "Context") -> Tensor:
-        heads = self.mix(x, context)
-        if (point := f"{self.name}.heads") in context.hooks:
+    def softmax_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        plan: AttentionPlan,
+        bias: Bias | None,
+        context: Context,
+    ) -> Tensor:
+        """`softmax(q @ k.T * scale + bias) @ v`, over the pairs that `plan` allows."""
+        if self.shows_maps(context):
+            return self.weighted(self.weights(self.scores(q, k, plan, bias), context), v)
+        return self.kernel(q, k, v, plan, bias)
+
+    def merge(self, heads: Tensor, context: Context) -> Tensor:
+        """Concatenates the heads and maps them to (batch, length, dim)."""
+        if context.hooks and (point := f"{self.name}.heads") in context.hooks:
             heads = context.eagerly(through, context.hooks, point, heads)
         return context.tokenwise(self.output, heads.transpose(1, 2).flatten(2), mixed=True)
-
-    def mix(self, x: Tensor, context: "Context") -> Tensor:
-        raise NotImplementedError
 
     def kernel(
         self, q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, bias: Bias | None
     ) -> Tensor:
+        """The softmax by a fused kernel, which never shows its scores."""
         dropout = self.dropout if self.training else 0.0
         if not q.dtype == k.dtype == v.dtype:  # autocast widens the output of norms on some devices
             q, k = q.to(v.dtype), k.to(v.dtype)
-        plan = self._narrowed(q, k, plan, bias)
-        return dispatch.attend(self.kernel_name, q, k, v, plan, bias, self.scale, dropout, None)
+        plan, score_mod = self._on_scores(q, k, plan, bias)
+        return dispatch.attend(
+            self.kernel_name, q, k, v, plan, bias, self.scale, dropout, score_mod
+        )
 
-    def shows_maps(self, context: "Context") -> bool:
+    def shows_maps(self, context: Context) -> bool:
         """Whether the three steps below stand in for the kernel.
 
         They do where a hook wants every pair, and in an export, which cannot choose by length.
@@ -64,61 +80,79 @@ class Attention(nn.Module):
         return bool(hooks) and (f"{self.name}.scores" in hooks or f"{self.name}.weights" in hooks)
 
     def scores(self, q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None) -> Tensor:
-        return reference.scores(q, k, self._narrowed(q, k, plan, bias), bias, self.scale)
+        plan, score_mod = self._on_scores(q, k, plan, bias)
+        return reference.scores(q, k, plan, bias, self.scale, score_mod)
 
-    def weights(self, scores: Tensor, context: "Context") -> Tensor:
+    def weights(self, scores: Tensor, context: Context) -> Tensor:
         weights = reference.weights(through(context.hooks, f"{self.name}.scores", scores))
         return through(context.hooks, f"{self.name}.weights", weights)
 
     def weighted(self, weights: Tensor, v: Tensor) -> Tensor:
         return reference.average(weights, v, self.dropout if self.training else 0.0)
 
-    def apply_plan(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        plan: AttentionPlan,
-        bias: Bias | None,
-        context: "Context",
-    ) -> Tensor:
-        if self.shows_maps(context):
-            return self.weighted(self.weights(self.scores(q, k, plan, bias), context), v)
-        return self.kernel(q, k, v, plan, bias)
-
-    def _narrowed(
+    def _on_scores(
         self, q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None
-    ) -> AttentionPlan:
-        selects = plan.pattern and plan.pattern.reads_scores
-        return narrowed(q, k, plan, bias, self.scale, None) if selects else plan
+    ) -> tuple[AttentionPlan, ScoreMod | None]:
+        """The plan after any choice of keys by their scores, and the modifiers of the scores."""
+        score_mod = None
+        if modifiers := self.score_modifiers:
+            score_mod = ScoreMod(modifiers, [it for each in modifiers for it in each.parameters()])
+        if plan.pattern and plan.pattern.reads_scores:
+            plan = narrowed(q, k, plan, bias, self.scale, score_mod)
+        return plan, score_mod
 
 
 class SelfAttention(Attention):
-    def __init__(self, mixer: Any, stack: "StackOptions") -> None:
-        super().__init__(stack)
+    """Attention under the pattern `mixer`, with the stack's projection and modifiers."""
+
+    ends_tokenwise = True
+    """Nothing mixes tokens after `merge`, which may therefore skip those that no head reads."""
+
+    def __init__(self, mixer: Any, stack: LayerOptions, qkv: nn.Module | None = None) -> None:
+        """`qkv` stands in for the stack's projection, and makes values as wide as keys."""
+        super().__init__(stack, stack.value_width if qkv is None else stack.head_width)
         self.mixer = mixer
-        self.heads = self.head_counts(stack)
-        self.qkv = Linear(stack.dim, [count * self.width for count in self.heads], stack.bias)
+        self.qkv: Any = stack.projection.build(stack) if qkv is None else qkv
+        points = ("qkv", "scores", "heads") if "scores" in mixer.points else ("qkv", "heads")
+        self.modifiers_at = attach_modifiers(self, stack, points)
+        self.score_modifiers = self.modifiers_at.get("scores", ())
+        self.compresses = qkv is None and stack.projection.compresses
+        # Keys that a modifier has changed can no longer be made from the latents.
+        self.caches_latents = self.compresses and not self.modifiers_at["qkv"]
 
-    def head_counts(self, stack: "StackOptions") -> list[int]:
-        return [stack.heads, stack.key_heads, stack.key_heads]
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        q, k, v = self.project(x, context, self.qkv, self.modifiers_at["qkv"], self.caches_latents)
+        q = context.rotate(q)
+        if self.caches_latents:  # then `k` and `v` cover the earlier tokens already
+            k = context.rotate_cached(self.mixer, k)
+        else:
+            k, v = context.remember(self.mixer, context.rotate(k), v)
+        heads = context.eagerly(self.attend, q, k, v, x, context)
+        for modifier in self.modifiers_at["heads"]:
+            heads = modifier(heads, x, context)
+        return self.merge(heads, context)
 
-    def split(self, heads: Tensor) -> tuple[Tensor, ...]:
-        """Queries, keys and values from (batch, length, all heads, width)."""
-        return tuple(part.transpose(1, 2) for part in heads.split_with_sizes(self.heads, 2))
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, context: Context) -> Tensor:
+        return self.softmax_attention(q, k, v, context.plan(self.mixer, k), context.bias, context)
 
-    def project(self, x: Tensor, qkv: nn.Module, context: "Context") -> tuple[Tensor, ...]:
-        q, k, v = self.split(context.tokenwise(qkv, x).view(*x.shape[:2], -1, self.width))
+    def project(
+        self,
+        x: Tensor,
+        context: Context,
+        qkv: Any,
+        modifiers: tuple[nn.Module, ...],
+        caches_latents: bool = False,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, modified and normalized but not yet rotated."""
+        q, *kv = qkv.project(x, context)
+        if caches_latents:
+            kv = [*context.remember(self.mixer, *kv)]
+        k, v = qkv.expand(*kv) if self.compresses else kv
+        for modifier in modifiers:
+            q, k, v = modifier(q, k, v, context)
         if self.query_norm and self.key_norm:
             q, k = self.query_norm(q), self.key_norm(k)
-        return context.rotate(q), context.rotate(k), v
-
-    def mix(self, x: Tensor, context: "Context") -> Tensor:
-        return context.eagerly(self.attend, *self.project(x, self.qkv, context), context)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: "Context") -> Tensor:
-        k, v = context.remember(self.mixer, k, v)
-        return self.apply_plan(q, k, v, context.plan(self.mixer, k), context.bias, context)
+        return q, k, v
 
 
 class CrossAttention(Attention):
@@ -126,25 +160,26 @@ class CrossAttention(Attention):
 
     name = "cross_attention"
 
-    def __init__(self, stack: "StackOptions") -> None:
-        super().__init__(stack)
+    def __init__(self, stack: LayerOptions) -> None:
+        super().__init__(stack, stack.head_width)
         self.query = Linear(stack.dim, stack.heads * self.width, stack.bias)
         self.key_value = Linear(stack.dim, [stack.key_heads * self.width] * 2, stack.bias)
 
-    def mix(self, x: Tensor, context: "Context") -> Tensor:
+    def forward(self, x: Tensor, context: Context) -> Tensor:
         q = self.query(x).view(*x.shape[:2], -1, self.width).transpose(1, 2)
-        return context.eagerly(self.attend, self.query_norm(q) if self.query_norm else q, context)
+        q = self.query_norm(q) if self.query_norm else q
+        return self.merge(context.eagerly(self.attend, q, context), context)
 
-    def keys_of(self, source: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and values of an encoder's output."""
-        both = self.key_value(source).unflatten(-1, (-1, self.width))
-        k, v = (part.transpose(1, 2) for part in both.chunk(2, 2))
-        return self.key_norm(k) if self.key_norm else k, v
-
-    def attend(self, q: Tensor, context: "Context") -> Tensor:
+    def attend(self, q: Tensor, context: Context) -> Tensor:
         assert context.memory
         states = context.cache.states if context.cache else {}
         if (context.layer, "cross") not in states:
             states[context.layer, "cross"] = self.keys_of(context.memory.hidden)
         k, v = states[context.layer, "cross"]
-        return self.apply_plan(q, k, v, context.cross_plan, None, context)
+        return self.softmax_attention(q, k, v, context.planned.cross_attention, None, context)
+
+    def keys_of(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values of an encoder's output."""
+        both = rearrange(self.key_value(source), "b n (h d) -> b n h d", d=self.width)
+        k, v = (part.transpose(1, 2) for part in both.chunk(2, 2))
+        return self.key_norm(k) if self.key_norm else k, v

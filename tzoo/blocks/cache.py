@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,10 +10,7 @@ from torch.nn import functional as F
 
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
-
-if TYPE_CHECKING:
-    from tzoo.blocks.patterns.base import Pattern
-
+from tzoo.ops.attention.plan import Mask
 
 _FIRST_ROOM = 2**13
 
@@ -33,8 +30,9 @@ class Cache:
         """Tokens to allocate for at once. More may follow; the buffers then grow."""
         self.length = 0
         self.memory: Memory | None = None
-        self.histories: dict[Pattern, History] = {}
-        self.states: dict[tuple[int, str], tuple[Tensor, ...]] = {}
+        self.histories: dict[Mask | None, KVCache] = {}
+        """The keys and values under each pattern. Under None, inputs that will be reread."""
+        self.states: dict[tuple[int, Any], tuple[Tensor, ...]] = {}
         """By layer and name: tensors with a batch axis first, for mixers that keep no keys."""
         self._real: Tensor | None = None  # tokens in each row, once any row has had padding
         self._sources: Tensor | None = None  # the first row that each row descends from
@@ -75,23 +73,30 @@ class Cache:
             history.select(rows)
 
     @property
+    def entries(self) -> int:
+        """How many states and buffers the layers have put in."""
+        return len(self.states) + sum(len(each.buffers) for each in self.histories.values())
+
+    @property
     def nbytes(self) -> int:
         held = [*self.states.values(), *(h.buffers.values() for h in self.histories.values())]
         return sum(tensor.nbytes for tensors in held for tensor in tensors)
 
 
-class History:
+class KVCache:
     """The keys and values of all layers that share one pattern, with their tokens.
 
     Under a bounded reach the buffers hold twice that reach, and drop their older half when full:
     constant memory like a ring, with the keys still in order.
     """
 
-    def __init__(self, pattern: "Pattern", tokens: Tokens, capacity: int) -> None:
+    def __init__(self, pattern: Mask | None, tokens: Tokens, capacity: int) -> None:
         self.pattern = pattern
         self.tokens = tokens
-        keeps_all = pattern.reads_content or "is_global" in pattern.mark(tokens, True, None).marks
-        self.reach = None if keeps_all else pattern.reach(True)
+        self.reach = None
+        forgets = pattern and not pattern.reads_content
+        if pattern and forgets and "is_global" not in pattern.mark(tokens, True, None).marks:
+            self.reach = pattern.reach(True)
         self.buffers: dict[Hashable, Tensor] = {}
         self.room = self._room(len(tokens), 0, capacity)
         self._block: Tensor | None = None  # all buffers as one tensor, once rows are selected
@@ -164,7 +169,7 @@ class History:
     def _refuse_late_context(self, new: Tokens) -> None:
         if self.reach is not None and "is_global" in new.marks:
             raise TzooError("with a cache, pass global_attention_mask from the first call on.")
-        if self.pattern.prefix_length is not None:
+        if self.pattern and self.pattern.prefix_length is not None:
             old = self.pattern.mark(self.tokens, True, None)
             ahead = self.pattern.lookahead(old)
             assert ahead is not None

@@ -1,30 +1,24 @@
-"""What the layers of a stack share during one call."""
+"""What a layer knows besides its input."""
 
-import copy
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from tzoo.blocks.cache import Cache, History, Memory
+from tzoo.blocks.cache import Cache, Memory
 from tzoo.blocks.hooks import Hooks
-from tzoo.blocks.positions.base import Site
-from tzoo.blocks.tokens import Tokens, readable
-from tzoo.ops.attention.plan import AttentionPlan
+from tzoo.blocks.planning import CallPlan
+from tzoo.blocks.positions.base import PositionEncoder
+from tzoo.blocks.tokens import Tokens
+from tzoo.core.errors import TzooError
+from tzoo.ops import documents
+from tzoo.ops.attention.plan import AttentionPlan, Mask
+from tzoo.ops.attention.scores import Bias
 from tzoo.ops.hardware import compute_dtype
 from tzoo.ops.rotation import Rotation
 
-if TYPE_CHECKING:
-    from tzoo.blocks.patterns.base import Pattern
-
-_RECENT_PLANS = 8
-_WORTH_SKIPPING = 2**23  # skipped tokens x dim squared; for less, the calls cost more
-_COPY_COST = 64  # moving a token costs about as much as its products would at this dim
-# Unpadded batches of one length have one plan, so training on running text plans only once.
-_recent: OrderedDict[Hashable, AttentionPlan] = OrderedDict()
+T = TypeVar("T")
 
 
 class AuxLoss(NamedTuple):
@@ -36,59 +30,103 @@ class AuxLoss(NamedTuple):
     """This process's part of the loss, given the added-up totals."""
 
 
-def call(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+def call(function: Callable[..., T], *arguments: Any) -> T:
     return function(*arguments)
 
 
 class Context:
-    def __init__(
-        self,
-        x: Tensor,
-        tokens: Tokens,
-        site: Site,
-        cache: Cache | None = None,
-        memory: Memory | None = None,
-        aux_losses: list[AuxLoss] | None = None,
-    ) -> None:
-        self.tokens, self.cache, self.memory, self.aux_losses = tokens, cache, memory, aux_losses
-        self.causal = site.causal
-        self.layer = 0
-        """The layer that is running, to key what it keeps in the cache."""
-        self.eagerly = call
-        """Calls a function outside of any compiled graph, for work that depends on the data."""
-        self.hooks: Hooks = {}
-        """On the values inside the running layer."""
-        self.bias = site.score_bias(x.device)
-        angles = site.scheme.angles(tokens, site)
-        self.rotation = None if angles is None else Rotation(angles, compute_dtype(x))
-        self._real_rows: Tensor | None = None
-        self._read_rows: Tensor | None = None
-        self._plans: dict[Pattern, AttentionPlan] = {}
-        self._histories: dict[Pattern, History] = {}
+    """One layer's view of one call. `Stack.plan` makes them all before the first layer runs.
 
-    def hooked(self, hooks: Hooks) -> "Context":
-        """A copy for one layer, which a checkpointed block finds unchanged when it runs again."""
-        own = copy.copy(self)
-        own.hooks = hooks
-        return own
+    It cannot be changed, so a checkpointed layer finds the same context when it runs again.
+    """
 
-    def skip_padding(self, x: Tensor) -> None:
-        """Makes `tokenwise` leave out the padding of `x`, if there is enough to repay it."""
-        if self.tokens.layout is None:
-            self._real_rows = self._read_rows = rows_that_repay(x, self.tokens.real[:, 0])
+    layer: int
+    """The index of the running layer. Use it in the keys of `cache.states`."""
+    causal: bool
+    tokens: Tokens
+    """Each token's `position`, and its document in `segment`, which is 0 on padding."""
+    cache: Cache | None
+    """Set in decoding, where a call has only the new tokens."""
+    memory: Memory | None
+    """The encoder's output, in the decoder of a `seq2seq`."""
+    state: Mapping[str, Tensor]
+    """What earlier layers gave to `pass_on`."""
+    aux_losses: list[AuxLoss] | None
+    eagerly: Callable[..., Any]
+    """Calls a function outside of any compiled graph, for work that depends on the data."""
+    hooks: Hooks
+    """The recording hooks on values inside this layer."""
+    position: PositionEncoder
+    rotation: Rotation | None
+    bias: Bias | None
+    keep_rate: Tensor | None
+    """Under stochastic depth, the chance that an example runs a branch of this layer."""
+    real_rows: Tensor | None
+    """The flat indices of the tokens that are not padding, where skipping the others pays."""
+    read_rows: Tensor | None
+    """The same, but in the last layer only those that the head reads."""
+    planned: CallPlan
+    passed: dict[str, Tensor]
+    """Takes what this layer passes on. Only the stack reads it."""
 
-    def last(self, read_rows: Tensor) -> "Context":
-        """A copy for the last layer, of whose output only these rows are used."""
-        own = copy.copy(self)
-        own._read_rows = read_rows
-        return own
+    # Not a dataclass or a tuple: FSDP rebuilds those, and `passed` would be a copy.
+    def __init__(self, members: Mapping[str, Any], **changes: Any) -> None:
+        self.__dict__.update(members, **changes)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(
+            f"a context cannot be changed. Give later layers a value with "
+            f"context.pass_on('{name}', value), and read it from context.state."
+        )
+
+    def replace(self, **changes: Any) -> "Context":
+        return Context(self.__dict__, **changes)
+
+    def pass_on(self, name: str, value: Tensor) -> None:
+        """Makes `value` the `state[name]` of all later layers in this call."""
+        self.passed[name] = value
+
+    def rotate(self, heads: Tensor) -> Tensor:
+        """Turns queries or keys by the position scheme's angles, if it has any."""
+        return self.rotation(heads) if self.rotation else heads
+
+    def rotate_cached(self, pattern: Mask, keys: Tensor) -> Tensor:
+        """`rotate` for the keys of all tokens that the cache holds under `pattern`."""
+        if self.cache is None or self.rotation is None:
+            return self.rotate(keys)
+        rotation = self.position.rotation(self.planned.kv_cache(pattern).tokens, keys.dtype)
+        return rotation(keys) if rotation else keys
+
+    def plan(self, pattern: Mask, keys: Tensor | None = None) -> AttentionPlan:
+        """Which pairs of tokens count under `pattern`. One that reads content needs the `keys`."""
+        return self.planned.attention(pattern, keys)
+
+    def remember(self, pattern: Mask | None, *new: Tensor, name: str = "") -> tuple[Tensor, ...]:
+        """Appends keys and values, (batch, heads, length, width), to the cache, and gives all."""
+        if self.cache is None:
+            return new
+        held, layer = self.planned.kv_cache(pattern), self.layer
+        keys = held.store((layer, name, "k"), new[0])
+        return (keys, held.store((layer, name, "v"), *new[1:])) if len(new) > 1 else (keys,)
+
+    def recent(self, x: Tensor, size: int, key: Hashable) -> Tensor:
+        """For each token of (batch, length, width), the last `size` of its document up to itself.
+
+        Gives (batch, length, size, width), with zeros before a document's start. In decoding the
+        earlier tokens are kept in the cache under `key`, for which the calling module serves.
+        """
+        states = {} if self.cache is None else self.cache.states
+        (earlier,) = states.get((self.layer, key), (None,))
+        windows, latest = documents.windows(x, self.tokens, size, earlier)
+        states[self.layer, key] = (latest,)
+        return windows
 
     def tokenwise(self, module: nn.Module, x: Tensor, *more: Any, mixed: bool = False) -> Tensor:
         """Calls a module that treats each token alone. Tokens that are skipped get zeros.
 
         `mixed` says that no other token of this layer will read the result.
         """
-        chosen = self._read_rows if mixed else self._real_rows
+        chosen = self.read_rows if mixed else self.real_rows
         if chosen is None:
             return module(x, *more)
         rows = x.flatten(0, 1)
@@ -96,65 +134,51 @@ class Context:
         whole = some.new_zeros(len(rows), some.shape[-1]).index_copy_(0, chosen, some)
         return whole.unflatten(0, x.shape[:2])
 
-    def rotate(self, heads: Tensor) -> Tensor:
-        """Turns queries or keys by the position scheme's angles, if it has any."""
-        return self.rotation(heads) if self.rotation else heads
+    def decode(self, module: nn.Module, x: Tensor) -> Tensor:
+        """`module(x, self)` with a cache, whether or not the module keeps anything in it.
 
-    def remember(
-        self, pattern: "Pattern", k: Tensor, v: Tensor, name: str = ""
-    ) -> tuple[Tensor, Tensor]:
-        """This layer's keys and values, after those that the cache holds."""
-        if self.cache is None:
-            return k, v
-        history = self._history(pattern)
-        return history.store((self.layer, name, "k"), k), history.store((self.layer, name, "v"), v)
-
-    def plan(self, pattern: "Pattern", keys: Tensor | None = None) -> AttentionPlan:
-        if pattern in self._plans:
-            return self._plans[pattern]
-        seen = self.tokens if self.cache is None else self._history(pattern).tokens
-        if pattern.reads_content:
-            return AttentionPlan.of(pattern, self.causal, seen, self.tokens.length, keys)
-        key = pattern, self.causal, seen.layout, torch.is_inference_mode_enabled()
-        repeats = self.cache is None and seen.layout is not None and readable(seen.position)
-        plan = _recent.pop(key, None) if repeats else None
-        plan = plan or AttentionPlan.of(pattern, self.causal, seen, self.tokens.length)
-        self._plans[pattern] = plan
-        if repeats:
-            _recent[key] = plan
-            if len(_recent) > _RECENT_PLANS:
-                _recent.popitem(last=False)
-        return plan
-
-    @cached_property
-    def cross_plan(self) -> AttentionPlan:
-        assert self.memory
-        unpadded = self.tokens.layout is not None and self.memory.tokens.layout is not None
-        return AttentionPlan(None, False, self.tokens, self.memory.tokens, unpadded, aligned=False)
-
-    def _history(self, pattern: "Pattern") -> History:
+        If the first call leaves nothing there, the module's inputs are kept in its stead, and it
+        reads them all again in each later call.
+        """
         assert self.cache
-        if pattern not in self._histories:
-            if pattern in self.cache.histories:
-                self.cache.histories[pattern].extend(self.tokens)
-            else:
-                self.cache.histories[pattern] = History(pattern, self.tokens, self.cache.capacity)
-            self._histories[pattern] = self.cache.histories[pattern]
-        return self._histories[pattern]
+        rereads, name = (self.layer, ("rereads", module)), f"input {id(module)}"
+        if rereads in self.cache.states:
+            (inputs,) = self.remember(None, x[:, None], name=name)
+            return self._reread(module, inputs[:, 0])[:, -x.shape[1] :]
+        entries, output = self.cache.entries, module(x, self)
+        if self.cache.length == self.tokens.length and self.cache.entries == entries:
+            self.cache.states[rereads] = ()
+            self.remember(None, x[:, None], name=name)
+        return output
+
+    def _reread(self, module: nn.Module, inputs: Tensor) -> Tensor:
+        tokens, lost = self.planned.kv_cache(None).tokens, _LostState(module)
+        whole = self.replace(
+            tokens=tokens,
+            cache=None,
+            planned=CallPlan(tokens, self.causal, None, self.memory),
+            rotation=self.position.rotation(tokens, compute_dtype(inputs)),
+            hooks={},
+            real_rows=None,
+            read_rows=None,
+            state=lost if self.state else self.state,
+            passed=lost,
+        )
+        return module(inputs, whole)
 
 
-def is_large(x: Tensor) -> bool:
-    """Whether leaving out some of its tokens is possible, and could repay itself."""
-    known = readable(x) and not torch.compiler.is_compiling()
-    return known and x.numel() * x.shape[-1] >= _WORTH_SKIPPING
+class _LostState(dict[str, torch.Tensor]):
+    """What layers pass on covers only the new tokens, so a module that rereads cannot use it."""
 
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.owner = type(module).__name__
 
-def rows_that_repay(x: Tensor, needed: Tensor) -> Tensor | None:
-    """The flat indices of the `needed` tokens, if leaving out the others is worth the copies."""
-    if not is_large(x) or len(needed) not in (1, len(x)):
-        return None
-    tokens, dim = x.shape[:2].numel(), x.shape[-1]
-    rows = needed.expand(x.shape[:2]).flatten().nonzero()[:, 0]
-    skipped = tokens - len(rows)
-    repays = skipped * dim**2 >= _WORTH_SKIPPING and skipped * dim >= tokens * _COPY_COST
-    return rows if repays and len(rows) else None
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TzooError(
+            f"{self.owner} uses the state between layers, but keeps nothing in the cache. Set "
+            "tokenwise = True on its class if it treats each token alone, or keep a state in "
+            "context.cache.states."
+        )
+
+    __getitem__ = __setitem__ = __contains__ = get = _refuse

@@ -1,18 +1,16 @@
 """From token ids to the vectors that enter a stack."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from tzoo.blocks.dropout import Dropout
 from tzoo.blocks.linear import Linear
-from tzoo.blocks.positions.base import Site
+from tzoo.blocks.options import StackOptions
+from tzoo.blocks.positions.base import PositionEncoder
 from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import TzooError
-
-if TYPE_CHECKING:
-    from tzoo.blocks.options import StackOptions
 
 
 class TokenEmbedding(nn.Module):
@@ -22,7 +20,7 @@ class TokenEmbedding(nn.Module):
 
     def __init__(
         self,
-        stack: "StackOptions",
+        stack: StackOptions,
         vocab_size: int,
         width: int,
         token_types: int,
@@ -38,7 +36,12 @@ class TokenEmbedding(nn.Module):
         self.projection = Linear(width, stack.dim, stack.bias) if projected else None
 
     def forward(
-        self, ids: Tensor, tokens: Tokens, position: Site, scaled: bool, types: Tensor | None = None
+        self,
+        ids: Tensor,
+        tokens: Tokens,
+        position: PositionEncoder,
+        scaled: bool,
+        types: Tensor | None = None,
     ) -> Tensor:
         x = _look_up(self.table, ids, "token id", "vocab_size")
         if types is not None and types.shape != ids.shape:

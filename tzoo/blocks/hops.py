@@ -1,17 +1,17 @@
 """Attention between the first tokens of linked passages (Zhao et al., 2020)."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
+from tzoo.blocks.context import Context
 from tzoo.blocks.dropout import Dropout
+from tzoo.blocks.hooks import tokenwise_hook
 from tzoo.blocks.linear import Linear
+from tzoo.blocks.options import StackOptions
 from tzoo.blocks.tokens import Tokens
-
-if TYPE_CHECKING:
-    from tzoo.blocks.context import Context
-    from tzoo.blocks.options import StackOptions
 
 Graph = Literal["given", "none", "full"]
 
@@ -22,7 +22,7 @@ class ExtraHop(nn.Module):
     The paper maps the two attentions, side by side, through one matrix; that is this sum.
     """
 
-    def __init__(self, stack: "StackOptions", graph: Graph) -> None:
+    def __init__(self, stack: StackOptions, graph: Graph) -> None:
         super().__init__()
         self.graph, self.width = graph, stack.head_width
         self.scale = stack.attention_scale or self.width**-0.5
@@ -41,17 +41,19 @@ class ExtraHop(nn.Module):
         numbers = torch.arange(1, count + 1, device=x.device)[:, None]
         firsts = (tokens.segment == numbers) & (tokens.position == 0)  # (batch, passages, length)
         index = firsts.byte().argmax(-1, keepdim=True).expand(len(x), -1, x.shape[-1])
-        heads = self.qkv(x.gather(1, index)).unflatten(-1, (-1, self.width)).transpose(1, 2)
-        q, k, v = heads.chunk(3, 1)
+        projected = self.qkv(x.gather(1, index))
+        q, k, v = rearrange(projected, "b p (qkv h d) -> qkv b h p d", qkv=3, d=self.width)
         present, sees = firsts.any(-1), torch.eye(count, dtype=torch.bool, device=x.device)[None]
         if tokens.edges is not None and self.graph != "none":
             linked = tokens.edges[:, :count, :count] | (self.graph == "full")
             sees = sees | (linked & present[:, None])
         weights = (q @ k.mT * self.scale).masked_fill(~sees[:, None], -torch.inf).softmax(-1)
-        found = self.output((self.dropout(weights).to(v.dtype) @ v).transpose(1, 2).flatten(2))
+        heads = self.dropout(weights).to(v.dtype) @ v
+        found = self.output(rearrange(heads, "b h p d -> b p (h d)"))
         return found.new_zeros(x.shape).scatter_add(1, index, found * present[..., None])
 
 
-def _add_hop(mixer: Any, inputs: tuple[Tensor, "Context"], output: Tensor) -> Tensor:
+@tokenwise_hook
+def _add_hop(mixer: Any, inputs: tuple[Tensor, Context], output: Tensor) -> Tensor:
     x, context = inputs
     return output + context.eagerly(mixer.hop, x, context.tokens)

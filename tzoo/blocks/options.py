@@ -1,16 +1,20 @@
 """The options of a stack of blocks."""
 
+import math
 from collections.abc import Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from tzoo.blocks.feedforward import FeedForward
+from tzoo.blocks.layer_options import LayerOptions
+from tzoo.blocks.layers.base import Block
 from tzoo.blocks.limits import Depth, Heads, Width
-from tzoo.blocks.mixer import Mixer
+from tzoo.blocks.mixer.base import Mixer
+from tzoo.blocks.modifiers.base import ATTENTION_POINTS, BRANCH_POINTS, Modifier
 from tzoo.blocks.norms import Norm
-from tzoo.blocks.patterns.base import Pattern
 from tzoo.blocks.positions.base import Position
+from tzoo.blocks.projections.base import Projection
 from tzoo.core.errors import OptionError
 from tzoo.core.options import Choice, Options, Part, Probability, as_written
 from tzoo.ops.attention.dispatch import KernelName
@@ -18,7 +22,14 @@ from tzoo.ops.attention.dispatch import KernelName
 T = TypeVar("T")
 
 
+def position_field(default: str) -> Any:
+    """The option `position`. In Python it is `positions`, since it may hold several."""
+    return Field(default, alias="position")
+
+
 class StackOptions(Options):
+    """The options of one stack of layers. A part's `build` gets them through `at_layer`."""
+
     dim: Width = 256
     """The width of each token's state."""
     depth: Depth = 4
@@ -31,8 +42,18 @@ class StackOptions(Options):
     """The width of a head; dim / heads if unset."""
     attention: Annotated[tuple[Mixer, ...], Choice("attention", many=True)] = as_written("dense")
     """What self-attention sees. A list cycles over the layers."""
-    position: Annotated[Position, Choice("position", "rotary")] = as_written("rotary")
-    """How the stack learns where tokens are."""
+    projection: Annotated[Projection, Choice("projection", "standard")] = as_written("standard")
+    """How self-attention makes its queries, keys and values, and what it caches."""
+    modifiers: Annotated[tuple[Modifier, ...], Choice("modifier", many=True, optional=True)] = (
+        as_written([])
+    )
+    """Changes at named points of each layer, applied in the order of the list."""
+    block: Annotated[Block, Choice("block", "standard")] = as_written("standard")
+    """How a layer's branches meet the residual stream."""
+    positions: Annotated[tuple[Position, ...], Choice("position", "rotary", True)] = position_field(
+        "rotary"
+    )
+    """How the stack learns where tokens are. A list cycles over the layers."""
     feedforward: Annotated[tuple[FeedForward, ...], Choice("feedforward", "mlp", True)] = (
         as_written("mlp")
     )
@@ -65,6 +86,19 @@ class StackOptions(Options):
         return self.head_dim or self.dim // self.heads
 
     @property
+    def value_width(self) -> int:
+        return self.projection.value_width(self.at_layer(0))
+
+    @property
+    def position(self) -> Position:
+        """The first layer's scheme."""
+        return self.positions[0]
+
+    @property
+    def distinct_positions(self) -> list[Position]:
+        return [it for index, it in enumerate(self.positions) if it not in self.positions[:index]]
+
+    @property
     def key_heads(self) -> int:
         return self.kv_heads or self.heads
 
@@ -84,7 +118,17 @@ class StackOptions(Options):
         """One of `parts` for each distinct block."""
         return [parts[index % len(parts)] for index in range(self.distinct_layers)]
 
-    def refuse_conflicts(self, causal: bool, grid: bool) -> None:
+    def at_layer(self, layer: int, causal: bool = False, cross: bool = False) -> LayerOptions:
+        """These options as one layer has them, with its entry of each list."""
+        index = self.block_of(layer)
+        mixer, feedforward, position = (
+            parts[index % len(parts)]
+            for parts in (self.attention, self.feedforward, self.positions)
+        )
+        own = {"mixer": mixer, "feedforward_part": feedforward, "position": position}
+        return LayerOptions(self, layer=layer, causal=causal, cross=cross, **own)
+
+    def refuse_conflicts(self, causal: bool, grid: bool, cross: bool = False) -> None:
         """Raises `OptionError` if these options have no meaning together in such a stack."""
         if self.head_dim is None and self.dim % self.heads:
             message = (
@@ -95,16 +139,33 @@ class StackOptions(Options):
             raise OptionError("kv_heads", f"must divide the {self.heads} heads")
         if self.distinct_layers > self.depth:
             raise OptionError("layer_groups", f"cannot exceed the depth of {self.depth}")
-        for key in ("attention", "feedforward"):
-            if (listed := len(getattr(self, key))) > self.distinct_layers:
-                message = f"lists {listed} blocks for {self.distinct_layers} distinct layers"
+        lists = {
+            "attention": self.attention,
+            "feedforward": self.feedforward,
+            "position": self.positions,
+        }
+        for key, parts in lists.items():
+            if len(parts) > self.distinct_layers:
+                message = f"lists {len(parts)} blocks for {self.distinct_layers} distinct layers"
                 raise OptionError(key, f"{message}. Shorten the list, or add layers")
-        no_grid = "it needs the rows and columns of image patches"
-        flat = self.position.needs_grid and not grid
-        _refuse("position", self.position, no_grid if flat else self.position.conflict(self))
-        for mixer in self.attention:
-            flat = mixer.needs_grid and not grid
-            _refuse("attention", mixer, no_grid if flat else mixer.conflict(self, causal))
+        period = math.lcm(*map(len, lists.values()))
+        for layer in (n for n in range(self.depth) if self.block_of(n) < period):
+            _refuse_in_layer(self.at_layer(layer, causal, cross), grid)
+        self._refuse_unused_parts(cross)
+
+    def _refuse_unused_parts(self, cross: bool) -> None:
+        if self.norm_position != "pre" and not self.block.takes_norm_position:
+            _refuse("block", self.block, "it places its own norms; leave norm_position out")
+        if not (self.projection.is_plain or any(it.takes_projection for it in self.attention)):
+            _refuse("projection", self.projection, "no layer's attention takes a projection")
+        present = {point for point in BRANCH_POINTS if cross or not point.startswith("cross")}
+        present.update(*(mixer.points for mixer in self.attention))
+        known = *BRANCH_POINTS, *ATTENTION_POINTS
+        for modifier in self.modifiers:
+            if not modifier.points or not set(modifier.points) <= set(known):
+                _refuse("modifiers", modifier, f"its `points` must be some of {', '.join(known)}")
+            if not present & set(modifier.points):
+                _refuse("modifiers", modifier, f"no layer has {' or '.join(modifier.points)}")
 
     @property
     def memory_span(self) -> int:
@@ -113,15 +174,29 @@ class StackOptions(Options):
         It is 0 unless a longer row is like a short one to them: each layer has a bounded reach,
         and no position is added to the embeddings.
         """
-        mixers = [self.cycled(self.attention)[self.block_of(n)] for n in range(self.depth)]
-        local = all(isinstance(m, Pattern) and m.reach(True) is not None for m in mixers)
-        relative = type(self.position).offsets is Position.offsets
+        mixers = [self.at_layer(layer).mixer for layer in range(self.depth)]
+        local = all(
+            it.attention_mask and it.attention_mask.reach(True) is not None for it in mixers
+        )
+        relative = not any(position.adds_offsets for position in self.positions)
         return sum(mixer.carries for mixer in mixers) if local and relative else 0
 
     def longest_prefix(self) -> int | None:
         """How many first tokens a causal stack with these options reads in both directions."""
-        lengths = (mixer.prefix_length for mixer in self.attention if isinstance(mixer, Pattern))
+        lengths = (it.attention_mask.prefix_length for it in self.attention if it.attention_mask)
         return max((length for length in lengths if length is not None), default=None)
+
+
+def _refuse_in_layer(layer: LayerOptions, grid: bool) -> None:
+    for key, part in (("position", layer.position), ("attention", layer.mixer)):
+        if part.needs_grid and not grid:
+            _refuse(key, part, "it needs the rows and columns of image patches")
+    _refuse("position", layer.position, layer.position.conflict(layer))
+    _refuse("attention", layer.mixer, layer.mixer.conflict(layer, layer.causal))
+    for key, part in (("projection", layer.projection), ("block", layer.block)):
+        _refuse(key, part, part.conflict(layer))
+    for modifier in layer.modifiers:
+        _refuse("modifiers", modifier, modifier.conflict(layer))
 
 
 def _refuse(key: str, part: Part, reason: str | None) -> None:

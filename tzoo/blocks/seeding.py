@@ -1,13 +1,21 @@
 """Random numbers by name, so that a part's first values do not depend on the other parts."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 import torch
 
-_scope: ContextVar[str | None] = ContextVar("seed_scope", default=None)
+
+class _Scope(NamedTuple):
+    path: str
+    opened: Counter[str]
+
+
+_scope: ContextVar[_Scope | None] = ContextVar("seed_scope", default=None)
 
 
 @contextmanager
@@ -20,9 +28,11 @@ def seeded(name: str) -> Iterator[None]:
     if device.type == "meta":
         yield
         return
-    scope = f"{_scope.get() or int(torch.randint(2**62, (), device='cpu'))}/{name}"
-    seed = int.from_bytes(hashlib.sha256(scope.encode()).digest()[:7], "little")
-    token = _scope.set(scope)
+    parent = _scope.get() or _Scope(str(int(torch.randint(2**62, (), device="cpu"))), Counter())
+    parent.opened[name] += 1  # a name that is used twice must not repeat its numbers
+    path = f"{parent.path}/{name}#{parent.opened[name]}"
+    seed = int.from_bytes(hashlib.sha256(path.encode()).digest()[:7], "little")
+    token = _scope.set(_Scope(path, Counter()))
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.default_generator.manual_seed(seed)

@@ -1,91 +1,55 @@
-"""The one Block and the one Stack that serve every family."""
+"""The stack of layers that serves every family."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tzoo.blocks.attention import Attention, CrossAttention
+from tzoo.blocks import skipping
 from tzoo.blocks.cache import Cache, Memory
-from tzoo.blocks.context import AuxLoss, Context, call, is_large, rows_that_repay
-from tzoo.blocks.dropout import Dropout
-from tzoo.blocks.feedforward import FeedForward
+from tzoo.blocks.context import AuxLoss, Context, call
 from tzoo.blocks.hooks import Hooks, through, under
-from tzoo.blocks.mixer import Mixer
+from tzoo.blocks.layers.base import Layer
+from tzoo.blocks.linear import adopt_plain_maps, mark_branch_end
 from tzoo.blocks.options import StackOptions
-from tzoo.blocks.positions.base import Site
+from tzoo.blocks.planning import CallPlan
+from tzoo.blocks.positions.base import PositionEncoder
+from tzoo.blocks.seeding import seeded
 from tzoo.blocks.tokens import Tokens
 from tzoo.ops.hardware import compute_dtype
 
 
-class Block(nn.Module):
-    """Self-attention, cross-attention if any, and a feed-forward, each on a residual branch."""
+class Stack(nn.Module):
+    """Layers and a final norm, from (batch, length, dim) to the same."""
+
+    blocks: Any
+    """An `nn.ModuleList` of the distinct layers. With `layer_groups`, each runs several times."""
 
     def __init__(
-        self, options: StackOptions, mixer: Mixer, feedforward: FeedForward, cross: bool
+        self, options: StackOptions, position: PositionEncoder, cross: bool = False
     ) -> None:
-        super().__init__()
-        self.pre_norm = options.norm_position == "pre"
-        self.cross = cross
-        self.compiled = False
-        self.attention_norm = options.norm.build(options.dim, options.bias)
-        self.attention = mixer.build(options)
-        if cross:
-            self.cross_attention_norm = options.norm.build(options.dim, options.bias)
-            self.cross_attention = CrossAttention(options)
-        self.feedforward_norm = options.norm.build(options.dim, options.bias)
-        self.feedforward = feedforward.build(options)
-        # By its own class's word: a subclass may do more than its base.
-        self.tokenwise_feedforward = vars(type(self.feedforward)).get("tokenwise", False)
-        self.dropout = Dropout(options.dropout)
-
-    def forward(self, x: Tensor, context: Context, survival: Tensor | None = None) -> Tensor:
-        # Evaluation and decoding meet many shapes and few steps: compiling would not repay itself.
-        if self.compiled and self.training:
-            context.eagerly = _uncompiled_call()
-            return _compiled_branches()(self, x, context, survival)
-        return self.branches(x, context, survival)
-
-    def branches(self, x: Tensor, context: Context, survival: Tensor | None) -> Tensor:
-        """`survival` scales each branch for each example: (3, batch, 1, 1)."""
-        update = self.attention(self.enter(x, self.attention_norm), context)
-        x = self.leave(x, update, self.attention_norm, survival, 0)
-        if self.cross:
-            update = self.cross_attention(self.enter(x, self.cross_attention_norm), context)
-            x = self.leave(x, update, self.cross_attention_norm, survival, 1)
-        entering, feedforward = self.enter(x, self.feedforward_norm), self.feedforward
-        if self.tokenwise_feedforward:
-            update = context.tokenwise(feedforward, entering, context, mixed=True)
-        else:
-            update = feedforward(entering, context)
-        return self.leave(x, update, self.feedforward_norm, survival, 2)
-
-    def enter(self, x: Tensor, norm: nn.Module) -> Tensor:
-        return (norm(x) if self.pre_norm else x).to(compute_dtype(x))
-
-    def leave(
-        self, x: Tensor, update: Tensor, norm: nn.Module, survival: Tensor | None, branch: int
-    ) -> Tensor:
-        if self.training:
-            update = self.dropout(update if survival is None else update * survival[branch])
-        return x + update if self.pre_norm else norm(x + update)
-
-
-class Stack(nn.Module):
-    def __init__(self, options: StackOptions, position: Site, cross: bool = False) -> None:
         super().__init__()
         self.options = options
         self.position = position
         self.hooks: Hooks = {}
         self.skips_padding = False
         """Linear maps read the real tokens only, which changes the outputs at padding."""
-        parts = zip(
-            options.cycled(options.attention), options.cycled(options.feedforward), strict=True
-        )
-        self.blocks = nn.ModuleList(Block(options, *pair, cross=cross) for pair in parts)
+        layers = [options.at_layer(n, position.causal, cross) for n in range(options.depth)]
+        self._block_of = [options.block_of(n) for n in range(options.depth)]
+        self._scheme_of = [options.distinct_positions.index(it.position) for it in layers]
+        masks = (mixer.attention_mask for mixer in options.attention)
+        self._static_masks = [mask for mask in masks if mask and not mask.reads_content]
+        self.blocks = nn.ModuleList()
+        with seeded("stack"):
+            for layer in layers:
+                if self._block_of[layer.layer] == len(self.blocks):
+                    with seeded("layer"):
+                        self.blocks.append(options.block.build(layer))
         final = options.norm_position == "pre" if options.final_norm is None else options.final_norm
         self.norm = options.norm.build(options.dim, options.bias) if final else nn.Identity()
+        self._adopt_linear_maps()
 
     def forward(
         self,
@@ -97,66 +61,112 @@ class Stack(nn.Module):
         read: Tensor | None = None,
     ) -> Tensor:
         """If only the real tokens `read` will be used, the others may be left unfinished."""
-        context = Context(x, tokens, self.position, cache, memory, aux_losses)
-        if read is not None and not (is_large(x) and self._may_skip_tokens()):
-            read = None
-        # Compiled blocks would meet a new number of rows at each step.
-        if self.skips_padding or (read is not None and x.is_cpu and not self.blocks[0].compiled):
-            context.skip_padding(x)
-        last_rows = None if read is None else rows_that_repay(x, read)
+        contexts = self.plan(x, tokens, cache, memory, aux_losses, read)
         blocks, hooks = list(self.blocks), self.hooks
         if "mask" in hooks:
             hooks["mask"](tokens.real[:, 0].expand(x.shape[:2]))
         x = through(hooks, "embedding", x)
-        for layer in range(self.options.depth):
-            context.layer = layer
-            own = context.hooked(under(hooks, f"{layer}.")) if hooks else context
-            if layer == self.options.depth - 1 and last_rows is not None:
-                own = context.last(last_rows)
-            x = blocks[self.options.block_of(layer)](x, own, self._survival(layer, x))
-            x = through(own.hooks, "hidden", x)
+        state: dict[str, Tensor] = {}
+        for block, context in zip(self._block_of, contexts, strict=True):
+            x = blocks[block](x, context.replace(state=state) if state else context)
+            x = through(context.hooks, "hidden", x)
+            if context.passed:
+                state = state | context.passed
+                context.passed.clear()  # or a checkpointed layer's graph would keep itself alive
         return through(hooks, "output", self.norm(x))
+
+    def plan(
+        self,
+        x: Tensor,
+        tokens: Tokens,
+        cache: Cache | None = None,
+        memory: Memory | None = None,
+        aux_losses: list[AuxLoss] | None = None,
+        read: Tensor | None = None,
+    ) -> list[Context]:
+        """Each layer's context, with all that the tokens alone decide worked out beforehand."""
+        first: Layer = self.blocks[0]
+        compiled, causal, hooks = first.compiled and self.training, self.position.causal, self.hooks
+        planned = CallPlan(tokens, causal, cache, memory)
+        for mask in self._static_masks:
+            planned.attention(mask)
+        real_rows, read_rows = self._needed_rows(x, tokens, read, first.compiled)
+        shared = {
+            **{"tokens": tokens, "causal": causal, "cache": cache, "memory": memory},
+            **{"aux_losses": aux_losses, "planned": planned, "hooks": hooks, "state": {}},
+            **{"real_rows": real_rows, "read_rows": real_rows, "keep_rate": None},
+            "eagerly": _uncompiled_call() if compiled else call,
+        }
+        dtype = compute_dtype(x)
+        by_scheme = [
+            shared
+            | {
+                "position": it,
+                "rotation": it.rotation(tokens, dtype),
+                "bias": it.score_bias(x.device),
+            }
+            for it in self.position.each()
+        ]
+        contexts = [
+            Context(by_scheme[scheme], layer=layer, passed={})
+            for layer, scheme in enumerate(self._scheme_of)
+        ]
+        if hooks:
+            contexts = [it.replace(hooks=under(hooks, f"{it.layer}.")) for it in contexts]
+        if self.training and (rate := self.options.stochastic_depth):
+            # Tensors, since a compiled layer would be compiled again for each Python number.
+            kept = 1 - rate * torch.arange(1, len(contexts) + 1, device=x.device) / len(contexts)
+            contexts = [it.replace(keep_rate=kept[it.layer].clone()) for it in contexts]
+        if read_rows is not None:
+            contexts[-1] = contexts[-1].replace(read_rows=read_rows)
+        return contexts
 
     def points(self) -> Iterator[str]:
         """The names of the values that hooks can be set on, in the order of a call."""
         yield from ("mask", "embedding")
-        for layer in range(self.options.depth):
-            for module in self.blocks[self.options.block_of(layer)].children():
-                if isinstance(module, Attention):
-                    yield from (f"{layer}.{module.name}.{point}" for point in module.points)
+        for layer, index in enumerate(self._block_of):
+            block = self.blocks[index]
+            for name in block.branch_names:
+                points = getattr(getattr(block, name), "recording_points", ())
+                yield from (f"{layer}.{name}.{point}" for point in points)
             yield f"{layer}.hidden"
         yield "output"
+
+    def _needed_rows(
+        self, x: Tensor, tokens: Tokens, read: Tensor | None, compiled: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The tokens that every layer computes, and those that the last does. None means all."""
+        if read is not None and not (skipping.is_large(x) and self._may_skip_tokens()):
+            read = None
+        real_rows = read_rows = None
+        # Compiled layers would meet a new number of rows at each step.
+        skips_padding = self.skips_padding or (read is not None and x.is_cpu and not compiled)
+        if skips_padding and tokens.layout is None:
+            real_rows = skipping.rows_that_repay(x, tokens.real[:, 0])
+        if read is not None and self.blocks[-1].ends_tokenwise:
+            read_rows = skipping.rows_that_repay(x, read)
+        return real_rows, read_rows
 
     def _may_skip_tokens(self) -> bool:
         """An auxiliary loss counts all tokens, and a hook or a user's module may look at any."""
         if self.hooks or any(part.couples_batch for part in self.options.feedforward):
             return False
-        for module in self.modules():
-            hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-            if not all(map(_is_ours, hooks)):
-                return False
-        return all(
-            _is_ours(block.attention)
-            and (_is_ours(block.feedforward) or block.tokenwise_feedforward)
-            for block in self.blocks
-        )
+        return all(it.ignores_padding for it in self.blocks) and not skipping.is_watched(self)
 
-    def _survival(self, layer: int, x: Tensor) -> Tensor | None:
-        """Stochastic depth (Huang et al., 2016), scaled so that evaluation needs no correction."""
-        if not (self.training and self.options.stochastic_depth):
-            return None
-        chance = 1 - self.options.stochastic_depth * (layer + 1) / self.options.depth
-        return x.new_empty(3, len(x), 1, 1).bernoulli_(chance) / chance
+    def _adopt_linear_maps(self) -> None:
+        """Gives plain linear maps what the built-in ones have: speed, and their start."""
+        adopt_plain_maps(self.blocks)
+        for index, block in enumerate(self.blocks):
+            for branch in (block.attention, block.feedforward):
+                run = partial(self._try_out, branch, self._block_of.index(index))
+                mark_branch_end(branch, self.options.dim, run)
 
-
-def _is_ours(code: object) -> bool:
-    return getattr(code, "__module__", "").startswith("tzoo.")
-
-
-@cache
-def _compiled_branches() -> Callable[..., Tensor]:
-    """All blocks share this code, so compiling takes the same time at any depth."""
-    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(Block.branches))
+    def _try_out(self, branch: nn.Module, layer: int) -> None:
+        x = torch.zeros(1, 2, self.options.dim)
+        tokens = Tokens.run(2, x.device)
+        if self.position.grid:
+            tokens = tokens.marked(row=0 * tokens.position, column=tokens.position)
+        branch(x, self.plan(x, tokens)[layer])
 
 
 @cache

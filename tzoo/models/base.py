@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypedDict, get_args
 
 import torch
 from pydantic import model_validator
@@ -12,10 +12,11 @@ from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.heads import Head, Readout
 from tzoo.blocks.hooks import Hooks, through
 from tzoo.blocks.initialization import Init
+from tzoo.blocks.layers.base import Layer
 from tzoo.blocks.limits import Count
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.seeding import seeded
-from tzoo.blocks.stack import Block, Stack
+from tzoo.blocks.stack import Stack
 from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, Part, as_written
@@ -29,6 +30,15 @@ Interface = Literal["encoder", "decoder", "seq2seq", "vit", "dual_encoder"]
 
 # Beside a mean of this many deviations, float32's steps pass a ten-thousandth of one.
 _FLOAT32_OFFSET = 2**10
+
+
+class ReadOut(TypedDict, total=False):
+    """The keywords of a model's call that say what the head returns."""
+
+    targets: Tensor | None
+    label_smoothing: float
+    score: bool
+    last_only: bool
 
 
 class Scores(NamedTuple):
@@ -68,6 +78,9 @@ class Family(Part, StackOptions, ABC):
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
+        if getattr(self, "interface", None) not in get_args(Interface):
+            known = ", ".join(get_args(Interface))
+            raise ValueError(f"{type(self).__name__} must set `interface` to one of {known}")
         self.check_stacks()
         if reason := self.head.conflict(self.causal, self.images):
             raise OptionError("head", f"'{self.head.entry().name}' cannot be used here: {reason}")
@@ -168,8 +181,8 @@ class Model(nn.Module, Metadata):
         if self.head is not None:
             yield "head.features"
 
-    def blocks(self) -> Iterator[Block]:
-        return (module for module in self.modules() if isinstance(module, Block))
+    def blocks(self) -> Iterator[Layer]:
+        return (module for module in self.modules() if isinstance(module, Layer))
 
     def compile_blocks(self) -> None:
         """Makes training run the blocks and the loss compiled. The state dict stays as it is."""

@@ -1,7 +1,7 @@
 """GPT-style models."""
 
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar, Unpack
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from tzoo.blocks.cache import Cache
 from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.heads import Head
 from tzoo.core.options import Choice, as_written
-from tzoo.models.base import Interface, Model
+from tzoo.models.base import Interface, Model, ReadOut
 from tzoo.models.text import TextFamily, locate
 
 
@@ -49,7 +49,7 @@ class DecoderModel(Model):
         prefix_lengths: Tensor | int | None = None,
         cache: Cache | None = None,
         aux_losses: list[AuxLoss] | None = None,
-        **read_out: Any,
+        **read_out: Unpack[ReadOut],
     ) -> Tensor:
         """`last_only=True` gives the logits of the last column alone, as decoding needs."""
         stack = self.stack

@@ -12,13 +12,13 @@ from torch.nn import functional as F
 from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.heads import Classifier, NoHead
 from tzoo.blocks.limits import Count, ImageSide, Width
-from tzoo.blocks.options import StackOptions
+from tzoo.blocks.options import StackOptions, position_field
 from tzoo.blocks.positions.base import Position
 from tzoo.blocks.seeding import seeded
 from tzoo.core import registry
 from tzoo.core.documents import merge
 from tzoo.core.errors import OptionError, TzooError
-from tzoo.core.options import Choice, Part, as_written, first_fault
+from tzoo.core.options import Choice, Part, first_fault
 from tzoo.models.base import Family, Interface, Model
 from tzoo.models.text import TextFamily
 from tzoo.models.vit import Vit
@@ -37,7 +37,9 @@ class DualEncoder(Family):
     interface: ClassVar[Interface] = "dual_encoder"
     images: ClassVar[bool] = True
 
-    position: Annotated[Position, Choice("position", "learned")] = as_written("learned")
+    positions: Annotated[tuple[Position, ...], Choice("position", "learned", True)] = (
+        position_field("learned")
+    )
     """How the stacks learn where tokens and patches are."""
     image: dict[str, Any] | str = Field(default_factory=dict)
     """The image tower: options of a `vit`, or a preset of one. `head.pooling` says what is read."""
@@ -90,7 +92,7 @@ class DualEncoder(Family):
                 tower = self._tower(side)
             except ValidationError as error:
                 path, message = first_fault(error, self._document(side))
-                shared = bool(path) and path[0] in type(self).model_fields and path[0] not in own
+                shared = bool(path) and path[0] in self.model_dump() and path[0] not in own
                 raise OptionError(".".join(map(str, [side, *path][shared:])), message) from None
             except ValueError as error:
                 raise OptionError(side, str(error)) from None

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar, Unpack
 
 from pydantic import NonNegativeInt
 from torch import Tensor
@@ -11,7 +11,7 @@ from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.hops import ExtraHop, Graph
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import OptionError, TzooError
-from tzoo.models.base import Interface, Model
+from tzoo.models.base import Interface, Model, ReadOut
 from tzoo.models.text import TextFamily, locate
 
 
@@ -69,7 +69,7 @@ class EncoderModel(Model):
         edges: Tensor | None = None,
         global_attention_mask: Tensor | None = None,
         aux_losses: list[AuxLoss] | None = None,
-        **read_out: Any,
+        **read_out: Unpack[ReadOut],
     ) -> Tensor:
         """`edges[row, i, j]` lets the i-th of the passages in `segment_ids` read the j-th."""
         stack = self.stack

@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from tzoo.blocks.embeddings import TokenEmbedding
-from tzoo.blocks.experts import Routed
 from tzoo.blocks.heads import VocabularyReadout
 from tzoo.blocks.linear import Linear
-from tzoo.blocks.positions.base import Site
+from tzoo.blocks.positions.base import PositionEncoder
 from tzoo.blocks.stack import Stack
 from tzoo.core.errors import TzooError
 from tzoo.ops.int8 import Int8Weight
@@ -53,10 +52,10 @@ def _holders(model: nn.Module) -> Iterator[tuple[str, Any, bool]]:
             place = f"{path}.{name}".removeprefix(".")
             if isinstance(parent, TokenEmbedding | VocabularyReadout) and name in _TABLES:
                 yield place, module, True
-            elif isinstance(parent, Site) and isinstance(module, nn.Embedding):
+            elif isinstance(parent, PositionEncoder) and isinstance(module, nn.Embedding):
                 if not parent.scheme.biases_scores:  # such a table is tiny, and read by entry
                     yield place, module, True
-            elif isinstance(parent, Routed):
-                continue  # a router is tiny too, and rounding would change its choices
+            elif name in getattr(parent, "keeps_float", ()):
+                continue
             elif isinstance(module, Linear) or type(module) in (nn.Linear, nn.Conv2d):
                 yield place, module, False

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, Unpack
 
 from pydantic import Field, ValidationError
 from torch import Tensor
@@ -16,7 +16,7 @@ from tzoo.blocks.options import StackOptions
 from tzoo.core.documents import merge
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, Part, as_written, first_fault
-from tzoo.models.base import Interface, Model
+from tzoo.models.base import Interface, Model, ReadOut
 from tzoo.models.text import TextFamily, locate
 
 
@@ -48,7 +48,9 @@ class Seq2Seq(TextFamily):
                 raise OptionError(f"{side}.dim", "both stacks have one width; set it on the model")
             try:
                 stack = StackOptions.model_validate(self._document(side))
-                stack.refuse_conflicts(causal=side == "decoder", grid=False)
+                stack.refuse_conflicts(
+                    causal=side == "decoder", grid=False, cross=side == "decoder"
+                )
             except ValidationError as error:
                 path, message = first_fault(error, self._document(side))
                 raise OptionError(".".join([side, *map(str, path)]), message) from None
@@ -60,7 +62,7 @@ class Seq2Seq(TextFamily):
     def changed(self, changes: Mapping[str, Any]) -> Self:
         result = super().changed(changes)
         for key in merge({}, changes).keys() & result.encoder.keys() & result.decoder.keys():
-            if getattr(result, key) != getattr(self, key) and result.stacks == self.stacks:
+            if result.model_dump()[key] != self.model_dump()[key] and result.stacks == self.stacks:
                 raise TzooError(
                     f"{key}: both stacks have their own. Set encoder.{key} or decoder.{key}."
                 )
@@ -125,7 +127,7 @@ class Seq2SeqModel(Model):
         prefix_lengths: Tensor | int | None = None,
         cache: Cache | None = None,
         aux_losses: list[AuxLoss] | None = None,
-        **read_out: Any,
+        **read_out: Unpack[ReadOut],
     ) -> Tensor:
         """A cache keeps the encoded source, so later calls may leave `input_ids` as None."""
         if decoder_input_ids is None:

@@ -10,7 +10,8 @@ from tzoo.blocks.embeddings import TokenEmbedding
 from tzoo.blocks.heads import HeadSizes, Readout
 from tzoo.blocks.limits import Count, CountOrZero, Width
 from tzoo.blocks.options import StackOptions
-from tzoo.blocks.positions.base import DEFAULT_MAX_LENGTH, Site
+from tzoo.blocks.positions.base import DEFAULT_MAX_LENGTH, PositionEncoder
+from tzoo.blocks.seeding import seeded
 from tzoo.blocks.stack import Stack
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
@@ -38,7 +39,7 @@ class TextFamily(Family):
 
     @property
     def length_limit(self) -> int | None:
-        bounded = any(stack.position.bounded for stack in self.stacks)
+        bounded = any(it.bounded for stack in self.stacks for it in stack.positions)
         return self.max_length or DEFAULT_MAX_LENGTH if bounded else None
 
     @property
@@ -46,11 +47,11 @@ class TextFamily(Family):
         return self.embedding_dim or self.dim
 
     def scales_embeddings(self, stack: Stack) -> bool:
-        default = stack.options.position.unit_offsets
+        default = _has_unit_offsets(stack.options)
         return default if self.embedding_scale is None else self.embedding_scale
 
     def kept_from(self, trained: Family) -> dict[str, Any]:
-        old, new = ({stack.position.unit_offsets for stack in it.stacks} for it in (trained, self))
+        old, new = (set(map(_has_unit_offsets, it.stacks)) for it in (trained, self))
         changes = self.embedding_scale is None and old != new and len(old) == 1
         return super().kept_from(trained) | ({"embedding_scale": old.pop()} if changes else {})
 
@@ -65,11 +66,20 @@ class TextFamily(Family):
         )
 
     def build_stack(self, options: StackOptions, causal: bool, cross: bool = False) -> Stack:
-        return Stack(options, Site(options, causal, self.embedding_width, self.max_length), cross)
+        return Stack(
+            options, PositionEncoder(options, causal, self.embedding_width, self.max_length), cross
+        )
 
     def build_head(self, vocab_size: int | None) -> Readout | None:
         stack, width = self.stacks[-1], self.embedding_width
-        return self.head.build(HeadSizes(stack, self.causal, self.num_classes, vocab_size, width))
+        with seeded("head"):
+            return self.head.build(
+                HeadSizes(stack, self.causal, self.num_classes, vocab_size, width)
+            )
+
+
+def _has_unit_offsets(stack: StackOptions) -> bool:
+    return any(position.unit_offsets for position in stack.positions)
 
 
 def require_ids(ids: Tensor) -> None:

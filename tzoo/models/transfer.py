@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tzoo.blocks.stems import restoring
+from tzoo.blocks.stems.backbone import restoring
 from tzoo.core.documents import merge
 from tzoo.core.errors import TzooError
 from tzoo.data.preprocess import Preprocess
@@ -26,6 +26,9 @@ _PARTS_OF = {
     "head": r"\b(head|cls)\.",
     "num_classes": r"\bhead\.",
     "attention": r"\.attention\.(?!qkv|output)",
+    "projection": r"\.attention\.(global_qkv|qkv|output)\.",
+    "modifiers": r"modifiers\.",
+    "block": r"\.blocks\.\d+\.(?!(cross_)?attention\.|feedforward\.)",
     "hops": r"\.hop\.",
     "position": r"\.position\.",
     "feedforward": r"\.feedforward\.",
@@ -185,7 +188,7 @@ def _fit(
         given = None if new_head and name.startswith("head.") else weights.get(name)
         if new_output and name.startswith("head.output."):
             changes[name] = drawn
-        elif given is not None and given.shape == empty.shape and _same_site(name, model, original):
+        elif given is not None and given.shape == empty.shape and _same_grid(name, model, original):
             state[name] = given
         elif name in held.spare and held.spare[name].shape == empty.shape:
             state[name], changes[name] = (
@@ -206,7 +209,7 @@ def _fit(
     return state, changes | {name: "dropped" for name in weights if name not in wanted}
 
 
-def _same_site(name: str, model: Model, original: Model) -> bool:
+def _same_grid(name: str, model: Model, original: Model) -> bool:
     """False for a position table whose rows mean other patches, though they are equally many."""
     path, found, _ = name.partition(".position.")
     grids = (found and m.get_submodule(f"{path}.position").grid for m in (model, original))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar, Unpack
 
 import torch
 from pydantic import Field
@@ -14,14 +14,15 @@ from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.dropout import Dropout
 from tzoo.blocks.heads import HeadSizes, NoHead
 from tzoo.blocks.limits import ImageSide, Width
-from tzoo.blocks.positions.base import Position, Site
+from tzoo.blocks.options import position_field
+from tzoo.blocks.positions.base import Position, PositionEncoder
 from tzoo.blocks.seeding import seeded
 from tzoo.blocks.stack import Stack
 from tzoo.blocks.stems import Stem
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, as_written
-from tzoo.models.base import Family, Interface, Model
+from tzoo.models.base import Family, Interface, Model, ReadOut
 
 SMALLEST_PATCH = 4
 _PATCHES_A_SIDE = 14  # as in ViT-B/16 at 224 pixels
@@ -33,7 +34,9 @@ class Vit(Family):
     interface: ClassVar[Interface] = "vit"
     images: ClassVar[bool] = True
 
-    position: Annotated[Position, Choice("position", "learned")] = as_written("learned")
+    positions: Annotated[tuple[Position, ...], Choice("position", "learned", True)] = (
+        position_field("learned")
+    )
     """How the stack learns where patches are. A one-dimensional scheme counts row by row."""
     image_size: ImageSide | tuple[ImageSide, ImageSide] | None = None
     """The side of the image, or its height and width. The data sets it."""
@@ -117,11 +120,18 @@ class VitModel(Model):
             options.norm.build(options.dim, options.bias) if options.embedding_norm else None
         )
         self.dropout = Dropout(options.dropout)
-        self.stack = Stack(options, Site(options, False, options.dim, length, options.grid))
-        self.head = options.head.build(HeadSizes(options, False, options.num_classes))
+        self.stack = Stack(
+            options, PositionEncoder(options, False, options.dim, length, options.grid)
+        )
+        with seeded("head"):
+            self.head = options.head.build(HeadSizes(options, False, options.num_classes))
 
     def forward(
-        self, pixel_values: Tensor, *, aux_losses: list[AuxLoss] | None = None, **read_out: Any
+        self,
+        pixel_values: Tensor,
+        *,
+        aux_losses: list[AuxLoss] | None = None,
+        **read_out: Unpack[ReadOut],
     ) -> Tensor:
         tokens = self._locate(pixel_values)
         dtype = next(it.dtype for it in self.parameters() if it.is_floating_point())
@@ -137,7 +147,7 @@ class VitModel(Model):
         options, size = self.options, self.options.patch_size
         shape = tuple(pixels.shape)
         fits = len(shape) == 4 and shape[1] == (options.channels or 3)
-        if options.position.bounded:
+        if any(position.bounded for position in options.positions):
             fits = fits and shape[2:] == options.image_shape
         else:
             fits = fits and not (shape[2] % size or shape[3] % size)

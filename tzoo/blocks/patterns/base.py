@@ -1,17 +1,16 @@
 """What may attend, apart from how it is computed."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from torch import Tensor, nn
 
 from tzoo.blocks.attention import SelfAttention
-from tzoo.blocks.mixer import Mixer
+from tzoo.blocks.declarations import overrides
+from tzoo.blocks.layer_options import LayerOptions
+from tzoo.blocks.mixer.base import Mixer
 from tzoo.blocks.tokens import Tokens
 from tzoo.ops.attention.plan import Round, Span
-
-if TYPE_CHECKING:
-    from tzoo.blocks.options import StackOptions
 
 __all__ = ["Pattern", "Round", "Span"]
 
@@ -22,6 +21,8 @@ class Pattern(Mixer):
     Padding, document borders, causality and global tokens are composed on from outside.
     """
 
+    points: ClassVar[tuple[str, ...]] = ("qkv", "scores", "heads")
+    takes_projection: ClassVar[bool] = True
     reads_content: ClassVar[bool] = False
     """`mark` is given the keys, so that the pattern is planned anew in each layer."""
     reads_scores: ClassVar[bool] = False
@@ -65,9 +66,13 @@ class Pattern(Mixer):
 
     @property
     def subquadratic(self) -> bool:
-        return self.reach(True) is not None or type(self).spans is not Pattern.spans
+        return self.reach(True) is not None or overrides(self, Pattern, "spans")
 
-    def build(self, stack: "StackOptions") -> nn.Module:
+    @property
+    def attention_mask(self) -> "Pattern":
+        return self
+
+    def build(self, stack: LayerOptions) -> nn.Module:
         return SelfAttention(self, stack)
 
     def __hash__(self) -> int:

@@ -1,18 +1,14 @@
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor, nn
 
 from tzoo.blocks.attention import SelfAttention
+from tzoo.blocks.context import Context
+from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.limits import Count, CountOrZero
-from tzoo.blocks.linear import Linear
+from tzoo.blocks.modifiers.base import attach_modifiers
 from tzoo.blocks.patterns.sliding_window import SlidingWindow
 from tzoo.blocks.tokens import Tokens
-
-if TYPE_CHECKING:
-    from tzoo.blocks.context import Context
-    from tzoo.blocks.options import StackOptions
 
 
 class Longformer(SlidingWindow):
@@ -40,51 +36,42 @@ class Longformer(SlidingWindow):
             return tokens
         return tokens.with_global(tokens.position < self.global_tokens)
 
-    def build(self, stack: "StackOptions") -> nn.Module:
+    def build(self, stack: LayerOptions) -> nn.Module:
         return (GlobalProjections if self.global_projections else SelfAttention)(self, stack)
 
 
 class GlobalProjections(SelfAttention):
     """Recomputes the global queries' rows from a second set of queries, keys and values."""
 
-    def __init__(self, pattern: Longformer, stack: "StackOptions") -> None:
+    ends_tokenwise = True
+
+    def __init__(self, pattern: Longformer, stack: LayerOptions) -> None:
         super().__init__(pattern, stack)
-        self.global_qkv = Linear(stack.dim, list(self.qkv.sections), stack.bias)
+        self.global_qkv = stack.projection.build(stack)
+        self.global_modifiers_at = attach_modifiers(self, stack, ["qkv"], "global_modifiers")
 
-    def mix(self, x: Tensor, context: "Context") -> Tensor:
-        if self.shows_maps(context):
-            return context.eagerly(self._from_one_map, x, context)
-        local = super().mix(x, context)
-        return context.eagerly(self._replace_global_rows, local, x, context)
-
-    def _from_one_map(self, x: Tensor, context: "Context") -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, context: Context) -> Tensor:
         plan = context.plan(self.mixer)
         if "is_global" not in plan.queries.marks:
-            return super().mix(x, context)
-        scores, values = [], []
-        for name, qkv in (("global", self.global_qkv), ("", self.qkv)):
-            q, k, v = self.project(x, qkv, context)
-            k, v = context.remember(self.mixer, k, v, name)
-            scores.append(self.scores(q, k, plan, context.bias))
-            values.append(v)
+            return super().attend(q, k, v, x, context)
+        global_q, global_k, global_v = self._project_globally(x, context)
         is_global = plan.queries["is_global"][..., None]
-        weights = self.weights(scores[0].where(is_global, scores[1]), context)
-        own, local = (self.weighted(weights, v) for v in values)
-        return own.where(is_global, local)
-
-    def _replace_global_rows(self, local: Tensor, x: Tensor, context: "Context") -> Tensor:
-        plan = context.plan(self.mixer)
-        if "is_global" not in plan.queries.marks:
-            return local
-        q, k, v = self.project(x, self.global_qkv, context)
-        k, v = context.remember(self.mixer, k, v, name="global")
-        is_global = plan.queries["is_global"]
-        rows = is_global.any(0)[0].nonzero()[:, 0]
+        if self.shows_maps(context):
+            own = self.scores(global_q, global_k, plan, context.bias)
+            scores = own.where(is_global, self.scores(q, k, plan, context.bias))
+            weights = self.weights(scores, context)
+            return self.weighted(weights, global_v).where(is_global, self.weighted(weights, v))
+        local = self.kernel(q, k, v, plan, context.bias)
+        rows = is_global.any(0).flatten().nonzero()[:, 0]
         if not len(rows):
             return local
-        own = self.kernel(q[:, :, rows], k, v, plan.rows(rows), context.bias)
-        chosen = torch.where(is_global[:, :, rows, None], own, local[:, :, rows])
-        return local.index_copy(2, rows, chosen)
+        own = self.kernel(global_q[:, :, rows], global_k, global_v, plan.rows(rows), context.bias)
+        return local.index_copy(2, rows, own.where(is_global[:, :, rows], local[:, :, rows]))
+
+    def _project_globally(self, x: Tensor, context: Context) -> tuple[Tensor, ...]:
+        aside = context.replace(passed={})  # later layers get what the local projections pass on
+        q, k, v = self.project(x, aside, self.global_qkv, self.global_modifiers_at["qkv"])
+        return context.rotate(q), *context.remember(self.mixer, context.rotate(k), v, name="global")
 
     def inherit(self, name: str, weights: Mapping[str, Tensor], source: nn.Module) -> Tensor | None:
         """copied from the local projections"""

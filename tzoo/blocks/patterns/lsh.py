@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from functools import lru_cache, partial, reduce
 from operator import or_
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tzoo.blocks.attention import SelfAttention
+from tzoo.blocks.context import Context
+from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.limits import Few
 from tzoo.blocks.patterns.base import Pattern, Round
+from tzoo.blocks.projections.standard import FusedHeads
 from tzoo.blocks.tokens import Tokens
-
-if TYPE_CHECKING:
-    from tzoo.blocks.options import StackOptions
 
 
 class Lsh(Pattern):
@@ -27,6 +27,7 @@ class Lsh(Pattern):
     """
 
     reads_content: ClassVar[bool] = True
+    takes_projection: ClassVar[bool] = False
 
     buckets: Annotated[int, Field(ge=2, le=2**14, multiple_of=2)] = 32
     """Buckets in each round; even."""
@@ -73,12 +74,16 @@ class Lsh(Pattern):
     def subquadratic(self) -> bool:
         return True
 
-    def build(self, stack: "StackOptions") -> nn.Module:
-        return SharedQueryKey(self, stack)
+    def build(self, stack: LayerOptions) -> nn.Module:
+        return SelfAttention(self, stack, SharedQueryKey(stack))
 
-    def conflict(self, stack: "StackOptions", causal: bool) -> str | None:
+    def conflict(self, stack: LayerOptions, causal: bool) -> str | None:
         if stack.key_heads != stack.heads:
             return "it makes each head's keys from its queries, so kv_heads must equal heads"
+        if stack.value_width != stack.head_width and any(
+            "heads" in it.points for it in stack.modifiers
+        ):
+            return "its values are as wide as its keys, and the modifiers expect the projection's"
         return None
 
     def _side(self, causal: bool) -> int:
@@ -100,19 +105,19 @@ def _rotations(seed: int, shape: tuple[int, ...]) -> np.ndarray:
     return np.random.RandomState(seed % 2**32).standard_normal(shape)
 
 
-class SharedQueryKey(SelfAttention):
+class SharedQueryKey(FusedHeads):
     """Keys are the queries, normalized, so that a query hashes as its own key does."""
 
-    def head_counts(self, stack: "StackOptions") -> list[int]:
-        return [stack.heads, stack.heads]
+    def __init__(self, stack: LayerOptions) -> None:
+        super().__init__(stack, [stack.heads, stack.heads])
 
-    def split(self, heads: Tensor) -> tuple[Tensor, ...]:
-        q, v = super().split(heads)
-        return q, F.rms_norm(q, q.shape[-1:], eps=1e-6), v
+    def project(self, x: Tensor, context: Context) -> list[Tensor]:
+        q, v = super().project(x, context)
+        return [q, F.rms_norm(q, q.shape[-1:], eps=1e-6), v]
 
     def inherit(self, name: str, weights: Mapping[str, Tensor], source: nn.Module) -> Tensor | None:
         """taken from the query and value projections"""
-        if not name.startswith("qkv.") or name not in weights or len(weights[name]) % 3:
+        if name not in weights or len(weights[name]) % 3:
             return None
         q, _, v = weights[name].chunk(3)
         return torch.cat([q, v])

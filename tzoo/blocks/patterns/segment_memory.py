@@ -1,16 +1,13 @@
 from math import ceil
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from tzoo.blocks.attention import SelfAttention
+from tzoo.blocks.context import Context
+from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.limits import Count, CountOrZero
 from tzoo.blocks.patterns.base import Pattern, Span
 from tzoo.blocks.tokens import Tokens
-
-if TYPE_CHECKING:
-    from tzoo.blocks.context import Context
-    from tzoo.blocks.options import StackOptions
 
 
 class SegmentMemory(Pattern):
@@ -42,22 +39,22 @@ class SegmentMemory(Pattern):
     def carries(self) -> int:
         return ceil(self.memory / self.segment) * self.segment
 
-    def build(self, stack: "StackOptions") -> nn.Module:
-        return (Remembering if self.detach and self.memory else SelfAttention)(self, stack)
+    def build(self, stack: LayerOptions) -> nn.Module:
+        return (DetachedMemory if self.detach and self.memory else SelfAttention)(self, stack)
 
 
-class Remembering(SelfAttention):
+class DetachedMemory(SelfAttention):
     """Remembered states get no gradient, but their projection to keys and values does."""
 
-    def mix(self, x: Tensor, context: "Context") -> Tensor:
-        if context.cache or not x.requires_grad or x.shape[1] <= self.mixer.segment:
-            return super().mix(x, context)
-        live, (_, *held) = (self.project(each, self.qkv, context) for each in (x, x.detach()))
-        return context.eagerly(self.attend_with, *live, *held, context)
+    ends_tokenwise = True
 
-    def attend_with(
-        self, q: Tensor, k: Tensor, v: Tensor, held_k: Tensor, held_v: Tensor, context: "Context"
-    ) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, context: Context) -> Tensor:
+        if context.cache or not x.requires_grad or x.shape[1] <= self.mixer.segment:
+            return super().attend(q, k, v, x, context)
+        state = {name: value.detach() for name, value in context.state.items()}
+        detached = context.replace(state=state, passed={})
+        _, held_k, held_v = self.project(x.detach(), detached, self.qkv, self.modifiers_at["qkv"])
+        held_k = context.rotate(held_k)
         plan, bias, size = context.plan(self.mixer, k), context.bias, self.mixer.segment
         segment = (context.tokens.position // size)[..., None]
         if self.shows_maps(context):

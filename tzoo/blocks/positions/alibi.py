@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from tzoo.blocks.positions.base import Position, Site
+from tzoo.blocks.positions.base import Position, PositionEncoder
 from tzoo.blocks.tokens import Tokens
 
 
@@ -11,8 +11,8 @@ class Alibi(Position):
     The bias is symmetric, so on its own it cannot tell left from right in a bidirectional stack.
     """
 
-    def bias(self, q: Tokens, k: Tokens, head: Tensor, site: Site) -> Tensor:
+    def bias(self, q: Tokens, k: Tokens, head: Tensor, encoder: PositionEncoder) -> Tensor:
         # Heads past a power of two take the slopes halfway between the others'.
-        power = 1 << (site.heads.bit_length() - 1)
+        power = 1 << (encoder.heads.bit_length() - 1)
         steps = torch.where(head < power, head + 1.0, head - power + 0.5)
         return -torch.exp2(-8 * steps / power) * (q.position - k.position).abs()

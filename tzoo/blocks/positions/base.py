@@ -1,17 +1,18 @@
 """The three hooks through which a stack learns where its tokens are."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from tzoo.blocks.declarations import overrides
+from tzoo.blocks.layer_options import LayerOptions
+from tzoo.blocks.seeding import seeded
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.options import Part
 from tzoo.ops.attention.scores import Bias
-
-if TYPE_CHECKING:
-    from tzoo.blocks.options import StackOptions
+from tzoo.ops.rotation import Rotation
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -27,71 +28,99 @@ class Position(Part):
     unit_offsets: ClassVar[bool] = False
     """Its offsets are fixed and large, so embeddings are scaled up to be heard beside them."""
 
-    def modules(self, site: "Site") -> dict[str, nn.Module]:
-        """What it trains. Each module becomes an attribute of `site`."""
+    def modules(self, encoder: "PositionEncoder") -> dict[str, nn.Module]:
+        """What it trains. Each module becomes an attribute of `encoder`."""
         return {}
 
-    def offsets(self, tokens: Tokens, site: "Site") -> Tensor | None:
-        """Vectors to add to the embeddings: (batch or 1, 1, length, site.dim)."""
+    def offsets(self, tokens: Tokens, encoder: "PositionEncoder") -> Tensor | None:
+        """Vectors to add to the embeddings: (batch or 1, 1, length, encoder.dim)."""
         return None
 
-    def angles(self, tokens: Tokens, site: "Site") -> Tensor | None:
+    def angles(self, tokens: Tokens, encoder: "PositionEncoder") -> Tensor | None:
         """Turns of queries and keys: (batch or 1, 1, length, n), with channel i paired to n + i."""
         return None
 
-    def bias(self, q: Tokens, k: Tokens, head: Tensor, site: "Site") -> Tensor:
+    def bias(self, q: Tokens, k: Tokens, head: Tensor, encoder: "PositionEncoder") -> Tensor:
         """What to add to the scores, from elementwise operations and table look-ups."""
         raise NotImplementedError
 
-    def resample(self, weight: Tensor, source: "Site", site: "Site") -> Tensor | None:
+    def resample(
+        self, weight: Tensor, source: "PositionEncoder", encoder: "PositionEncoder"
+    ) -> Tensor | None:
         """A weight that was trained at `source`, fitted to another length or image size."""
         return None
 
-    def conflict(self, stack: "StackOptions") -> str | None:
+    def conflict(self, stack: LayerOptions) -> str | None:
         """Why it has no meaning in such a stack, if so. The config is then refused."""
         return None
 
     @property
     def biases_scores(self) -> bool:
-        return type(self).bias is not Position.bias
+        return overrides(self, Position, "bias")
+
+    @property
+    def adds_offsets(self) -> bool:
+        return overrides(self, Position, "offsets")
 
 
-class Site(nn.Module):
-    """A position scheme in one stack: the sizes that it serves, and its weights."""
+class PositionEncoder(nn.Module):
+    """A position scheme in one stack: the sizes that it serves, and its weights.
+
+    Where the layers have several schemes, this is the first, and it holds the rest in `others`.
+    """
 
     roles: ClassVar[dict[str, str]] = {"*": "embedding"}
+    others: nn.ModuleList | None
 
     def __init__(
         self,
-        stack: "StackOptions",
+        stack: Any,
         causal: bool,
         dim: int,
         max_length: int | None,
         grid: tuple[int, int] | None = None,
+        scheme: Position | None = None,
     ) -> None:
         super().__init__()
-        self.scheme = stack.position
+        first, *rest = [scheme] if scheme else stack.distinct_positions
+        self.scheme: Position = first
         self.causal, self.dim, self.grid = causal, dim, grid
         self.heads, self.head_dim = stack.heads, stack.head_width
         self.max_length = max_length or DEFAULT_MAX_LENGTH
-        for name, module in self.scheme.modules(self).items():
-            self.add_module(name, module)
+        with seeded("position"):
+            for name, module in self.scheme.modules(self).items():
+                self.add_module(name, module)
+        others = [PositionEncoder(stack, causal, dim, max_length, grid, each) for each in rest]
+        self.others = nn.ModuleList(others) if others else None
 
     def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
+        """Adds each scheme's offsets to the embeddings `x`."""
+        for other in self.others or ():
+            x = other(x, tokens)
         offsets = self.scheme.offsets(tokens, self)
         return x if offsets is None else x + offsets[:, 0].to(x.dtype)
+
+    def each(self) -> "list[PositionEncoder]":
+        """One encoder for each distinct scheme of the stack."""
+        return [self, *(self.others or ())]  # type: ignore[list-item]
+
+    def rotation(self, tokens: Tokens, dtype: torch.dtype) -> Rotation | None:
+        """What turns the queries and keys of these tokens, if the scheme has angles."""
+        angles = self.scheme.angles(tokens, self)
+        return None if angles is None else Rotation(angles, dtype)
 
     def score_bias(self, device: torch.device) -> Bias | None:
         """The scheme's bias for one forward pass, if it has one."""
         if not self.scheme.biases_scores:
             return None
-        trained = torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters())
+        own = (it for name, it in self.named_parameters() if not name.startswith("others."))
+        trained = torch.is_grad_enabled() and any(it.requires_grad for it in own)
         heads = torch.arange(self.heads, device=device)
         return Bias(lambda q, k, head: self.scheme.bias(q, k, head, self), heads, trained)
 
     def inherit(self, name: str, weights: Mapping[str, Tensor], source: nn.Module) -> Tensor | None:
         """resampled"""
-        if name in weights and isinstance(source, Site):
+        if name in weights and isinstance(source, PositionEncoder):
             return self.scheme.resample(weights[name], source, self)
         return None
 
@@ -100,3 +129,6 @@ def phases(position: Tensor, count: int, base: float, step: float) -> Tensor:
     """`position / base ** (i * step)` for i below `count`, in float32 whatever the model's type."""
     exponents = torch.arange(count, device=position.device, dtype=torch.float32) * step
     return position[..., None] * (1 / base**exponents)
+
+
+Site = PositionEncoder

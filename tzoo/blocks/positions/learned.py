@@ -5,7 +5,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tzoo.blocks.positions.base import Position, Site
+from tzoo.blocks.positions.base import Position, PositionEncoder
 from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import TzooError
 
@@ -19,27 +19,29 @@ class Learned(Position):
     """How a text's table grows when loaded with a larger `max_length`. `repeat` keeps the outputs
     at the old lengths."""
 
-    def modules(self, site: Site) -> dict[str, nn.Module]:
-        return {"table": nn.Embedding(site.max_length, site.dim)}
+    def modules(self, encoder: PositionEncoder) -> dict[str, nn.Module]:
+        return {"table": nn.Embedding(encoder.max_length, encoder.dim)}
 
-    def offsets(self, tokens: Tokens, site: Site) -> Tensor:
-        if readable(tokens.position) and (last := int(tokens.position.max())) >= site.max_length:
+    def offsets(self, tokens: Tokens, encoder: PositionEncoder) -> Tensor:
+        if readable(tokens.position) and (last := int(tokens.position.max())) >= encoder.max_length:
             raise TzooError(
                 f"the input has {last + 1} tokens, but learned positions end at max_length = "
-                f"{site.max_length}. Shorten it, or raise max_length."
+                f"{encoder.max_length}. Shorten it, or raise max_length."
             )
-        return site.get_submodule("table")(tokens.position)
+        return encoder.get_submodule("table")(tokens.position)
 
-    def resample(self, weight: Tensor, source: Site, site: Site) -> Tensor | None:
+    def resample(
+        self, weight: Tensor, source: PositionEncoder, encoder: PositionEncoder
+    ) -> Tensor | None:
         if not isinstance(source.scheme, Learned):
             return None
-        if source.grid and site.grid:
+        if source.grid and encoder.grid:
             summary = len(weight) - source.grid[0] * source.grid[1]
             image = rearrange(weight[summary:].float(), "(h w) d -> 1 d h w", h=source.grid[0])
-            image = F.interpolate(image, site.grid, mode="bicubic")
+            image = F.interpolate(image, encoder.grid, mode="bicubic")
             patches = rearrange(image, "1 d h w -> (h w) d").to(weight.dtype)
-            return torch.cat([weight[:summary], patches])[-site.max_length :]
-        if site.max_length <= len(weight) or self.extend == "repeat":
-            return weight[torch.arange(site.max_length) % len(weight)]
-        line = F.interpolate(weight.T[None], site.max_length, mode="linear", align_corners=True)
+            return torch.cat([weight[:summary], patches])[-encoder.max_length :]
+        if encoder.max_length <= len(weight) or self.extend == "repeat":
+            return weight[torch.arange(encoder.max_length) % len(weight)]
+        line = F.interpolate(weight.T[None], encoder.max_length, mode="linear", align_corners=True)
         return line[0].T

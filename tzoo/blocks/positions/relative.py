@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from tzoo.blocks.limits import Count
-from tzoo.blocks.positions.base import Position, Site
+from tzoo.blocks.positions.base import Position, PositionEncoder
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import OptionError
 
@@ -29,17 +29,17 @@ class Relative(Position):
             raise OptionError("max_distance", f"must exceed half of the {self.buckets} buckets")
         return self
 
-    def modules(self, site: Site) -> dict[str, nn.Module]:
-        return {"table": nn.Embedding(self.buckets, site.heads)}
+    def modules(self, encoder: PositionEncoder) -> dict[str, nn.Module]:
+        return {"table": nn.Embedding(self.buckets, encoder.heads)}
 
-    def bias(self, q: Tokens, k: Tokens, head: Tensor, site: Site) -> Tensor:
+    def bias(self, q: Tokens, k: Tokens, head: Tensor, encoder: PositionEncoder) -> Tensor:
         back = q.position - k.position
-        count = self.buckets if site.causal else self.buckets // 2
-        distance = back.clamp(min=0) if site.causal else back.abs()
+        count = self.buckets if encoder.causal else self.buckets // 2
+        distance = back.clamp(min=0) if encoder.causal else back.abs()
         exact = count // 2
         growth = (distance.clamp(min=1) / exact).log() / math.log(self.max_distance / exact)
         far = (exact + (growth * (count - exact)).long()).clamp(max=count - 1)
         bucket = torch.where(distance < exact, distance, far)
-        if not site.causal:
+        if not encoder.causal:
             bucket = bucket + (back < 0) * count
-        return site.get_parameter("table.weight")[bucket.int(), head]  # held for backward
+        return encoder.get_parameter("table.weight")[bucket.int(), head]  # held for backward

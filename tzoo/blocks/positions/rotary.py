@@ -1,14 +1,12 @@
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from tzoo.blocks.positions.base import Position, Site, phases
+from tzoo.blocks.layer_options import LayerOptions
+from tzoo.blocks.positions.base import Position, PositionEncoder, phases
 from tzoo.blocks.tokens import Tokens
-
-if TYPE_CHECKING:
-    from tzoo.blocks.options import StackOptions
 
 
 class Rotary(Position):
@@ -21,14 +19,14 @@ class Rotary(Position):
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of each head's channels that turn."""
 
-    def angles(self, tokens: Tokens, site: Site) -> Tensor:
-        return self.turns(tokens.position, site)
+    def angles(self, tokens: Tokens, encoder: PositionEncoder) -> Tensor:
+        return self.turns(tokens.position, encoder)
 
-    def turns(self, coordinate: Tensor, site: Site) -> Tensor:
-        pairs = self._pairs(site.head_dim)
+    def turns(self, coordinate: Tensor, encoder: PositionEncoder) -> Tensor:
+        pairs = self._pairs(encoder.head_dim)
         return phases(coordinate, pairs, self.base, 1 / pairs)
 
-    def conflict(self, stack: "StackOptions") -> str | None:
+    def conflict(self, stack: LayerOptions) -> str | None:
         if not self._pairs(stack.head_width):
             return f"it turns {2 * self.axes} channels of a head at least; widen the heads"
         return None
@@ -46,5 +44,5 @@ class Rotary2d(Rotary):
     base: PositiveFloat = 100
     """Wavelengths run from 2 pi to 2 pi x base."""
 
-    def angles(self, tokens: Tokens, site: Site) -> Tensor:
-        return torch.cat([self.turns(tokens[axis], site) for axis in ("row", "column")], -1)
+    def angles(self, tokens: Tokens, encoder: PositionEncoder) -> Tensor:
+        return torch.cat([self.turns(tokens[axis], encoder) for axis in ("row", "column")], -1)

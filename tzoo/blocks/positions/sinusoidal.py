@@ -4,7 +4,7 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from tzoo.blocks.positions.base import Position, Site, phases
+from tzoo.blocks.positions.base import Position, PositionEncoder, phases
 from tzoo.blocks.tokens import Tokens
 
 
@@ -16,8 +16,8 @@ class Sinusoidal(Position):
     base: PositiveFloat = 10_000
     """Wavelengths run from 2 pi to 2 pi x base."""
 
-    def offsets(self, tokens: Tokens, site: Site) -> Tensor:
-        return self.waves(tokens.position, site.dim)
+    def offsets(self, tokens: Tokens, encoder: PositionEncoder) -> Tensor:
+        return self.waves(tokens.position, encoder.dim)
 
     def waves(self, position: Tensor, dim: int) -> Tensor:
         angles = phases(position, (dim + 1) // 2, self.base, 2 / max(dim, 1))
@@ -29,7 +29,7 @@ class Sinusoidal2d(Sinusoidal):
 
     needs_grid: ClassVar[bool] = True
 
-    def offsets(self, tokens: Tokens, site: Site) -> Tensor:
-        half = site.dim // 2
+    def offsets(self, tokens: Tokens, encoder: PositionEncoder) -> Tensor:
+        half = encoder.dim // 2
         rows = self.waves(tokens["row"], half)
-        return torch.cat([rows, self.waves(tokens["column"], site.dim - half)], -1)
+        return torch.cat([rows, self.waves(tokens["column"], encoder.dim - half)], -1)

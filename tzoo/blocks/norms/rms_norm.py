@@ -1,31 +1,8 @@
-"""Normalization of each token."""
-
-from abc import ABC, abstractmethod
-from typing import ClassVar
-
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from tzoo.core.options import Part
-
-
-class Norm(Part, ABC):
-    kind: ClassVar[str] = "norm"
-
-    @abstractmethod
-    def build(self, dim: int, bias: bool) -> nn.Module:
-        """A module from (..., dim) to (..., dim)."""
-
-
-class LayerNorm(Norm):
-    """Centres and scales each token (Ba et al., 2016)."""
-
-    eps: PositiveFloat = 1e-5
-    """Added to the variance."""
-
-    def build(self, dim: int, bias: bool) -> nn.Module:
-        return nn.LayerNorm(dim, self.eps, bias=bias)
+from tzoo.blocks.norms.base import Norm
 
 
 class RmsNorm(Norm):

@@ -1,23 +1,17 @@
-"""From pixels to a grid of patch vectors."""
-
-import math
-from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 import torch
-from einops import rearrange
 from pydantic import model_validator
-from torch import Tensor, nn
+from torch import nn
 
-from tzoo.blocks.limits import Few, Width
-from tzoo.blocks.linear import Linear
+from tzoo.blocks.stems.base import FeatureProjection, Stem
 from tzoo.core.errors import OptionError, TzooError
-from tzoo.core.options import Part, UserPath
+from tzoo.core.options import UserPath
 
 _STAGES = {4: 1, 8: 2, 16: 3, 32: 4}  # a ResNet's stride after each of its stages
 _restoring = ContextVar("restoring", default=False)
@@ -31,61 +25,6 @@ def restoring(names: Iterable[str]) -> Iterator[None]:
         yield
     finally:
         _restoring.reset(token)
-
-
-class Stem(Part, ABC):
-    kind: ClassVar[str] = "stem"
-
-    @abstractmethod
-    def build(self, channels: int, patch_size: int, dim: int) -> nn.Module:
-        """A module from (batch, channels, height, width) to (batch, patches, dim), row by row."""
-
-    def conflict(self, channels: int, patch_size: int) -> str | None:
-        """Why it cannot make such patches, if so. The config is then refused."""
-        return None
-
-
-class Patch(Stem):
-    """A linear map of each patch (Dosovitskiy et al., 2021)."""
-
-    bias: bool = True
-    """The map has a bias."""
-
-    def build(self, channels: int, patch_size: int, dim: int) -> nn.Module:
-        return PatchProjection(channels, patch_size, dim, self.bias)
-
-
-class PatchProjection(nn.Module):
-    def __init__(self, channels: int, patch_size: int, dim: int, bias: bool) -> None:
-        super().__init__()
-        self.size = patch_size
-        self.projection = Linear(channels * patch_size**2, dim, bias)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        patches = rearrange(pixels, "b c (h y) (w x) -> b (h w) (c y x)", y=self.size, x=self.size)
-        return self.projection(patches)
-
-
-class Conv(Stem):
-    """Strided convolutions, each followed by GroupNorm and ReLU (Xiao et al., 2021).
-
-    There is one for each prime factor of the patch size: 3 x 3 with stride 2 for a factor of 2.
-    """
-
-    width: Width = 48
-    """Channels for the first factor. Each later one doubles them."""
-    depth: Few = 1
-    """Convolutions for each factor. All but the last are 3 x 3 with stride 1."""
-
-    def build(self, channels: int, patch_size: int, dim: int) -> nn.Module:
-        layers: list[nn.Module] = []
-        for number, factor in enumerate(_prime_factors(patch_size) or [1]):
-            for stride in [1] * (self.depth - 1) + [factor]:
-                width, side = self.width << number, max(stride - 1, 1)
-                convolution = nn.Conv2d(channels, width, 2 * side + 1, stride, side, bias=False)
-                layers += [convolution, nn.GroupNorm(math.gcd(width, 8), width), nn.ReLU(True)]
-                channels = width
-        return FeatureProjection(nn.Sequential(*layers), channels, dim)
 
 
 class Backbone(Stem):
@@ -146,20 +85,3 @@ class Backbone(Stem):
                 f"stem.pretrained: cannot get the weights of {self.name} ({type(error).__name__}: "
                 f"{cause}). Name a file that holds the state dict of torchvision's {self.name}."
             ) from None
-
-
-class FeatureProjection(nn.Module):
-    """A linear map of each place in a convolutional network's output."""
-
-    def __init__(self, features: nn.Module, channels: int, dim: int) -> None:
-        super().__init__()
-        self.features = features
-        self.projection = Linear(channels, dim)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.projection(rearrange(self.features(pixels), "b c h w -> b (h w) c"))
-
-
-def _prime_factors(number: int) -> list[int]:
-    smallest = next((n for n in range(2, number + 1) if number % n == 0), None)
-    return [smallest, *_prime_factors(number // smallest)] if smallest else []

@@ -1,11 +1,8 @@
-"""How weights start."""
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
-from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from tzoo.blocks.roles import roles
@@ -58,32 +55,3 @@ def _set_by_author(weight: Tensor) -> bool:
     # torch counts its own draw as one write. A write through `.data` is not counted.
     rewritten = not weight.is_inference() and weight._version > 1
     return rewritten or (weight.numel() > 1 and bool(weight.amin() == weight.amax()))
-
-
-class Normal(Init):
-    """Normal weights of one deviation, as in BERT and GPT-2."""
-
-    std: PositiveFloat = 0.02
-    """The standard deviation."""
-    scale_by_depth: bool = True
-    """Shrinks the last map of each residual branch by the root of their number, as GPT-2 does."""
-
-    def matrix(self, weight: Tensor, branches: int | None) -> None:
-        weight.normal_(std=self.std / (branches**0.5 if branches and self.scale_by_depth else 1))
-
-    def table(self, weight: Tensor) -> None:
-        weight.normal_(std=self.std)
-
-
-class Xavier(Init):
-    """Uniform weights scaled by fan-in and fan-out (Glorot and Bengio, 2010)."""
-
-    def matrix(self, weight: Tensor, branches: int | None) -> None:
-        nn.init.xavier_uniform_(weight)
-
-
-class FanIn(Init):
-    """Weights scaled by fan-in. Residual branches start at zero, so each block as the identity."""
-
-    def matrix(self, weight: Tensor, branches: int | None) -> None:
-        weight.normal_(std=0 if branches else weight.shape[1] ** -0.5)

@@ -1,0 +1,26 @@
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from torch import nn
+
+from tzoo.blocks.layer_options import LayerOptions
+from tzoo.core.options import Part
+
+
+class FeedForward(Part, ABC):
+    kind: ClassVar[str] = "feedforward"
+    adapter: ClassVar[str | None] = "tzoo.blocks.adapters:PlainFeedForward"
+    routes: ClassVar[bool] = False
+    """It sends tokens to experts, and so cannot be an expert itself."""
+
+    @property
+    def couples_batch(self) -> bool:
+        """Whether it adds an auxiliary loss that is computed over the whole batch."""
+        return False
+
+    @abstractmethod
+    def build(self, stack: LayerOptions) -> nn.Module:
+        """A module called with `(x, context)`, from (..., dim) to (..., dim).
+
+        If its class sets `tokenwise = True`, it is called only on the tokens that are needed.
+        """

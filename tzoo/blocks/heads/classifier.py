@@ -1,0 +1,87 @@
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from tzoo.blocks.activations import ACTIVATIONS, Activation
+from tzoo.blocks.dropout import Dropout
+from tzoo.blocks.heads.base import Head, HeadSizes, Readout
+from tzoo.blocks.linear import Linear
+from tzoo.blocks.tokens import Tokens, readable
+from tzoo.core.errors import TzooError
+from tzoo.core.options import Probability
+
+
+class TokenClassifier(Head):
+    """Logits over the classes at each token."""
+
+    transform: Activation | None = None
+    """With an activation: a linear map and that activation come first, as in BERT's pooler."""
+    dropout: Probability | None = None
+    """Dropout before the output layer; as the model's if unset."""
+    bias: bool | None = None
+    """The output layer has a bias; as the model's other maps if unset."""
+
+    def build(self, sizes: HeadSizes) -> Readout:
+        return ClassReadout(self, sizes, None)
+
+
+class Classifier(TokenClassifier):
+    """Logits for the whole input."""
+
+    pooling: Literal["cls", "mean", "last"] | None = None
+    """Reads the first token, the mean or the last; if unset, `last` if causal and else `cls`."""
+
+    def build(self, sizes: HeadSizes) -> Readout:
+        return ClassReadout(self, sizes, self.pooling or ("last" if sizes.causal else "cls"))
+
+    @property
+    def reads_first_token(self) -> bool:
+        return self.pooling in (None, "cls")
+
+    def conflict(self, causal: bool, images: bool) -> str | None:
+        if causal and self.pooling == "cls":
+            return "in a causal stack the first token sees nothing; pool by `last` or `mean`"
+        return None
+
+
+class ClassReadout(Readout):
+    def __init__(self, options: TokenClassifier, sizes: HeadSizes, pooling: str | None) -> None:
+        super().__init__()
+        stack = sizes.stack
+        self.pooling = pooling
+        self.activation = options.transform and ACTIVATIONS[options.transform]
+        self.transform = Linear(stack.dim, stack.dim, stack.bias) if options.transform else None
+        self.dropout = Dropout(stack.dropout if options.dropout is None else options.dropout)
+        bias = stack.bias if options.bias is None else options.bias
+        self.output = Linear(stack.dim, sizes.classes(), bias)
+
+    def pool(self, hidden: Tensor, tokens: Tokens) -> Tensor:
+        if self.pooling is None:
+            return hidden
+        may_be_packed = tokens.layout is None and tokens.edges is None and readable(hidden)
+        if may_be_packed and tokens.segment.max() > 1:
+            raise TzooError("a classifier labels one document a row; do not pack its input.")
+        real = tokens.real[:, 0, :, None]
+        if self.pooling == "mean":
+            return (hidden * real).sum(1) / real.sum(1).clamp(min=1)
+        index = self._pooled_place(tokens)[..., None]
+        return hidden.gather(1, index.expand(hidden.shape[0], 1, hidden.shape[-1]))[:, 0]
+
+    def reads(self, tokens: Tokens, scored: Tensor | None) -> Tensor | None:
+        if self.pooling is None:
+            return scored
+        real = tokens.real[:, 0]
+        if self.pooling == "mean":
+            return real
+        return torch.arange(tokens.length, device=real.device) == self._pooled_place(tokens)
+
+    def _pooled_place(self, tokens: Tokens) -> Tensor:
+        real = tokens.real[:, 0]
+        # argmax gives the first of equals: the first real token, or where the count peaks.
+        return (real.long() if self.pooling == "cls" else real.cumsum(1)).argmax(1, keepdim=True)
+
+    def features(self, pooled: Tensor) -> Tensor:
+        if self.transform and self.activation:
+            pooled = self.activation(self.transform(pooled))
+        return self.dropout(pooled)

@@ -1,0 +1,36 @@
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from torch import nn
+
+from tzoo.blocks.layer_options import LayerOptions
+from tzoo.core.options import Part
+
+
+class Projection(Part, ABC):
+    """Makes queries, keys and values. Attention then normalizes, rotates and caches them."""
+
+    kind: ClassVar[str] = "projection"
+    compresses: ClassVar[bool] = False
+    """Keys and values are made from one or two smaller tensors, which the cache holds instead.
+
+    Its module's `project` then gives `(q, *latents)`, and `expand(*latents)` gives `(k, v)`.
+    """
+    is_plain: ClassVar[bool] = False
+    """It is one linear map, so a mixer that makes its own keys does not go against it."""
+
+    @abstractmethod
+    def build(self, stack: LayerOptions) -> nn.Module:
+        """A module whose `project(x, context)` gives `(q, k, v)`.
+
+        Each is (batch, heads, length, width): `stack.heads` queries and `stack.key_heads` keys of
+        `stack.head_width`, and as many values as keys, of `stack.value_width`.
+        """
+
+    def value_width(self, stack: LayerOptions) -> int:
+        """The width of each head's values."""
+        return stack.head_width
+
+    def conflict(self, stack: LayerOptions) -> str | None:
+        """Why it has no meaning in such a stack, if so. The config is then refused."""
+        return None

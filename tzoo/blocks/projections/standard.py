@@ -1,0 +1,30 @@
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from tzoo.blocks.context import Context
+from tzoo.blocks.layer_options import LayerOptions
+from tzoo.blocks.linear import Linear
+from tzoo.blocks.projections.base import Projection
+
+
+class StandardProjection(Projection):
+    """Queries, keys and values are linear maps of the input (Vaswani et al., 2017)."""
+
+    is_plain: ClassVar[bool] = True
+
+    def build(self, stack: LayerOptions) -> nn.Module:
+        return FusedHeads(stack, [stack.heads, stack.key_heads, stack.key_heads])
+
+
+class FusedHeads(Linear):
+    """Several groups of heads, computed by one matrix product."""
+
+    def __init__(self, stack: LayerOptions, heads: list[int]) -> None:
+        super().__init__(stack.dim, [count * stack.head_width for count in heads], stack.bias)
+        self.heads, self.width = heads, stack.head_width
+
+    def project(self, x: Tensor, context: Context) -> list[Tensor]:
+        """From (batch, length, dim) to (batch, heads, length, width) for each group."""
+        heads = context.tokenwise(self, x).view(*x.shape[:2], -1, self.width)
+        return [part.transpose(1, 2) for part in heads.split_with_sizes(self.heads, 2)]

@@ -1,0 +1,35 @@
+"""When it pays to leave out padding and the tokens that the head does not read."""
+
+import torch
+from torch import Tensor, nn
+
+from tzoo.blocks.tokens import readable
+
+_WORTH_SKIPPING = 2**23  # skipped tokens x dim squared; for less, the calls cost more
+_COPY_COST = 64  # moving a token costs about as much as its products would at this dim
+
+
+def is_large(x: Tensor) -> bool:
+    """Whether leaving out some of its tokens is possible, and could repay itself."""
+    known = readable(x) and not torch.compiler.is_compiling()
+    return known and x.numel() * x.shape[-1] >= _WORTH_SKIPPING
+
+
+def rows_that_repay(x: Tensor, needed: Tensor) -> Tensor | None:
+    """The flat indices of the `needed` tokens, if leaving out the others is worth the copies."""
+    if not is_large(x) or len(needed) not in (1, len(x)):
+        return None
+    tokens, dim = x.shape[:2].numel(), x.shape[-1]
+    rows = needed.expand(x.shape[:2]).flatten().nonzero()[:, 0]
+    skipped = tokens - len(rows)
+    repays = skipped * dim**2 >= _WORTH_SKIPPING and skipped * dim >= tokens * _COPY_COST
+    return rows if repays and len(rows) else None
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a forward hook inside may look at any token. See `tokenwise_hook`."""
+    for inner in module.modules():
+        hooks = *inner._forward_pre_hooks.values(), *inner._forward_hooks.values()
+        if not all(getattr(hook, "tokenwise", False) for hook in hooks):
+            return True
+    return False
