@@ -46,6 +46,9 @@ TAKEN = {family: {"type", *type(choose("model", family)).model_fields} for famil
 
 def options_of(row):
     blocks = {key: {"type": name, **SIZES[name]} for key, name in row.items() if name in SIZES}
+    if row.get("attention") == "longformer" and row.get("head") == "classifier":
+        # The head reads a global token, so the last layer's local projections would go unused.
+        blocks["attention"]["global_projections"] = False
     return {"head": "none", **row, **blocks, "num_classes": 3}
 
 

@@ -13,7 +13,7 @@ from tzoo.ops.attention.plan import AttentionPlan, Mask
 
 _RECENT_PLANS = 8
 # Unpadded batches of one length have one plan, so training on running text plans only once.
-_recent: OrderedDict[Hashable, AttentionPlan] = OrderedDict()
+_recent: OrderedDict[tuple[object, ...], AttentionPlan] = OrderedDict()
 
 
 class CallPlan:
