@@ -88,6 +88,14 @@ def test_a_warm_up_longer_than_the_run_is_refused(data, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_an_override_that_shortens_the_run_shortens_the_warm_up(data):
+    run = tiny(data, steps=1000, schedule__warmup=100)
+    assert prepare(read_run(run, {"train.steps": 20})).run.train.schedule.warmup == 0.1
+    assert prepare(read_run(run, {"train.steps": 200})).run.train.schedule.warmup == 100
+    with pytest.raises(tzoo.TzooError, match="warmup"):
+        prepare(read_run(run, {"train.steps": 20, "train.schedule.warmup": 100}))
+
+
 LONG = [
     ("fox", "the quick brown fox jumps over a lazy dog"),
     ("box", "pack my box with five dozen big liquor jugs"),

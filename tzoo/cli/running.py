@@ -110,6 +110,8 @@ def describe(
     for key, size in found.assumed.items():
         print(f"Without data, {key}={size} is assumed.")
     print("FLOPs are those of training, and bytes are for float32.")
+    if found.uncounted:
+        print(f"They leave out {', '.join(found.uncounted)}, whose FLOPs are not known.")
     print_table(["figure", "value"], [(key, _figure(key, x)) for key, x in found.figures.items()])
 
 

@@ -1,7 +1,10 @@
 """The run file: a model, a task, data, and how to train."""
 
 import json
+import logging
+import math
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -24,6 +27,7 @@ from tzoo.hub.naming import Source
 from tzoo.models.base import Family
 from tzoo.models.migration import from_format_1
 from tzoo.tasks.base import Metric, Task
+from tzoo.training.schedules import Schedule
 from tzoo.training.settings import ALTERNATIVES, Train
 
 
@@ -160,4 +164,22 @@ def overridden(document: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
     if isinstance(old, Mapping) and isinstance(given, Mapping):
         replaced = [keys for keys in ALTERNATIVES if any(given.get(k) is not None for k in keys)]
         document["train"] = {k: v for k, v in old.items() if not any(k in ks for ks in replaced)}
+        _shorten_warm_up(document["train"], old.get("steps"), given)
     return merge(document, overrides)
+
+
+def _shorten_warm_up(train: dict[str, Any], steps: Any, given: Mapping[str, Any]) -> None:
+    """An override such as `train.steps=5` leaves the warm-up the share of the run that it had."""
+    schedule, fewer = train.get("schedule"), given.get("steps")
+    warmup = schedule.get("warmup") if isinstance(schedule, Mapping) else None
+    steps = steps if type(steps) is int else math.inf
+    if type(warmup) is type(fewer) is int and 0 < fewer < warmup < steps:
+        share = warmup / steps or Schedule.model_fields["warmup"].default
+        train["schedule"] = merge(schedule, {"warmup": share})
+        if "schedule" not in given:
+            _note_once(f"A warm-up of {warmup} steps outlasts {fewer}, so it takes {share:.0%}.")
+
+
+@cache
+def _note_once(text: str) -> None:
+    logging.getLogger("tzoo").warning(text)

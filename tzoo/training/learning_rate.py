@@ -6,8 +6,8 @@ from tzoo.models.base import Model
 
 _HIGHEST = 1e-3
 _FINE_TUNING = 0.12  # over the width and the root of the depth
-# T5's weights are far larger than those of the others, so that a step changes them less.
-_LARGE_WEIGHTS = {"t5": 5}
+# These start with larger weights than BERT, so that the same step changes them less.
+_LARGE_WEIGHTS = {"t5": 5, "gpt2": 1.5}
 _SHORT_RUN = 100  # steps
 _MOST_HASTE = 4
 
