@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch.nn.functional as F
@@ -26,7 +26,7 @@ class TeacherForcing(TokenPrediction):
 
     families = ("seq2seq",)
 
-    def inputs(self, model: Model, batch: Batch) -> Batch:
+    def inputs(self, model: Model, batch: Batch) -> dict[str, Any]:
         targets = batch["targets"]
         shifted = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=model.special.start)
         decoder = {"decoder_input_ids": shifted, "decoder_attention_mask": targets != IGNORED}

@@ -1,6 +1,6 @@
 """What the tasks that predict tokens share."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ class TokenPrediction(Task):
     predicts_tokens = True
     keeps: ClassVar[tuple[str, ...]] = ("loss", "count", "correct")
 
-    def inputs(self, model: Model, batch: Batch) -> Batch:
+    def inputs(self, model: Model, batch: Batch) -> dict[str, Any]:
         """The keyword arguments of the model's call."""
         return batch
 
