@@ -438,7 +438,10 @@ data:
     summary: Running text or documents, from files, folders or globs.
   table:
     target: tzoo.data.table:Table
-    summary: Rows of a CSV, TSV, JSON Lines or Parquet file.
+    summary: Rows of a CSV, TSV, JSON or Parquet file.
+  conll:
+    target: tzoo.data.conll:Conll
+    summary: A word and its tag on each line, with a blank line between sentences.
   parallel:
     target: tzoo.data.parallel:Parallel
     summary: Source and target files with one sentence a line.

@@ -9,7 +9,7 @@ from tzoo.data.tokenizer_types import Bpe, Byte
 from tzoo.training.config import read_run
 from tzoo.training.setup import prepare as prepare_run
 
-TABLE = "text,label\n" + "a cat,yes\na dog,no\n" * 6
+TABLE = "text,label\n" + "".join(f"a cat {n},yes\na dog {n},no\n" for n in range(6))
 FITTED = Bpe(vocab_size=300).fit(lambda: ["a cat, a dog"])
 FOREIGN = Tokenizer(FITTED.backend, FITTED.roles)
 

@@ -145,7 +145,10 @@ def tiny_mnist(write, tmp_path, monkeypatch):
     monkeypatch.setenv("TZOO_DATA", str(tmp_path))
     for name, count in (("train", 100), ("t10k", 10)):
         labels = (np.arange(count) % 10).astype(np.uint8)
-        images = struct.pack(">4i", 2051, count, 28, 28) + (labels * 20 + 9).repeat(784).tobytes()
+        pixels = (labels * 20 + 9).repeat(784).reshape(count, 784)
+        if name == "train":
+            pixels[:, 400] = np.arange(count)  # no two are alike
+        images = struct.pack(">4i", 2051, count, 28, 28) + pixels.tobytes()
         write(f"MNIST/raw/{name}-images-idx3-ubyte", images)
         write(
             f"MNIST/raw/{name}-labels-idx1-ubyte",

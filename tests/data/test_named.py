@@ -8,7 +8,7 @@ import pytest
 from tzoo.core.errors import TzooError
 from tzoo.data import named
 
-PLAY = b"To be, or not to be.\n" * 10
+PLAY = b"".join(b"To be, or not to be%d\n" % n for n in range(10))
 
 
 @pytest.fixture

@@ -175,7 +175,7 @@ def test_what_is_no_finite_number_is_refused(write, written):
 )
 def test_tags_lie_on_the_first_piece_of_each_word(prepare, write, whole, name, content):
     options = {"train": write(name, content), "val": 0, "tokenizer": "char", "length": 7}
-    data = prepare({"type": "table", **options}, "tags")
+    data = prepare({"type": "table", **options}, "tags", format=1)
     batch, _ = whole(data.splits["train"]), IGNORED
     assert data.labels == ("O", "PER") and decoded(data, batch) == ["[START]Li is[END]"]
     assert batch["labels"].tolist() == [[_, 1, _, _, 0, _, _]]
@@ -190,9 +190,10 @@ def test_words_and_tags_must_match(write):
 def test_a_mix_prefixes_its_sets_and_writes_classes_as_text(prepare, write, whole):
     table = {"type": "table", "train": write("a.csv", "text,label\nfun,1\n"), "val": 0}
     sides = [write("a.en", "cat\n"), write("a.de", "Katze\n")]
+    copies = [write("b.en", "cat\n"), write("b.de", "Katze\n")]
     sets = [
         {"prefix": "review:", "data": table | {"label_names": {1: "good"}}, "repeat": 2},
-        {"prefix": "German: ", "data": {"type": "parallel", "train": sides, "val": sides}},
+        {"prefix": "German: ", "data": {"type": "parallel", "train": sides, "val": copies}},
     ]
     data = prepare({"type": "mix", "sets": sets}, "pairs")
     batch = whole(data.splits["train"])

@@ -61,10 +61,8 @@ def test_training_covers_the_text_evenly_at_offsets_that_vary(prepare, write):
 
 
 def test_windows_for_an_encoder_are_framed(prepare, write, whole):
-    file = write("a.txt", "abcdefg")
-    data = prepare(
-        {"type": "text", "train": file, "val": file, "length": 6}, "text", summarized=True
-    )
+    files = {name: write(f"{name}.txt", "abcdefg") for name in ("train", "val")}
+    data = prepare({"type": "text", **files, "length": 6}, "text", summarized=True)
     batch = whole(data.splits["val"])
     rows = [data.tokenizer.decode(row, skip_special=False) for row in batch["input_ids"]]
     assert rows == ["[START]abcd[END]", "[START]efg[END][PAD]"]
@@ -72,8 +70,8 @@ def test_windows_for_an_encoder_are_framed(prepare, write, whole):
 
 
 def test_documents_are_packed_into_segments(prepare, write, whole):
-    file = write("a.txt", "ab\n\ncde\nf\n")
-    options = {"type": "text", "train": file, "val": file, "documents": "lines", "length": 7}
+    files = {name: write(f"{name}.txt", "ab\n\ncde\nf\n") for name in ("train", "val")}
+    options = {"type": "text", **files, "documents": "lines", "length": 7}
     data = prepare(options, "text", shifted=True)
     batch = whole(data.splits["val"])
     assert text_of(data, "val") == "[START]ab[END][START]cde[END][START]f[END]"

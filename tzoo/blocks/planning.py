@@ -1,7 +1,6 @@
 """What depends on a call's tokens alone. It is worked out once, and all layers share it."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
 from functools import cached_property
 
 import torch

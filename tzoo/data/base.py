@@ -1,16 +1,19 @@
 """What every kind of data gives to tasks and to the trainer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
+from pydantic import Field
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
-from tzoo.core.options import Part
+from tzoo.core.options import Options, Part
 from tzoo.data.cache import key_of
+from tzoo.data.history import History
 from tzoo.data.layout import Layout
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
@@ -20,6 +23,11 @@ IGNORED = -100
 
 LONGEST = 8192
 """The most tokens of one example that are read unless `data.length` asks for more."""
+
+_NO_OUTLIER = 1024
+"""An example of up to this many tokens is never cut for being longer than the others."""
+
+Length = Annotated[int, Field(gt=0, le=2**20)]
 
 OWN_SEED_BITS = 43
 """A row's seed has 63 bits. In training, those above this many are the same throughout an epoch."""
@@ -41,6 +49,26 @@ Form = Literal["text", "pairs", "classes", "numbers", "tags", "captions"]
 - `captions`: `pixel_values`, `input_ids` and `attention_mask`, with `image_ids` and `caption_ids`,
   which are equal within a split where the images or the captions are.
 """
+
+Use = Form | Literal["next_tokens"]
+"""A form, or `text` for a task that predicts each next token."""
+
+_TASKS: dict[Use, str] = {
+    "classes": "classification",
+    "numbers": "regression",
+    "tags": "token_classification",
+    "pairs": "seq2seq",
+    "next_tokens": "causal_lm",
+    "text": "language modelling",
+    "captions": "contrastive",
+}
+
+
+class ReadBy:
+    """Marks an option that only some tasks read: `Annotated[str, ReadBy("numbers")]`."""
+
+    def __init__(self, *uses: Use) -> None:
+        self.uses = uses
 
 
 @dataclass(frozen=True)
@@ -72,6 +100,10 @@ class Needs:
     target_tokenizer: Tokenizer | None = None
     preprocess: Preprocess | None = None
     labels: tuple[str, ...] | None = None
+    history: History = field(default_factory=History)
+    """What the model, its earlier runs and its teacher have been trained on."""
+    trains: bool = True
+    """False where a trained model is only evaluated."""
     format: int = 2
     """The run's format. Format 1 keeps the splits, lengths and token ids of release 0.1."""
 
@@ -91,6 +123,16 @@ class Needs:
             )
         default = self.usual_length or default
         return given or min(default, self.max_length or default)
+
+    def length_for(self, given: int | None, sizes: np.ndarray) -> int:
+        """The tokens to keep of examples that have `sizes`: by default all that the model takes.
+
+        One huge row must not decide the memory of a run, so it is cut to twice the usual size.
+        """
+        if given or self.usual_length or self.format == 1:
+            return self.length(given)
+        usual = int(np.quantile(sizes, 0.99, method="lower"))
+        return min(max(2 * usual, _NO_OUTLIER), LONGEST, self.max_length or LONGEST)
 
 
 class Split(ABC):
@@ -115,6 +157,10 @@ class Split(ABC):
     def references(self, rows: np.ndarray) -> list[str]:
         """For `pairs`: the targets as written, untruncated, to score generated text against."""
         raise NotImplementedError
+
+    def batch_rows(self, rows: np.ndarray) -> list[int]:
+        """How many rows of a batch each example takes: several where it is read in windows."""
+        return [1] * len(rows)
 
 
 @dataclass
@@ -141,6 +187,36 @@ class Data:
     """Where the tables that it was read from hold the inputs."""
     longest_target: int | None = None
     """The most tokens in a training target or answer, its end token included."""
+    length_is_free: bool = False
+    """No limit was asked for: `length` is only what the longest example needs."""
+    earlier: History = field(default_factory=History)
+    """What the model had been trained on when the splits were drawn."""
+    learnt: History = field(default_factory=History)
+    """What training on this data adds to that."""
+    repeats: int = 0
+    """How many of the model's earlier runs had this same training split."""
+
+    @classmethod
+    def within(
+        cls,
+        splits: dict[str, Split],
+        fingerprints: dict[str, str],
+        needs: Needs,
+        length: int | None,
+    ) -> Self:
+        """For separate examples, whose `length` option is usually unset."""
+        if length or needs.usual_length or needs.format == 1:
+            return cls(splits, fingerprints, needs.length(length))
+        return cls(splits, fingerprints, length_is_free=True)
+
+    def reach(self, longest: int) -> None:
+        """Notes that a split gives the model this many tokens in a row."""
+        if self.length_is_free:
+            self.length = max(self.length or 1, longest)
+
+    def count(self, split: str, **amounts: int) -> None:
+        for name, amount in amounts.items():
+            self.counts[f"{split}/{name}"] = self.counts.get(f"{split}/{name}", 0) + amount
 
     @property
     def fingerprint(self) -> str:
@@ -148,7 +224,26 @@ class Data:
         return key_of(self.fingerprints)
 
 
-class DataSource(Part, ABC):
+class DataOptions(Options):
+    """Options of which each is read or refused. Defaults pass: a stored config lists all."""
+
+    def refuse_unread(self, needs: Needs) -> None:
+        """Refuses each option that is set although its `ReadBy` leaves this task out."""
+        uses = {needs.form, "next_tokens"} if needs.shifted else {needs.form}
+        for key, option in type(self).model_fields.items():
+            for mark in option.metadata:
+                if isinstance(mark, ReadBy) and uses.isdisjoint(mark.uses):
+                    tasks = ", ".join(_TASKS[use] for use in mark.uses)
+                    self.refuse_set(needs, (key,), f"it is for {tasks}")
+
+    def refuse_set(self, needs: Needs, keys: Iterable[str], reason: str) -> None:
+        """Refuses any of `keys` that is set. Format 1 let such options pass."""
+        for key in keys if needs.format > 1 else ():
+            if getattr(self, key) not in (None, type(self).model_fields[key].default):
+                raise TzooError(f"data.{key}: would have no effect here, as {reason}. Remove it.")
+
+
+class DataSource(DataOptions, Part, ABC):
     """Where examples come from."""
 
     kind: ClassVar[str] = "data"

@@ -1,25 +1,28 @@
 """Images with the texts that describe them."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import AfterValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice
-from tzoo.data.base import Batch, Data, DataSource, Form, Needs, Split
+from tzoo.data.base import Batch, Data, DataSource, Form, Length, Needs, Split
 from tzoo.data.cache import key_of
 from tzoo.data.corpus import Stream, settle, summarizing, tokenize
-from tzoo.data.files import Encoding, Files, expand
-from tzoo.data.images import Found, ImageFiles, image_in
+from tzoo.data.holdout import files_by_split
+from tzoo.data.images import Found, ImageFiles, digests_of, image_in
 from tzoo.data.pictures import Pictures, PictureSource
-from tzoo.data.rows import Row, read_rows
+from tzoo.data.rows import Row
 from tzoo.data.sentences import Framed
 from tzoo.data.tokenizer_types import TokenizerType
 
 GAP = "{}"
 PROMPT = "a photo of a {}"
+_OF_PICTURES = ("preprocess", "counts", "notices", "layouts", "earlier", "learnt")
 
 
 def with_gap(template: str) -> str:
@@ -67,27 +70,27 @@ class CaptionSource(DataSource):
 
     tokenizer: Annotated[TokenizerType, Choice("tokenizer")] | None = None
     """Fitted on the training captions. Unset, a trained model's own, or else `bpe`."""
-    length: PositiveInt | None = None
-    """Longer captions are cut to this many tokens: 256, or the model's `max_length` if less."""
+    length: Length | None = None
+    """Longer captions are cut to this many tokens. Unset, they are read whole if the model can."""
 
     def paired(self, pictures: Data, pairings: dict[str, Pairing], needs: Needs) -> Data:
-        kind, length = settle(self.tokenizer, "bpe", needs), needs.length(self.length)
+        kind = settle(self.tokenizer, "bpe", needs)
         streams = {name: Stream.of(pairing.captions) for name, pairing in pairings.items()}
         tokenizer = summarizing(kind, needs, [streams["train"]] if "train" in streams else [])
-        data = Data({}, {}, length, tokenizer, preprocess=pictures.preprocess)
-        data.counts |= pictures.counts
+        data = replace(
+            Data.within({}, {}, needs, self.length),
+            tokenizer=tokenizer,
+            **{key: getattr(pictures, key) for key in _OF_PICTURES},
+        )
         for name, pairing in pairings.items():
-            texts = Framed([tokenize(streams[name], tokenizer)], tokenizer.frame(), length)
+            corpus = tokenize(streams[name], tokenizer)
+            texts = Framed([corpus], tokenizer.frame(), self.length, needs)
             split = Captioned(pictures.splits[name], pairing, texts, tokenizer.pad_id or 0)
             data.splits[name] = split
             data.fingerprints[name] = key_of(pictures.fingerprints[name], pairing.captions)
-            data.counts |= {
-                f"{name}/examples": len(split),
-                f"{name}/images": len(split.pictures),
-                f"{name}/captions": len(pairing.captions),
-                f"{name}/truncated": int(texts.truncated.sum()),
-                f"{name}/unknown": texts.unknown,
-            }
+            data.counts[f"{name}/examples"] = len(split)
+            data.count(name, images=len(split.pictures), captions=len(pairing.captions))
+            texts.record(data, name, "captions")
         return data
 
 
@@ -96,11 +99,11 @@ class CaptionTable(CaptionSource, ImageFiles):
 
     caption: str = "caption"
     """The column of the caption, or of a list of captions."""
-    encoding: Encoding = "utf-8"
-    """How the files were saved."""
 
     def prepare(self, needs: Needs) -> Data:
-        found = {name: self._read(name, paths) for name, paths in self.files().items()}
+        files = files_by_split(self.files(), needs)
+        self.refuse_unread_for(files, needs)
+        found = {name: self._read(name, each) for name, each in files.items()}
         pictures, splits = self.gather(found, needs)
         pairings = {}
         for name, each in splits.items():
@@ -115,13 +118,13 @@ class CaptionTable(CaptionSource, ImageFiles):
             pairings[name] = Pairing(list(index), image, captions[:, None])
         return self.paired(pictures, pairings, needs)
 
-    def _read(self, split: str, paths: Files) -> list[Found]:
+    def _read(self, split: str, files: list[Path]) -> list[Found]:
         """Each distinct image, with all its captions."""
         images: dict[str, Found] = {}
-        for file in expand(paths):
-            for row in read_rows(file, [self.image, self.caption], self.encoding):
-                found = Found(image_in(row), [], row.place)
-                images.setdefault(found.digest(), found).answer.extend(self._captions(row))
+        rows = self.rows(files, [self.image, self.caption])
+        found = [Found(image_in(row), self._captions(row), row.place) for row in rows]
+        for each, digest in zip(found, digests_of(found), strict=True):
+            images.setdefault(digest, each._replace(answer=[])).answer.extend(each.answer)
         if not images:
             raise TzooError(f"data.{split}: holds no rows. Give an image and a caption in each.")
         return list(images.values())
@@ -160,6 +163,9 @@ class ClassCaptions(CaptionSource):
                 image_size=needs.image_size,
                 channels=needs.channels,
                 preprocess=needs.preprocess,
+                history=needs.history,
+                trains=needs.trains,
+                format=needs.format,
             )
         )
         names = [label.replace("_", " ").lower() for label in pictures.labels or ()]

@@ -13,12 +13,14 @@ from tzoo.core.options import choose
 from tzoo.core.storage import read_json, write_json
 from tzoo.data.base import Needs
 from tzoo.data.cache import FORMAT, cached, key_of, mapped, progress
+from tzoo.data.notices import MOST_NAMED
 from tzoo.data.tokenizer import Frame, Tokenizer
 from tzoo.data.tokenizer_types import Texts, TokenizerType
 
 # In characters. The tokenizer spreads the pieces of a group over all cores.
 _PIECE = 2**13
 _GROUP = 2**20
+_SEARCHED = 200  # pieces of a group in which unknown characters are looked up
 # Places where no tokenizer that splits on words would join the two sides, best first.
 _CUTS = (re.compile(r"(?<=\S)(?= \S)"), re.compile(r"(?<=\S\n)(?=\S)"))
 
@@ -45,6 +47,8 @@ class Corpus:
         about = read_json(folder / "about.json", FORMAT)
         self.folder = folder
         self.unknown: int = about["unknown"]
+        self.unknown_texts: list[str] = about["unknown_texts"]
+        """Some of the stretches that became the unknown token."""
         self.offsets = mapped(folder / "offsets", "int64", (about["documents"] + 1,))
         self.ids = mapped(folder / "ids", about["dtype"], (int(self.offsets[-1]),))
 
@@ -109,6 +113,7 @@ def tokenize(stream: Stream, tokenizer: Tokenizer, frame: Frame | None = None) -
     def build(folder: Path) -> None:
         joint = np.array([*after, *before], dtype)
         written, documents, unknown = len(before), 0, 0
+        unknown_texts: dict[str, None] = {}
         with (
             (folder / "ids").open("wb") as ids_file,
             (folder / "offsets").open("wb") as offsets_file,
@@ -119,7 +124,10 @@ def tokenize(stream: Stream, tokenizer: Tokenizer, frame: Frame | None = None) -
             for pieces, closing in _groups(stream):
                 ids, lengths = tokenizer.encode_many(pieces)
                 ends = lengths.cumsum()[closing]
-                unknown += int(np.count_nonzero(ids == tokenizer.unknown_id))
+                unknown += len(places := np.flatnonzero(ids == tokenizer.unknown_id))
+                faulty = np.unique(lengths.cumsum().searchsorted(places, "right"))
+                for piece in faulty[:_SEARCHED] if len(unknown_texts) <= MOST_NAMED else ():
+                    unknown_texts |= dict.fromkeys(tokenizer.unknown_in(pieces[piece]))
                 ids = np.insert(
                     ids.astype(dtype), ends.repeat(len(joint)), np.tile(joint, len(ends))
                 )
@@ -130,6 +138,7 @@ def tokenize(stream: Stream, tokenizer: Tokenizer, frame: Frame | None = None) -
                 written, documents = written + len(ids), documents + len(ends)
                 advance(sum(map(len, pieces)))
         about = {"dtype": dtype.name, "documents": documents, "unknown": unknown}
+        about["unknown_texts"] = list(unknown_texts)[: MOST_NAMED + 1]
         write_json(folder / "about.json", about, FORMAT)
 
     return Corpus(cached("tokens", [stream.key, tokenizer.fingerprint, before, after], build))

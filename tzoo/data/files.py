@@ -107,6 +107,13 @@ def _stamp(file: Path) -> tuple[int, ...]:
     return found.st_size, found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
 
 
+def identity_of(file: Path) -> tuple[int, int]:
+    """The same for every name of one file."""
+    with _reading(file):
+        found = file.stat()
+    return found.st_dev, found.st_ino
+
+
 def _sha256(file: Path) -> str:
     with _reading(file), file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -7,17 +7,19 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
 
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Choice
-from tzoo.data.base import Batch, Data, DataSource, Form, Needs, Split
+from tzoo.data.base import Batch, Data, DataSource, Form, Length, Needs, Split
 from tzoo.data.cache import key_of
 from tzoo.data.corpus import Stream, settle, summarizing, tokenize
-from tzoo.data.files import expand
-from tzoo.data.holdout import UserFiles, hold_out
-from tzoo.data.labels import LabelColumn, answer_array, label_set
-from tzoo.data.rows import Row, read_rows
+from tzoo.data.hashes import Hashes
+from tzoo.data.holdout import UserFiles, files_by_split
+from tzoo.data.label_column import LabelColumn
+from tzoo.data.labels import answer_array, label_set
+from tzoo.data.layout import Layout
+from tzoo.data.pool import Pool
+from tzoo.data.rows import Row
 from tzoo.data.sentences import Framed, padded
 from tzoo.data.tokenizer_types import TokenizerType
 
@@ -75,6 +77,13 @@ def graph_inputs(passages: Sequence[Sequence[Any]], edges: Sequence[Any], pad: i
     }
 
 
+class _Example(NamedTuple):
+    graph: Graph
+    answer: Any
+    place: str
+    hashes: Hashes
+
+
 class Linked(Split):
     def __init__(self, graphs: list[Graph], texts: Framed, labels: np.ndarray, pad: int) -> None:
         self.edges = [graph.edges for graph in graphs]
@@ -102,42 +111,47 @@ class GraphTable(LabelColumn, UserFiles, DataSource):
     """The column of the pairs `[i, j]`, by which passage i reads passage j, counted from 0."""
     tokenizer: Annotated[TokenizerType, Choice("tokenizer")] | None = None
     """Fitted on the training passages. Unset, a trained model's own, or else `bpe`."""
-    length: PositiveInt | None = None
-    """Longer passages are cut to this many tokens: 256, or the model's `max_length` if less."""
+    length: Length | None = None
+    """Longer passages are cut to this many tokens. Unset, they are read whole if the model can."""
 
     def prepare(self, needs: Needs) -> Data:
         needs.require_hops()
-        kind, columns = (
-            settle(self.tokenizer, "bpe", needs),
-            [self.passages, self.edges, self.label],
-        )
-        splits = {
-            name: [
-                (Graph.of_row(row), self.answer(row, needs.form), row.place)
-                for file in expand(paths)
-                for row in read_rows(file, columns, self.encoding)
-            ]
-            for name, paths in self.files().items()
-        }
-        for name in (name for name, rows in splits.items() if not rows):
-            raise TzooError(f"data.{name}: holds no rows. Check its files.")
-        classes = needs.form == "classes"
-        splits = hold_out(splits, self.fractions(), lambda row: row[1] if classes else None)
+        self.refuse_unread(needs)
+        kind, pool = settle(self.tokenizer, "bpe", needs), self._pool(needs).drawn(needs)
         streams = {
-            name: Stream.of([text for graph, *_ in rows for text in graph.passages])
-            for name, rows in splits.items()
+            name: Stream.of([text for row in rows for text in row.graph.passages])
+            for name, rows in pool.splits.items()
         }
+        data = Data.within({}, {}, needs, self.length)
         tokenizer = summarizing(kind, needs, [streams["train"]] if self.train else [])
-        data = Data({}, {}, length := needs.length(self.length), tokenizer)
-        if classes:
-            placed: Any = {name: [row[1:] for row in rows] for name, rows in splits.items()}
+        data.tokenizer = tokenizer
+        if needs.form == "classes":
+            placed = {n: [(r.answer, r.place) for r in rows] for n, rows in pool.splits.items()}
             data.labels = label_set(placed, needs.labels)
-        for name, rows in splits.items():
-            graphs, answers, _ = map(list, zip(*rows, strict=True))
-            texts = Framed([tokenize(streams[name], tokenizer)], tokenizer.frame(), length)
+        for name, rows in pool.splits.items():
+            graphs, answers = [row.graph for row in rows], [row.answer for row in rows]
+            corpus = tokenize(streams[name], tokenizer)
+            texts = Framed([corpus], tokenizer.frame(), self.length, needs)
             labels = answer_array(answers, data.labels)
             data.splits[name] = Linked(graphs, texts, labels, tokenizer.pad_id or 0)
             data.fingerprints[name] = key_of(graphs, answers)
-            data.counts[f"{name}/examples"] = len(rows)
-            data.counts[f"{name}/truncated"] = int(texts.truncated.sum())
+            data.count(name, examples=len(rows))
+            texts.record(data, name, "passages")
+        pool.record(data, needs)
         return data
+
+    def _pool(self, needs: Needs) -> Pool[_Example]:
+        files, columns = files_by_split(self.files(), needs), (self.passages, self.edges)
+        self.refuse_unread_for(files, needs)
+        rows, notices = self.labelled_rows(files, [*columns, self.label], needs)
+        for name in (name for name, each in rows.items() if not each):
+            raise TzooError(f"data.{name}: holds no rows. Check its files.")
+        splits = {name: [self._example(row, needs) for row in each] for name, each in rows.items()}
+        layout = Layout(columns, "graph", self.header, self.encoding)
+        return Pool(splits, self.fractions(), "rows", (layout,), tuple(notices))
+
+    def _example(self, row: Row, needs: Needs) -> _Example:
+        graph = Graph.of_row(row)
+        # The same passages under other links are another input.
+        hashes = Hashes.of([*graph.passages, json.dumps(sorted(graph.edges))])
+        return _Example(graph, self.answer(row, needs.form), row.place, Hashes(hashes.key))

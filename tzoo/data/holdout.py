@@ -1,15 +1,19 @@
-"""The `train`, `val` and `test` options, and the fixed draw that a fraction stands for."""
+"""The `train`, `val` and `test` options, and which files each of them stands for."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Annotated, Any, Self, TypeVar
+import re
+from collections.abc import Callable, Hashable, Mapping
+from itertools import combinations
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Options
-from tzoo.data.files import Files
+from tzoo.data.base import Needs
+from tzoo.data.draw import stratified_order
+from tzoo.data.files import Files, expand, identity_of
 from tzoo.data.snapshot import is_dataset, snapshot
 
 T = TypeVar("T")
@@ -25,6 +29,26 @@ class HeldOut(Options):
     """Files, or a fraction of the training data: the tail of a text, or a fixed draw of rows."""
     test: Fraction | Files | None = None
     """Like `val`, and scored once, after training."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_numbers(cls, given: Any) -> Any:
+        for name in ("val", "test") if isinstance(given, Mapping) else ():
+            value = given.get(name)
+            if isinstance(value, str) and re.fullmatch(r"\s*\d*[.,]?\d+\s*%?\s*", value):
+                if not (getattr(value, "folder", Path()) / value).exists():
+                    raise OptionError(
+                        name,
+                        f"'{value}' is text, so it would name a file. Write a fraction as a plain "
+                        "number without quotes, as in 0.2",
+                    )
+            elif isinstance(value, int | float) and not 0 <= value < 1:
+                raise OptionError(
+                    name,
+                    f"{value} is no fraction of the training data. Give a share from 0 to below 1, "
+                    "as in 0.05 for 5%, or name a file",
+                )
+        return given
 
     @model_validator(mode="after")
     def _leave_training_data(self) -> Self:
@@ -69,38 +93,80 @@ class UserFiles(HeldOut):
         return self
 
 
+class Listed(NamedTuple):
+    """A path as it was given for a split, and the files that are read for it."""
+
+    split: str
+    path: Path
+    files: list[Path]
+
+
+def listing(given: Mapping[str, Files], needs: Needs) -> list[Listed]:
+    """Each file goes to one split: a folder or a glob leaves out the files of the others."""
+    listed = [
+        Listed(name, path, expand(path))
+        for name, paths in given.items()
+        for path in (paths if isinstance(paths, tuple) else (paths,))
+    ]
+    if needs.format == 1 or len(given) == 1:
+        return listed
+    ids = [[*map(identity_of, each.files)] for each in listed]
+    sets = [set(each) for each in ids]
+    left_out: list[set[tuple[int, int]]] = [set() for _ in listed]
+    for (i, first), (j, second) in combinations(enumerate(listed), 2):
+        if first.split == second.split or not (shared := sets[i] & sets[j]):
+            continue
+        if sets[i] != sets[j]:
+            left_out[j if sets[i] < sets[j] else i] |= shared
+        elif needs.trains:  # evaluation may score any file, and reports its overlap
+            raise TzooError(
+                f"{second.path}: is named for both data.{first.split} and data.{second.split}. "
+                f"Give each its own files, or make data.{second.split} a fraction such as 0.1."
+            )
+    return [
+        each._replace(files=[f for f, id_ in zip(each.files, own, strict=True) if id_ not in out])
+        for each, own, out in zip(listed, ids, left_out, strict=True)
+    ]
+
+
+def files_by_split(given: Mapping[str, Files], needs: Needs) -> dict[str, list[Path]]:
+    listed = listing(given, needs)
+    found = {name: [f for it in listed if it.split == name for f in it.files] for name in given}
+    for name in (name for name, files in found.items() if not files):
+        raise TzooError(f"data.{name}: all of its files belong to other splits. Give it its own.")
+    return found
+
+
 def hold_out(
     splits: dict[str, list[T]],
     fractions: Mapping[str, float],
     stratum: Callable[[T], Hashable] = lambda _: None,
 ) -> dict[str, list[T]]:
-    """`splits` with fractions of the training rows moved to others, alike in every stratum."""
+    """The draw of format 1, which knows neither copies nor the model. `Pool` knows both."""
     if not fractions:
         return splits
-    rows = splits["train"]
-    order, spare = _draw([stratum(row) for row in rows])
+    order, members = stratified_order([stratum(row) for row in splits["train"]])
     drawn, start = {}, 0
-    for name, share in fractions.items():
-        end = start + max(1, round(share * len(rows)))
-        drawn[name], start = order[start:end], end
-    if start > spare:
+    for name, count in wanted_rows(fractions, len(order), len(members)).items():
+        drawn[name], start = np.sort(order[start : start + count]), start + count
+    return with_drawn(splits, drawn | {"train": np.sort(order[start:])})
+
+
+def wanted_rows(fractions: Mapping[str, float], rows: int, strata: int) -> dict[str, int]:
+    wanted = {name: max(1, round(share * rows)) for name, share in fractions.items()}
+    if sum(wanted.values()) > rows - strata:
+        name = list(wanted)[-1]
         raise TzooError(
-            f"data.{name}: {len(rows)} rows are too few to hold out {start} and still train on "
-            f"every label. Add rows, give data.{name} a file, or set it to 0."
+            f"data.{name}: {rows} rows are too few to hold out {sum(wanted.values())} and still "
+            f"train on every label. Add rows, give data.{name} a file, or set it to 0."
         )
-    drawn["train"] = order[start:]
-    moved = splits | {name: [rows[i] for i in np.sort(at)] for name, at in drawn.items()}
+    return wanted
+
+
+def with_drawn(splits: dict[str, list[T]], drawn: Mapping[str, np.ndarray]) -> dict[str, list[T]]:
+    """`splits`, with the training rows dealt out by their numbers."""
+    moved = splits | {"train": []}
+    for name, rows in drawn.items():
+        if len(rows):
+            moved[name] = [*moved.get(name, []), *(splits["train"][row] for row in rows)]
     return {name: moved[name] for name in SPLITS if name in moved}
-
-
-def _draw(strata: Sequence[Hashable]) -> tuple[np.ndarray, int]:
-    """All rows, ordered so that any run of them is stratified, and how many can be spared."""
-    members = defaultdict(list)
-    # RandomState, whose stream NumPy never changes: the draw is the same on every machine.
-    for row in np.random.RandomState(0).permutation(len(strata)):
-        members[strata[row]].append(row)
-    rank = np.empty(len(strata))
-    for rows in members.values():
-        rank[rows] = (np.arange(len(rows)) + 0.5) / len(rows)
-        rank[rows[-1]] = np.inf  # one row of each stratum stays in training
-    return rank.argsort(kind="stable"), len(strata) - len(members)

@@ -2,8 +2,10 @@
 
 import base64
 import io
+import math
 import mimetypes
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -12,22 +14,27 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from tzoo.core.errors import TzooError
-from tzoo.core.storage import read_json, write_json
+from tzoo.core.notices import Notice
 from tzoo.data.augment import Augment
 from tzoo.data.base import Data, Form, Needs
-from tzoo.data.cache import FORMAT, cached, mapped, progress
-from tzoo.data.files import digest, expand, suffix_of
-from tzoo.data.holdout import UserFiles, hold_out
-from tzoo.data.labels import LabelColumn, label_set
-from tzoo.data.pictures import Picture, PictureSource, digest_of
+from tzoo.data.cache import cached, cached_json, mapped, progress
+from tzoo.data.files import digests, suffix_of
+from tzoo.data.hashes import Hashes
+from tzoo.data.holdout import Listed, UserFiles, listing
+from tzoo.data.label_column import LabelColumn, TableOptions
+from tzoo.data.labels import label_set
+from tzoo.data.layout import Layout
+from tzoo.data.pictures import Picture, PictureSource, digest_of, hash_pixels
+from tzoo.data.pool import Pool
 from tzoo.data.preprocess import Preprocess, decoded
-from tzoo.data.rows import TABLE_SUFFIXES, Row, read_rows
+from tzoo.data.rows import TABLE_SUFFIXES, Row
 from tzoo.data.snapshot import INLINE
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _LARGEST_DEFAULT = 224
+_DECODED_AT_ONCE = 2**27  # bytes
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
@@ -36,17 +43,20 @@ class Found(NamedTuple):
     answer: Any
     place: str
 
-    def digest(self) -> str:
-        content = self.content
-        return digest(content)[:32] if isinstance(content, Path) else digest_of(content)
-
     def open(self) -> "Image":
         if isinstance(self.content, Path):
             return decoded(self.content, self.content)
         return decoded(io.BytesIO(self.content), self.place)
 
 
-class ImageFiles(UserFiles, PictureSource):
+def digests_of(found: Sequence[Found]) -> list[str]:
+    files = list(dict.fromkeys(it.content for it in found if isinstance(it.content, Path)))
+    known = dict(zip(files, digests(files), strict=True))
+    contents = (each.content for each in found)
+    return [known[it][:32] if isinstance(it, Path) else digest_of(it) for it in contents]
+
+
+class ImageFiles(TableOptions, UserFiles, PictureSource):
     """A user's images, which are decoded once."""
 
     augment: Augment = False  # type: ignore[assignment]
@@ -58,27 +68,25 @@ class ImageFiles(UserFiles, PictureSource):
         self, found: dict[str, list[Found]], needs: Needs
     ) -> tuple[Data, dict[str, list[Picture]]]:
         """The data, and the pictures of each of its splits."""
-        splits = {
-            name: [
-                Picture(store, row, it.answer, it.digest(), it.place) for row, it in enumerate(its)
-            ]
-            for store, (name, its) in enumerate(found.items())
-        }
-        digests = {name: [picture.digest for picture in splits[name]] for name in found}
-        labels = None
-        if needs.form == "classes":
-            splits = hold_out(splits, self.fractions(), lambda picture: picture.answer)
-            placed = {name: [(p.answer, p.place) for p in each] for name, each in splits.items()}
-            everything = {"train": [label for each in placed.values() for label in each]}
-            labels = label_set(everything if needs.open_labels else placed, needs.labels)
-        else:
-            splits = hold_out(splits, self.fractions())
+        known = {name: digests_of(each) for name, each in found.items()}
         first = next(iter(found))
         settled = needs.preprocess or len(self.shape(needs)) == 2
-        native = {} if settled else _native_shape(found[first], digests[first])
-        preprocess = self.preprocessing(needs, native)
-        stores = [_stored(found[name], digests[name], preprocess) for name in found]
-        return self.assemble(stores, splits, labels, preprocess, needs), splits
+        native = {} if settled else _native_shape(found[first], known[first])
+        preprocess, stores, splits = self.preprocessing(needs, native), [], {}
+        for store, (name, each) in enumerate(found.items()):
+            pixels, keys = _stored(each, known[name], preprocess)
+            stores.append(pixels)
+            splits[name] = [
+                Picture(store, row, it.answer, known[name][row], it.place, Hashes(keys[row]))
+                for row, it in enumerate(each)
+            ]
+        layout = Layout((self.image,), "image", self.header, self.encoding)
+        pool, labels = Pool(splits, self.fractions(), "images", (layout,)).drawn(needs), None
+        if needs.form == "classes":
+            placed = {n: [(p.answer, p.place) for p in each] for n, each in pool.splits.items()}
+            everything = {"train": [label for each in placed.values() for label in each]}
+            labels = label_set(everything if needs.open_labels else placed, needs.labels)
+        return self.assemble(stores, pool, labels, preprocess, needs), pool.splits
 
 
 class ImageFolder(LabelColumn, ImageFiles):
@@ -87,36 +95,48 @@ class ImageFolder(LabelColumn, ImageFiles):
     forms: ClassVar[tuple[Form, ...]] = ("classes", "numbers")
 
     def prepare(self, needs: Needs) -> Data:
-        found, ignored = {}, {}
-        for name, given in self.files().items():
-            paths = given if isinstance(given, tuple) else (given,)
-            items = [item for path in paths for item in self._find(path, needs.form)]
-            found[name] = [item for item in items if item]
-            ignored[f"{name}/ignored_files"] = len(items) - len(found[name])
-            if not found[name]:
-                raise TzooError(f"{paths[0]}: holds no images. Give a folder of class folders.")
+        self.refuse_unread(needs)
+        listed = listing(self.files(), needs)
+        is_table = [all(suffix_of(file) in TABLE_SUFFIXES for file in it.files) for it in listed]
+        if not any(is_table):
+            unread = ("image", "label", "header", "encoding", "no_label")
+            self.refuse_set(needs, unread, "the images are in folders, not in a table")
+        found: dict[str, list[Found]] = {each.split: [] for each in listed}
+        ignored, notices = dict.fromkeys(found, 0), list[Notice]()
+        for each, table in zip(listed, is_table, strict=True):
+            if table:
+                files = {each.split: each.files}
+                self.refuse_unread_for(files, needs)
+                rows, unlabelled = self.labelled_rows(files, [self.image, self.label], needs)
+                notices += unlabelled
+                found[each.split] += [
+                    Found(image_in(row), self.answer(row, needs.form), row.place)
+                    for row in rows[each.split]
+                ]
+            else:
+                images = list(self._in_folders(each, needs.form))
+                found[each.split] += images
+                ignored[each.split] += len(each.files) - len(images)
+        if not any(is_table):
+            folders = {part for each in listed for file in each.files for part in file.parent.parts}
+            self.refuse_unused_names(folders, needs)
+        for each in (each for each in listed if not found[each.split]):
+            raise TzooError(f"{each.path}: holds no images. Give a folder of class folders.")
         data, _ = self.gather(found, needs)
-        data.counts |= ignored
+        data.counts |= {f"{name}/ignored_files": count for name, count in ignored.items()}
+        data.notices += notices
         return data
 
-    def _find(self, path: Path, form: Form) -> Iterator[Found | None]:
-        """The images that `path` names, with None for each file that is no image."""
-        files = expand(path)
-        if all(suffix_of(file) in TABLE_SUFFIXES for file in files):
-            for file in files:
-                for row in read_rows(file, [self.image, self.label], self.encoding):
-                    yield Found(image_in(row), self.answer(row, form), row.place)
-            return
+    def _in_folders(self, listed: Listed, form: Form) -> Iterator[Found]:
+        """Each image, with the class that its folder names."""
+        _, path, files = listed
         if form == "numbers":
             raise TzooError(
                 f"{path}: folders give classes. For regression, name a table with the columns "
                 f"'{self.image}' and '{self.label}'."
             )
         suffixes = _image_suffixes()
-        for file in files:
-            if file.suffix.lower() not in suffixes:
-                yield None
-                continue
+        for file in (file for file in files if file.suffix.lower() in suffixes):
             folders = file.relative_to(path).parts[:-1] if path.is_dir() else (file.parent.name,)
             if not folders:
                 raise TzooError(f"{file}: has no class. Move it into a folder named for its class.")
@@ -153,33 +173,47 @@ def image_in(row: Row) -> Path | bytes:
     )
 
 
-def _native_shape(found: list[Found], digests: list[str]) -> dict[str, int]:
-    def build(folder: Path) -> None:
+def _native_shape(found: list[Found], known: list[str]) -> dict[str, int]:
+    def measure() -> dict[str, int]:
         sizes = [each.open().size for each in found[:: 1 + len(found) // 200]]
         side = int(median(map(min, sizes)))
         if len(set(sizes)) > 1 and side > 16:
             side -= side % 16  # so that the usual patch sizes divide it
         grey = all(each.open().mode == "L" for each in found)
-        shape = {"size": min(side, _LARGEST_DEFAULT), "channels": 1 if grey else 3}
-        write_json(folder / "shape.json", shape, FORMAT)
+        return {"size": min(side, _LARGEST_DEFAULT), "channels": 1 if grey else 3}
 
-    return read_json(cached("shapes", digests, build) / "shape.json", FORMAT)
+    return cached_json("shapes", known, measure)
 
 
-def _stored(found: list[Found], digests: list[str], preprocess: Preprocess) -> np.ndarray:
-    """The images decoded and resized once, on all cores, and mapped from the cache."""
+def _stored(
+    found: list[Found], known: list[str], preprocess: Preprocess
+) -> tuple[np.ndarray, list[int]]:
+    """The images decoded and resized once, on all cores, with a hash of each one's own pixels."""
     shape = (len(found), preprocess.channels, preprocess.size, preprocess.size)
 
+    def decode(each: Found) -> tuple[np.ndarray, int]:
+        image = each.open()
+        planes = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        return preprocess.pixels(image), hash_pixels(planes)
+
     def build(folder: Path) -> None:
+        if (size := math.prod(shape)) > shutil.disk_usage(folder).free:
+            raise TzooError(
+                f"data.size: {len(found):,} images of {preprocess.size} pixels a side take "
+                f"{size / 1e9:,.1f} GB, which the cache lacks. Lower it, or move TZOO_CACHE."
+            )
+        step = max(1, min(256, _DECODED_AT_ONCE // math.prod(shape[1:])))
         with (
-            (folder / "pixels").open("wb") as file,
-            ThreadPoolExecutor() as pool,
+            (folder / "pixels").open("wb") as pixels_file,
+            (folder / "keys").open("wb") as keys_file,
+            ThreadPoolExecutor() as threads,
             progress("Decoding images", len(found)) as advance,
         ):
-            for start in range(0, len(found), 256):
-                group = found[start : start + 256]
-                file.writelines(pool.map(lambda it: preprocess.pixels(it.open()).data, group))
-                advance(len(group))
+            for start in range(0, len(found), step):
+                pixels, keys = zip(*threads.map(decode, found[start : start + step]), strict=True)
+                pixels_file.writelines(each.data for each in pixels)
+                keys_file.write(np.array(keys, np.int64).data)
+                advance(len(keys))
 
-    content = [digests, preprocess.model_dump(exclude={"mean", "std"})]
-    return mapped(cached("pixels", content, build) / "pixels", "uint8", shape)
+    folder = cached("pixels", [known, preprocess.model_dump(exclude={"mean", "std"})], build)
+    return mapped(folder / "pixels", "uint8", shape), mapped(folder / "keys", "int64").tolist()

@@ -4,16 +4,12 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from pydantic import field_validator
 
 from tzoo.core.errors import TzooError, suggest
-from tzoo.core.options import Options
-from tzoo.data.base import Form
-from tzoo.data.files import Encoding
-from tzoo.data.rows import Row
+from tzoo.data.class_names import distinct
 
 Placed = tuple[str, object]
 """A label, and where it was written."""
@@ -28,56 +24,10 @@ def _all_whole(labels: Iterable[str]) -> bool:
     return not any(re.fullmatch(r"-?\d+[.,]\d+", _whole(label)) for label in labels)
 
 
-def _rejoined(names: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A config nests `sci.med` under `sci`, and keeps a value of `sci` itself as its `type`."""
-    flat = {}
-    for label, name in names.items():
-        if not isinstance(name, Mapping):
-            flat[label] = name
-            continue
-        for rest, inner in _rejoined(name).items():
-            flat[label if rest == "type" and len(name) > 1 else f"{label}.{rest}"] = inner
-    return flat
-
-
-class LabelColumn(Options):
-    """How to read what a table's rows say is to be predicted."""
-
-    label: str = "label"
-    """The column to predict: a class, a number, a tag for each word, or a target text."""
-    label_names: dict[str, str] = {}  # noqa: RUF012
-    """Renames labels, as in `{0: negative, 1: positive}`."""
-    decimal: Literal[".", ","] = "."
-    """The decimal mark of the numbers in a regression."""
-    encoding: Encoding = "utf-8"
-    """How the files were saved."""
-
-    @field_validator("label_names", mode="before")
-    @classmethod
-    def _rejoin_dotted_labels(cls, given: Any) -> Any:
-        return _rejoined(given) if isinstance(given, Mapping) else given
-
-    def answer(self, row: Row, form: Form) -> str | float:
-        """The class or the number in a row's last cell."""
-        if not (written := row.text(-1).strip()):
-            raise TzooError(f"{row.place}: '{self.label}' is empty. Fill it in or remove the row.")
-        if form != "numbers":
-            return self.named(written)
-        mark = re.escape(self.decimal if isinstance(row.cells[-1], str) else ".")
-        plain = written.replace("\N{MINUS SIGN}", "-")
-        spelled = re.fullmatch(rf"[-+]?(\d+({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?", plain)
-        if spelled and abs(number := float(plain.replace(",", "."))) < 1e38:  # fits in float32
-            return number
-        raise TzooError(
-            f"{row.place}: '{self.label}' is '{written[:40]}', which is no number with the decimal "
-            f"mark '{self.decimal}'. Remove units and thousands separators, or set data.decimal."
-        )
-
-    def named(self, written: str) -> str:
-        names, label = self.label_names, written.strip()
-        if label not in names and _whole(label) in names and _all_whole(names):
-            return names[_whole(label)]
-        return names.get(label, label)
+def renamed(label: str, names: Mapping[str, str]) -> str:
+    if label not in names and _whole(label) in names and _all_whole(names):
+        return names[_whole(label)]
+    return names.get(label, label)
 
 
 def label_set(
@@ -100,12 +50,26 @@ def label_set(
         _check_distinct(first["train"])
     else:
         owner = "the model"
+    classes = _classes(known)
     for places in first.values():
-        for label in sorted(places.keys() - set(known)):
+        for label in sorted(places.keys() - classes.keys()):
+            if label in known:
+                choices = [f"'{label} ({i})'" for i, name in enumerate(known) if name == label]
+                raise TzooError(
+                    f"{places[label]}: the model has {len(choices)} classes named '{label}'. "
+                    f"Write {' or '.join(choices)}, or the index alone."
+                )
             raise TzooError(
                 f"{places[label]}: {owner} has no label '{label}'. {suggest(label, known[:50])}"
             )
     return known
+
+
+def _classes(labels: tuple[str, ...]) -> dict[str, int]:
+    """The class of each name. Classes that share one go by `crane (134)`, or by their index."""
+    names = distinct(labels)
+    shared = {str(index): index for index, name in enumerate(names) if name != labels[index]}
+    return shared | {name: index for index, name in enumerate(names)}
 
 
 def answer_array(answers: Sequence[Any], labels: tuple[str, ...] | None) -> np.ndarray:
@@ -118,7 +82,7 @@ def answer_array(answers: Sequence[Any], labels: tuple[str, ...] | None) -> np.n
 
 def label_index(labels: tuple[str, ...]) -> Callable[[str], int]:
     """The class of each label that `label_set` has accepted."""
-    index = {label: number for number, label in enumerate(labels)}
+    index = _classes(labels)
     return lambda label: index[label if label in index else _whole(label)]
 
 

@@ -1,15 +1,19 @@
 """Several data sets as one, in text-to-text form (Raffel et al., 2020)."""
 
+from dataclasses import replace
 from typing import Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from tzoo.core.errors import OptionError
+from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, Options
-from tzoo.data.base import Form
-from tzoo.data.examples import Example, Examples, ExampleSource
+from tzoo.data.base import Form, Needs
+from tzoo.data.examples import Example, ExampleSource, PooledSource
+from tzoo.data.hashes import hash_set
 from tzoo.data.holdout import SPLITS
+from tzoo.data.layout import Layout, prefixed
+from tzoo.data.pool import Pool
 
 
 class Ingredient(Options):
@@ -31,19 +35,24 @@ class Ingredient(Options):
                 raise OptionError(f"data.{key}", "is shared by the whole mix; set it there")
         return self
 
-    def examples(self) -> Examples:
-        splits = self.data.examples("pairs")
+    def prefixed(self, pool: Pool[Example]) -> Pool[Example]:
+        splits = dict(pool.splits)
         if (rows := splits.get("train")) and self.repeat != 1:
             count = max(1, round(self.repeat * len(rows)))
             drawn = np.resize(np.random.RandomState(0).permutation(len(rows)), count)
             splits["train"] = [rows[row] for row in np.sort(drawn)]
-        return {name: [*map(self._prefixed, rows)] for name, rows in splits.items()}
+        splits = {
+            name: [row._replace(texts=(prefixed(self.prefix, row.texts[0]),)) for row in rows]
+            for name, rows in splits.items()
+        }
+        layouts = [
+            replace(layout, prefix=prefixed(self.prefix, layout.prefix).rstrip())
+            for layout in pool.layouts or [Layout(("text",), "joined")]
+        ]
+        return replace(pool, splits=splits, layouts=tuple(layouts))
 
-    def _prefixed(self, example: Example) -> Example:
-        return example._replace(texts=(f"{self.prefix.rstrip()} {example.texts[0]}".lstrip(),))
 
-
-class Mix(ExampleSource):
+class Mix(PooledSource):
     """The examples of all `sets` together, under one tokenizer."""
 
     forms: ClassVar[tuple[Form, ...]] = ("pairs",)
@@ -51,7 +60,36 @@ class Mix(ExampleSource):
     sets: Annotated[tuple[Ingredient, ...], Field(min_length=1)]
     """Each has a `prefix`, its `data`, and optionally `repeat`."""
 
-    def examples(self, form: Form) -> Examples:
-        parts = [ingredient.examples() for ingredient in self.sets]
-        joined = {name: [row for part in parts for row in part.get(name, [])] for name in SPLITS}
-        return {name: rows for name, rows in joined.items() if rows}
+    def pool(self, needs: Needs) -> Pool[Example]:
+        for each in self.sets:
+            each.data.refuse_unread(needs)
+        drawn = _drawn_together([each.data.pool(needs) for each in self.sets], needs)
+        pools = [each.prefixed(pool) for each, pool in zip(self.sets, drawn, strict=True)]
+        joined = {name: [row for it in pools for row in it.splits.get(name, [])] for name in SPLITS}
+        held_out = {n: hash_set(*(it.held_out.get(n, ()) for it in pools)) for n in SPLITS[1:]}
+        return Pool(
+            {name: rows for name, rows in joined.items() if rows},
+            layouts=tuple(layout for pool in pools for layout in pool.layouts),
+            notices=tuple(notice for pool in pools for notice in pool.notices),
+            held_out=held_out,
+        )
+
+
+def _drawn_together(pools: list[Pool[Example]], needs: Needs) -> list[Pool[Example]]:
+    """What one set holds out, no other trains on, under whatever prefix or in either direction."""
+
+    def freedom(number: int) -> tuple[bool, int]:
+        return bool(pools[number].fractions), len(pools[number].splits.get("train", []))
+
+    drawn, taken = list(pools), dict[str, np.ndarray]()
+    for number in sorted(range(len(pools)), key=freedom):
+        try:
+            pool = drawn[number] = pools[number].drawn(needs, taken)
+        except TzooError as error:
+            shared = " What another set trains on counts as trained on." * bool(needs.history)
+            raise TzooError(f"data.sets.{number}: {error}{shared}") from None
+        needs = replace(needs, history=needs.history.merged(pool.learnt()))
+        for name, keys in pool.held_out.items():
+            targets = [target for row in pool.hashes(name) for target in row.answer[:1]]
+            taken[name] = hash_set(taken.get(name, ()), keys, targets)
+    return drawn

@@ -1,18 +1,19 @@
 """Public text data sets, by name."""
 
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from tzoo.core.errors import OptionError, TzooError
-from tzoo.data.base import Form
+from tzoo.data.base import Form, Needs
 from tzoo.data.corpus import Stream
 from tzoo.data.downloads import fetch, local
-from tzoo.data.examples import Examples, ExampleSource
+from tzoo.data.examples import Example, Examples, ExampleSource, PooledSource
 from tzoo.data.files import expand
 from tzoo.data.holdout import Fraction
 from tzoo.data.parallel import Sides
+from tzoo.data.pool import Pool
 from tzoo.data.table import Table
 from tzoo.data.text import TextSource, stream_of
 
@@ -117,7 +118,7 @@ class Multi30k(ExampleSource):
         return fetch(f"multi30k/{name}", f"{MULTI30K_URL}/{name}", MULTI30K_SHA256[name])
 
 
-class Sst2(ExampleSource):
+class Sst2(PooledSource):
     """Sentences from film reviews, labelled by the annotators of Socher et al. (2013)."""
 
     forms: ClassVar[tuple[Form, ...]] = ("classes", "pairs", "text")
@@ -125,13 +126,14 @@ class Sst2(ExampleSource):
     val: Fraction = 0.1
     """The fraction of the training rows to validate on. `test` is the published development set."""
 
-    def examples(self, form: Form) -> Examples:
+    def pool(self, needs: Needs) -> Pool[Example]:
         train, test = local("sst2/train.tsv"), local("sst2/dev.tsv")
         if not (train and test):
             raise TzooError(
                 "sst2 is not downloaded for you. Save train.tsv and dev.tsv, with the columns "
                 "'sentence' and 'label' as in GLUE, in the folder sst2 under TZOO_DATA."
             )
-        names = {"0": "negative", "1": "positive"}
-        table = Table(train=train, val=self.val, test=test, text="sentence", label_names=names)
-        return table.examples(form)
+        labels: dict[str, Any] = {"label_names": {"0": "negative", "1": "positive"}}
+        if needs.form == "text":
+            labels = {"label": None}
+        return Table(train=train, val=self.val, test=test, text="sentence", **labels).pool(needs)

@@ -7,10 +7,11 @@ from pydantic import model_validator
 
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Options
-from tzoo.data.base import Form
-from tzoo.data.examples import Example, Examples, ExampleSource
+from tzoo.data.base import Form, Needs
+from tzoo.data.examples import Example, PooledSource, hashed
 from tzoo.data.files import Encoding, Files, expand, read_lines
-from tzoo.data.holdout import Fraction, UserFiles, hold_out
+from tzoo.data.holdout import Fraction, UserFiles, files_by_split
+from tzoo.data.pool import Pool
 
 
 class Sides(Options):
@@ -53,7 +54,7 @@ class Sides(Options):
         return examples
 
 
-class Parallel(UserFiles, ExampleSource):
+class Parallel(UserFiles, PooledSource):
     """Pairs of files, plain or gzipped, with one sentence a line."""
 
     forms: ClassVar[tuple[Form, ...]] = ("pairs",)
@@ -72,6 +73,16 @@ class Parallel(UserFiles, ExampleSource):
     def _take_datasets(cls, given: Any) -> Any:
         return given  # rows from Python go to `table`; here a list is [source, target]
 
-    def examples(self, form: Form) -> Examples:
-        splits = {name: sides.read(self.encoding) for name, sides in self.files().items()}
-        return hold_out(splits, self.fractions())
+    def pool(self, needs: Needs) -> Pool[Example]:
+        given = self.files()
+        sources, targets = (
+            files_by_split({name: getattr(sides, side) for name, sides in given.items()}, needs)
+            for side in ("source", "target")
+        )
+        splits = {
+            name: Sides(source=tuple(sources[name]), target=tuple(targets[name])).read(
+                self.encoding
+            )
+            for name in given
+        }
+        return Pool(hashed(splits, "pairs"), self.fractions(), "lines")

@@ -2,20 +2,23 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import PositiveInt, field_validator
+from pydantic import Field, field_validator
 
 from tzoo.core.errors import TzooError
 from tzoo.data.augment import Augment
 from tzoo.data.base import Batch, Data, DataSource, Needs, Split
 from tzoo.data.cache import key_of
+from tzoo.data.hashes import Hashes, hash_of
 from tzoo.data.labels import answer_array
+from tzoo.data.pool import Pool
 from tzoo.data.preprocess import Preprocess
 
 _STATISTICS_FROM = 2**23  # values
+_LARGEST = 4096  # pixels on a side
 
 
 class Picture(NamedTuple):
@@ -24,7 +27,14 @@ class Picture(NamedTuple):
     row: int
     answer: Any
     digest: str
-    place: str = ""
+    place: str
+    hashes: Hashes
+
+
+def hash_pixels(pixels: np.ndarray) -> int:
+    """The same for an image of shape (channels, height, width) in any lossless format."""
+    grey = len(pixels) > 1 and (pixels[0] == pixels[1:]).all()
+    return hash_of(np.ascontiguousarray(pixels[:1] if grey else pixels).tobytes())
 
 
 def digest_of(content: Any) -> str:
@@ -70,7 +80,7 @@ class PictureSource(DataSource):
     usual: ClassVar[Augment] = Augment(shift=0.125, flip=True)
     """What `augment: true` stands for."""
 
-    size: PositiveInt | None = None
+    size: Annotated[int, Field(gt=0, le=_LARGEST)] | None = None
     """The side that images are resized to. Unset, the model's `image_size`, or else their own."""
     channels: Literal[1, 3] | None = None
     """1 for grey, 3 for colour. Unset, the model's, or else 1 only if every image is grey."""
@@ -88,6 +98,8 @@ class PictureSource(DataSource):
         """The `size` and `channels` that the options or the model settle."""
         own = {"size": self.size, "channels": self.channels}
         asked = {"size": needs.image_size, "channels": needs.channels}
+        if (needs.image_size or 0) > _LARGEST:
+            raise TzooError(f"model.image_size: images have at most {_LARGEST} a side. Lower it.")
         for key in own:
             if own[key] and asked[key] and own[key] != asked[key]:
                 raise TzooError(
@@ -106,17 +118,17 @@ class PictureSource(DataSource):
     def assemble(
         self,
         stores: list[np.ndarray],
-        splits: Mapping[str, list[Picture]],
+        pool: Pool[Picture],
         labels: tuple[str, ...] | None,
         preprocess: Preprocess,
         needs: Needs,
     ) -> Data:
+        splits = pool.splits
         if needs.preprocess is None and "train" in splits:
             preprocess = _standardizing(preprocess, stores, splits["train"])
         data = Data({}, {}, preprocess=preprocess, labels=labels)
-        trained = {picture.digest for picture in splits.get("train", [])}
         for name, pictures in splits.items():
-            store, rows, answers, digests, _ = zip(*pictures, strict=True)
+            store, rows, answers, digests, *_ = zip(*pictures, strict=True)
             data.splits[name] = Pictures(
                 stores[store[0]],
                 np.array(rows),
@@ -126,8 +138,7 @@ class PictureSource(DataSource):
             )
             data.fingerprints[name] = key_of(digests, answers)
             data.counts[f"{name}/examples"] = len(pictures)
-            if trained and name != "train":
-                data.counts[f"{name}/in_train"] = sum(digest in trained for digest in digests)
+        pool.record(data, needs)
         return data
 
 

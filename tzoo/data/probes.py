@@ -14,7 +14,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from tzoo.core.errors import TzooError
-from tzoo.data.base import Batch, Data, DataSource, Form, Needs, Split
+from tzoo.data.base import Batch, Data, DataSource, Form, Length, Needs, Split
 from tzoo.data.cache import key_of
 from tzoo.data.holdout import SPLITS
 from tzoo.data.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ _Symbols = Annotated[int, Field(ge=2, le=100_000)]
 class Probe(DataSource):
     """Examples that follow from their index, so none is stored and every seed sees the same."""
 
-    length: PositiveInt | None = None
+    length: Length | None = None
     """Tokens in an example: 128 by default, or the model's `max_length` if that is less."""
     train: Annotated[int, Field(ge=1, le=10**8)] = 100_000
     """How many training examples there are."""
@@ -58,6 +58,7 @@ class Probe(DataSource):
         return self
 
     def prepare(self, needs: Needs) -> Data:
+        self.refuse_unread(needs)
         name, length = self.entry().name, needs.length(self.length, 128)
         if needs.form == "text" and not needs.shifted:
             raise TzooError(f"data: '{name}' scores chosen next tokens. Use the task causal_lm.")

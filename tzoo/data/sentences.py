@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
-from tzoo.data.base import IGNORED, Batch, Split
+from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
 from tzoo.data.corpus import Corpus
+from tzoo.data.notices import cut_notices, unknown_notices
 from tzoo.data.tokenizer import Frame
 
 
@@ -28,21 +29,36 @@ def model_inputs(rows: Sequence[Sequence[int] | np.ndarray], pad: int) -> Batch:
 class Framed:
     """One text or two for each example, inside a frame and cut to `length`, longer one first."""
 
-    def __init__(self, texts: Sequence[Corpus], frame: Frame, length: int) -> None:
-        if (room := length - len(frame)) < len(texts):
+    def __init__(
+        self, texts: Sequence[Corpus], frame: Frame, length: int | None, needs: Needs
+    ) -> None:
+        self.texts, self.frame, self.limit = texts, frame, needs.max_length
+        first = np.diff(texts[0].offsets)
+        second = np.diff(texts[1].offsets) if len(texts) > 1 else np.zeros_like(first)
+        self.whole = first + second + len(frame)
+        self.length = needs.length_for(length, self.whole)
+        if (room := self.length - len(frame)) < len(texts):
             raise TzooError(f"data.length: special tokens alone take {len(frame)}. Raise it.")
-        self.texts, self.frame = texts, frame
-        whole = [np.diff(corpus.offsets) for corpus in texts]
-        second = whole[1] if len(texts) > 1 else np.zeros_like(whole[0])
-        self.first = np.minimum(whole[0], np.maximum(room - second, room - room // 2))
-        self.second = np.minimum(second, room - self.first)
+        self.first, self.second = frame.shares(first, second, self.length)
+        if needs.format == 1:  # an odd last token went to the first text
+            self.first = np.minimum(first, np.maximum(room - second, room - room // 2))
+            self.second = np.minimum(second, room - self.first)
         self.lengths = self.first + self.second + len(frame)
-        self.truncated = self.lengths < sum(whole) + len(frame)
-        self.unknown = sum(corpus.unknown for corpus in texts)
+        self.truncated = self.lengths < self.whole
+
+    def record(self, data: Data, split: str, what: str) -> None:
+        """Counts its tokens in `data`, with notices of what is cut or unknown."""
+        cut, unknown = int(self.truncated.sum()), sum(corpus.unknown for corpus in self.texts)
+        data.reach(int(self.lengths.max()))
+        data.count(split, tokens=int(self.lengths.sum()), truncated=cut, unknown=unknown)
+        named = (text for corpus in self.texts for text in corpus.unknown_texts)
+        total, longest = len(self.whole), int(self.whole.max())
+        data.notices += cut_notices(split, cut, total, what, self.length, longest, self.limit)
+        data.notices += unknown_notices(split, unknown, named, what)
 
     def __getitem__(self, row: int) -> np.ndarray:
-        first = self.texts[0][row][: self.first[row]]
-        second = self.texts[-1][row][: self.second[row]]
+        first = self.frame.kept(self.texts[0][row], self.first[row])
+        second = self.frame.kept(self.texts[-1][row], self.second[row])
         parts: list[Any] = [self.frame.before, first, self.frame.between, second, self.frame.after]
         return np.concatenate(parts, dtype=np.int64, casting="unsafe")
 
@@ -87,16 +103,47 @@ class Pairs(Split):
         return [self.written[row] for row in rows]
 
 
-class Tagged(Split):
-    """Token ids with a label on the first piece of each word."""
+class Answered(Split):
+    """Prompts inside their frame, each followed by its answer and the end token, which are scored.
 
-    def __init__(self, ids: list[np.ndarray], labels: list[np.ndarray], pad: int) -> None:
-        self.ids, self.labels, self.pad = ids, labels, pad
-        self.lengths = np.array([len(row) for row in ids])
+    A prompt loses its start to fit `length`. An answer is cut only past `most`, without its end.
+    """
+
+    lengths: np.ndarray
+
+    def __init__(
+        self,
+        prompts: Corpus,
+        answers: Corpus,
+        frame: Frame,
+        end: int,
+        pad: int,
+        length: int,
+        most: int,
+    ) -> None:
+        if length <= len(frame):
+            raise TzooError(f"data.length: special tokens alone take {len(frame)}. Raise it.")
+        self.prompts, self.answers, self.frame = prompts, answers, frame
+        self.end, self.pad = end, pad
+        prompt, answer = np.diff(prompts.offsets), np.diff(answers.offsets)
+        room = length - len(frame)
+        # A long answer leaves its prompt half of the room.
+        self.prompt_lengths = np.minimum(prompt, np.maximum(room - answer, room - room // 2))
+        opening = (self.prompt_lengths + len(frame)).clip(1)
+        self.answer_lengths = np.minimum(answer + 1, most + 1 - opening)
+        self.lengths = opening + self.answer_lengths - 1
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.lengths)
 
     def batch(self, rows: np.ndarray, seeds: np.ndarray) -> Batch:
-        labels = padded([self.labels[row] for row in rows], IGNORED)
-        return model_inputs([self.ids[row] for row in rows], self.pad) | {"labels": labels}
+        batch = model_inputs([self._ids(row) for row in rows], self.pad)
+        real = batch["attention_mask"]
+        opening = torch.from_numpy(self.lengths[rows] + 1 - self.answer_lengths[rows])
+        return batch | {"scored": real & (torch.arange(real.shape[1]) >= opening[:, None])}
+
+    def _ids(self, row: int) -> list[int]:
+        prompt = self.frame.kept(self.prompts[row], self.prompt_lengths[row]).tolist()
+        # The first token is never predicted, so an empty prompt needs one.
+        opening = [*self.frame.before, *prompt, *self.frame.after] or [self.end]
+        return opening + [*self.answers[row].tolist(), self.end][: self.answer_lengths[row]]

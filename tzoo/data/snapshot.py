@@ -15,6 +15,7 @@ from torch.utils.data import Subset
 from tzoo.core.errors import TzooError
 from tzoo.data.cache import cache_folder, cached, locked, progress
 from tzoo.data.files import digest
+from tzoo.data.rows import NO_LABEL
 
 INLINE = "data:;base64,"
 """Begins a cell that holds a file's bytes."""
@@ -89,6 +90,8 @@ def _class_names(dataset: Any) -> dict[str, list[str]]:
 def _named(label: Any, names: list[str]) -> Any:
     if isinstance(label, list):
         return [_named(each, names) for each in label]
+    if label == -1:
+        return NO_LABEL
     return names[label] if isinstance(label, int) and 0 <= label < len(names) else label
 
 

@@ -1,63 +1,110 @@
 """Tables with a text, and what is to be predicted from it, in each row."""
 
-from typing import ClassVar
+from pathlib import Path
+from typing import Annotated, ClassVar
 
 from tzoo.core.errors import TzooError
-from tzoo.data.base import Form
-from tzoo.data.examples import Example, Examples, ExampleSource
-from tzoo.data.files import expand
-from tzoo.data.holdout import UserFiles, hold_out
-from tzoo.data.labels import LabelColumn
-from tzoo.data.rows import Row, read_rows
+from tzoo.core.notices import Notice
+from tzoo.data.base import Form, Needs, ReadBy
+from tzoo.data.examples import Example, PooledSource, hashed
+from tzoo.data.hashes import Hashes
+from tzoo.data.holdout import UserFiles, files_by_split
+from tzoo.data.label_column import LABELLED, LabelColumn
+from tzoo.data.layout import Layout
+from tzoo.data.pool import Pool
+from tzoo.data.rows import Row, has_columns
+
+_DEFAULT_ANSWERS = Notice(
+    "changed",
+    "",
+    "The column 'label' is learnt as the answer to each text, and only answers are scored. "
+    "Set data.label=null to model the texts alone.",
+)
 
 
-class Table(LabelColumn, UserFiles, ExampleSource):
-    """Rows of CSV, TSV, JSON Lines or Parquet files."""
+class Table(LabelColumn, UserFiles, PooledSource):
+    """Rows of CSV, TSV, JSON or Parquet files."""
 
     forms: ClassVar[tuple[Form, ...]] = ("classes", "numbers", "tags", "pairs", "text")
 
     text: str | tuple[str, str] = "text"
     """The column of the text, or the two of a sentence pair. For tags, it holds the words."""
+    label: Annotated[str | None, ReadBy(*LABELLED, "numbers")] = "label"  # type: ignore[assignment]
+    """The column to predict: a class, a number, a tag for each word, or a target text. `causal_lm`
+    learns it as the answer to the text, unless it is `null` or the table has no column `label`."""
 
-    def examples(self, form: Form) -> Examples:
-        texts = [self.text] if isinstance(self.text, str) else list(self.text)
+    def pool(self, needs: Needs) -> Pool[Example]:
+        files, form = files_by_split(self.files(), needs), needs.form
+        texts = (self.text,) if isinstance(self.text, str) else self.text
         if form == "tags" and len(texts) > 1:
             raise TzooError("data.text: token classification reads one column of words, not two.")
-        columns = texts if form == "text" else [*texts, self.label]
-        splits = {
-            name: [
-                self._example(row, len(texts), form)
-                for file in expand(paths)
-                for row in read_rows(file, columns, self.encoding)
-            ]
-            for name, paths in self.files().items()
-        }
-        if form == "classes":
-            return hold_out(splits, self.fractions(), lambda example: example.answer)
-        return hold_out(splits, self.fractions())
+        self.refuse_unread_for(files, needs)
+        texts, label = self._columns(texts, files, needs)
+        holds = "words" if form == "tags" else "joined" if form in ("pairs", "text") else "text"
+        layout = Layout(texts, holds, self.header, self.encoding)  # type: ignore[arg-type]
+        if label is None:
+            self.refuse_set(needs, ("label_names", "no_label"), "no column of answers is read")
+            splits = {
+                name: [
+                    Example(layout.texts(row), None, row.place) for row in self.rows(each, texts)
+                ]
+                for name, each in files.items()
+            }
+            return Pool(hashed(splits, form), self.fractions())
+        rows, notices = self.labelled_rows(files, [*texts, label], needs)
+        splits = {n: [self._example(row, layout, form) for row in each] for n, each in rows.items()}
+        if form == "tags" and needs.format > 1:
+            _refuse_single_words(splits)
+        if form == "text" and label == "label":
+            notices.append(_DEFAULT_ANSWERS)
+        return Pool(hashed(splits, form), self.fractions(), "rows", (layout,), tuple(notices))
 
-    def _example(self, row: Row, count: int, form: Form) -> Example:
+    def _columns(
+        self, texts: tuple[str, ...], files: dict[str, list[Path]], needs: Needs
+    ) -> tuple[tuple[str, ...], str | None]:
+        """Those of the input, and that of what is predicted from it, if any."""
+        if needs.form != "text":
+            if self.label is None:
+                raise TzooError("data.label: this task predicts a column. Name it.")
+            if self.label in texts and needs.form != "pairs" and needs.format > 1:
+                raise TzooError(f"data.label: '{self.label}' is also in data.text. Name another.")
+            return texts, self.label
+        if not needs.shifted or needs.format == 1:
+            return texts, None
+        label, first = self.label, next(iter(files.values()))[0]
+        if label == "label" and not (self.header and has_columns(first, [label], self.encoding)):
+            label = None
+        # Two columns alone are a prompt and its answer.
+        return (texts[:1], texts[1]) if texts[1:] and label in (None, texts[1]) else (texts, label)
+
+    def _example(self, row: Row, layout: Layout, form: Form) -> Example:
         if form == "tags":
             return self._tagged(row)
-        texts = tuple(row.text(index).strip() for index in range(count))
-        if form == "text":
-            return Example(texts, None, row.place)
-        if form != "pairs":
+        texts = layout.texts(row)
+        if form in ("classes", "numbers"):
             return Example(texts, self.answer(row, form), row.place)
-        if count > 1:  # as T5 writes a sentence pair
-            texts = (" ".join(map("{}: {}".format, self.text, texts)),)
-        return Example(texts, self.named(row.text(count)), row.place)
+        target = self.named(row.text(-1))
+        return Example((layout.joined(texts),), target, row.place, Hashes.of(texts, target))
 
     def _tagged(self, row: Row) -> Example:
-        words, tags = (
-            [str(item) for item in cell] if isinstance(cell, list) else row.text(index).split()
-            for index, cell in enumerate(row.cells)
-        )
+        words, tags = row.items(0), row.items(1)
         if len(words) != len(tags) or not words:
             raise TzooError(
                 f"{row.place}: has {len(words)} words and {len(tags)} tags. Give each word one "
                 "tag, in a list or separated by spaces."
             )
-        # A listed word may hold spaces; it must stay one word.
-        text = " ".join(word.strip().replace(" ", "\N{NO-BREAK SPACE}") for word in words)
-        return Example((text,), tuple(map(self.named, tags)), row.place)
+        return Example((one_line(words),), tuple(map(self.tag, tags)), row.place)
+
+
+def one_line(words: list[str]) -> str:
+    """A listed word may hold spaces; it must stay one word."""
+    return " ".join(str(word).strip().replace(" ", "\N{NO-BREAK SPACE}") for word in words)
+
+
+def _refuse_single_words(splits: dict[str, list[Example]]) -> None:
+    for rows in splits.values():
+        if len(rows) > 1 and all(len(row.answer) == 1 for row in rows):
+            raise TzooError(
+                f"{rows[0].place}: every row is one word, so no word would see its sentence. If "
+                "blank lines part the sentences, set data.type=conll; else put a sentence in a row."
+            )

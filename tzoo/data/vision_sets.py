@@ -9,9 +9,11 @@ from tzoo.data.augment import Augment
 from tzoo.data.base import Data, Form, Needs
 from tzoo.data.cache import cache_folder, locked
 from tzoo.data.downloads import local
-from tzoo.data.holdout import Fraction, hold_out
+from tzoo.data.hashes import Hashes
+from tzoo.data.holdout import Fraction
 from tzoo.data.labels import label_set
-from tzoo.data.pictures import Picture, PictureSource, digest_of
+from tzoo.data.pictures import Picture, PictureSource, digest_of, hash_pixels
+from tzoo.data.pool import Pool
 
 
 class VisionSet(PictureSource):
@@ -27,23 +29,26 @@ class VisionSet(PictureSource):
     """The fraction of the training images to validate on. `test` is the published test set."""
 
     def prepare(self, needs: Needs) -> Data:
-        stores, splits = [], {}
+        stores, splits, place = [], {}, self.entry().name
         for store, name in enumerate(("train", "test")):
             dataset = self._load(name)
             pixels = np.asarray(dataset.data)
             pixels = pixels[:, None] if pixels.ndim == 3 else pixels.transpose(0, 3, 1, 2)
             stores.append(np.ascontiguousarray(pixels))
             classes = tuple(label.partition(" - ")[0] for label in dataset.classes)  # "0 - zero"
+            targets = np.asarray(dataset.targets).tolist()
             splits[name] = [
-                Picture(store, row, classes[target], digest_of(stores[-1][row]), self.entry().name)
-                for row, target in enumerate(np.asarray(dataset.targets).tolist())
+                Picture(
+                    store, row, classes[target], digest_of(image), place, Hashes(hash_pixels(image))
+                )
+                for row, (target, image) in enumerate(zip(targets, stores[-1], strict=True))
             ]
-        splits = hold_out(splits, {"val": self.val} if self.val else {}, lambda each: each.answer)
-        placed = {"test": [(label, self.entry().name) for label in classes]}
+        pool = Pool(splits, {"val": self.val} if self.val else {}, "images").drawn(needs)
+        placed = {"test": [(label, place) for label in classes]}
         labels = label_set(placed, needs.labels or classes)
         _, channels, size, _ = stores[0].shape
         preprocess = self.preprocessing(needs, {"size": size, "channels": channels})
-        return self.assemble(stores, splits, labels, preprocess, needs)
+        return self.assemble(stores, pool, labels, preprocess, needs)
 
     def _load(self, split: str) -> Any:
         from torchvision import datasets

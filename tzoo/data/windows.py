@@ -1,23 +1,20 @@
 """Rows of a fixed length, cut from running text or from packed documents."""
 
-import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from tzoo.core.errors import TzooError
-from tzoo.core.storage import read_json, write_json
 from tzoo.data.base import OWN_SEED_BITS, Batch, Data, Needs, Split
-from tzoo.data.cache import FORMAT, cached, progress
 from tzoo.data.corpus import Corpus, Stream, fit, tokenize
+from tzoo.data.notices import unknown_notices
+from tzoo.data.survey import by_content
 from tzoo.data.tokenizer import Frame
 from tzoo.data.tokenizer_types import TokenizerType
 
-# Shorter lines recur in any text, so they say nothing about a leak between splits.
-_TELLING_LINE = 40
+_SURELY_FITS = 2**16  # tokens in a window that any text may be padded to
 
 
 class Windows(Split):
@@ -32,7 +29,7 @@ class Windows(Split):
     ) -> None:
         self.corpus, self.span, self.stride = corpus, span, stride
         self.frame, self.pad, self.training = frame, pad, training
-        self.width = span + len(frame)
+        self.width, self.overlaps = span + len(frame), span > stride
 
     def __len__(self) -> int:
         return 1 + max(0, -((self.span - len(self.corpus.ids)) // self.stride))
@@ -49,9 +46,16 @@ class Windows(Split):
         if len(self.corpus.offsets) > 2:
             documents = self.corpus.offsets.searchsorted(places, "right")
             batch["segment_ids"] = (documents - documents[:, :1] + 1) * real
-        if not self.training and self.span - self.stride > 1:
+        # Nothing predicts the first token of a row, so an overlap of one needs no mask.
+        if (
+            not self.training
+            and self.span - self.stride + len(self.frame.before) * self.overlaps > 1
+        ):
             new = np.arange(self.span) >= self.span - self.stride
-            batch["scored"] = (new | (starts[:, None] == 0)) & real
+            scored = (new | (starts[:, None] == 0)) & real
+            batch["scored"] = np.pad(
+                scored, [(0, 0), (len(self.frame.before), len(self.frame.after))]
+            )
         if self.frame:
             batch["input_ids"], real = self._framed(batch["input_ids"], real.sum(1))
         if not real.all():
@@ -80,7 +84,10 @@ def prepare_windows(
         raise TzooError(
             f"data.stride: applies only to causal_lm, and up to the length, {length}. Remove it."
         )
-    streams, counts = _surveyed(streams)
+    if stride and needs.format > 1 and streams.keys() == {"train"}:
+        raise TzooError(
+            "data.stride: would have no effect here, as nothing is held out. Remove it."
+        )
     documents = next(iter(streams.values())).documents
     tokenizer = needs.tokenizer
     if tokenizer is None:
@@ -94,71 +101,31 @@ def prepare_windows(
         own = tokenizer.frame()
         ending = () if tokenizer.end_id is None else (tokenizer.end_id,)
         inner, outer = replace(own, after=own.after or ending), Frame()
+    elif needs.shifted and needs.format > 1:
+        # As in generation, every row begins with the start token if the tokenizer puts one first.
+        outer = Frame(tokenizer.frame().before)
     if (step := length - len(outer)) < 1:
         raise TzooError(f"data.length: special tokens alone take {len(outer)}. Raise it.")
-    splits: dict[str, Split] = {}
-    for name, stream in streams.items():
+    data = Data({}, {}, length, tokenizer)
+    for name, given in streams.items():
+        stream, texts = by_content(given)
         corpus = tokenize(stream, tokenizer, inner)
         if len(corpus.ids) < 2:
             raise TzooError(f"data.{name}: holds fewer than two tokens. Give it more text.")
-        apart = step if name == "train" else stride or step
+        # After a start token all of a window's tokens are predicted, so the next does not overlap.
+        whole = step + (needs.shifted and bool(outer))
+        apart = whole if name == "train" else min(stride or whole, whole)
         span = step + needs.shifted + (0 if name == "train" else needs.memory)
-        splits[name] = Windows(corpus, span, apart, outer, tokenizer.pad_id or 0, name == "train")
-        counts |= {f"{name}/tokens": len(corpus.ids), f"{name}/unknown": corpus.unknown}
-    fingerprints = {name: stream.key for name, stream in streams.items()}
-    return Data(splits, fingerprints, length, tokenizer, counts=counts)
-
-
-def _surveyed(streams: Mapping[str, Stream]) -> tuple[dict[str, Stream], dict[str, int]]:
-    """The streams keyed by their text, however it was saved, and what is counted of that text."""
-
-    def build(folder: Path) -> None:
-        keys: dict[str, str] = {}
-        counts: dict[str, int] = {}
-        held_out: dict[str, np.ndarray] = {}
-        for name in sorted(streams, key="train".__eq__):
-            keys[name], counts[f"{name}/characters"], units = _survey(streams[name])
-            if streams[name].documents:
-                counts[f"{name}/documents"] = len(units)
-            if name != "train":
-                held_out[name] = units
-                continue
-            units.sort()
-            for other, theirs in held_out.items():
-                found = units.searchsorted(theirs, "right") > units.searchsorted(theirs)
-                counts[f"{other}/in_train"] = int(found.sum())
-        write_json(folder / "survey.json", {"keys": keys, "counts": counts}, FORMAT)
-
-    folder = cached("surveys", {name: stream.key for name, stream in streams.items()}, build)
-    survey = read_json(folder / "survey.json", FORMAT)
-    keys, counts = survey["keys"], survey["counts"]
-    return {
-        name: replace(stream, key=keys[name], characters=counts[f"{name}/characters"])
-        for name, stream in streams.items()
-    }, counts
-
-
-def _survey(stream: Stream) -> tuple[str, int, np.ndarray]:
-    """The text's hash and length, and a hash of each document or each long line."""
-    content, characters = hashlib.sha256(), 0
-
-    def texts() -> Iterator[str]:
-        nonlocal characters
-        with progress("Reading", stream.characters) as advance:
-            for text in stream.read():
-                content.update(text.encode() + b"\xff" * stream.documents)
-                characters += len(text)
-                advance(len(text))
-                yield text
-
-    units = np.fromiter(map(hash, texts() if stream.documents else _long_lines(texts())), np.int64)
-    return content.hexdigest()[:32], characters, units
-
-
-def _long_lines(chunks: Iterable[str]) -> Iterator[str]:
-    rest = ""
-    for chunk in chunks:
-        *lines, rest = (rest[-(2**16) :] + chunk).split("\n")
-        yield from [line for line in lines if len(line) >= _TELLING_LINE]
-    if len(rest) >= _TELLING_LINE:
-        yield rest
+        data.splits[name] = Windows(
+            corpus, span, apart, outer, tokenizer.pad_id or 0, name == "train"
+        )
+        data.fingerprints[name] = stream.key
+        data.count(
+            name, characters=stream.characters or 0, **({"documents": texts} if documents else {})
+        )
+        data.count(name, tokens=len(corpus.ids), unknown=corpus.unknown)
+        data.notices += unknown_notices(name, corpus.unknown, corpus.unknown_texts)
+    most = max(data.counts[f"{name}/tokens"] for name in streams)
+    if length > max(_SURELY_FITS, 2 * most):
+        raise TzooError(f"data.length: is {length:,}, but the text has {most:,} tokens. Lower it.")
+    return data

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from tzoo.data.history import History
 from tzoo.data.layout import Layout
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
@@ -30,7 +31,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class TrainingData:
-    """Hashes by which the data that a model learnt from is known again."""
+    """Hashes of whole files and splits, for training data of which `History` knows no rows."""
 
     sources: tuple[str, ...]
     """Of each name, path and file that the training examples were read from."""
@@ -52,7 +53,13 @@ class Metadata:
     origin: Origin | None = None
     task: dict[str, Any] | None = None
     trained_length: int | None = None
-    """The most tokens that training gave it in a row."""
+    """The tokens in a row that its training was limited to, if it was."""
+    longest_target: int | None = None
+    """The most tokens in a target or an answer that it was trained to write."""
+    history: History = field(default_factory=History)
+    """Hashes of the inputs of all its runs, and of its teachers'."""
+    training_splits: tuple[str, ...] = ()
+    """The fingerprint of each of its runs' training splits, in order."""
     trained_on: TrainingData | None = None
     layouts: tuple[Layout, ...] = ()
     """Where its training tables held the inputs: one, or one for each set of a mix."""

@@ -14,20 +14,24 @@ from torch import Tensor
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Options, choose, parse
 from tzoo.core.outputs import Output
-from tzoo.core.storage import read_json, replacing, write_json
+from tzoo.core.storage import read_versioned, replacing, write_json
+from tzoo.data.history import History
 from tzoo.data.layout import Layout
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.models.base import Model
 from tzoo.models.metadata import Metadata, Origin, SpecialIds, TrainingData
+from tzoo.models.migration import from_format_1
 from tzoo.models.transfer import Trained, Weights
 
 FORMAT = 2
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+HISTORY = "history.hashes"
 _CARRIED = (
     *("special", "generation", "origin", "preprocess", "labels", "task"),
     *("trained_length", "trained_on", "target_scale", "layouts"),
+    *("longest_target", "training_splits"),
 )
 _TOKENIZERS = ("tokenizer", "target_tokenizer")
 
@@ -47,6 +51,8 @@ class _Stored(Options):
     files: list[str]
     # Format 1 has none of these.
     layouts: tuple[Layout, ...] = ()
+    longest_target: PositiveInt | None = None
+    training_splits: tuple[str, ...] = ()
 
 
 def _saved_files(folder: Path) -> list[str]:
@@ -59,11 +65,7 @@ SAVED_MODEL = Output("a saved model", _saved_files, is_folder=True)
 def save(model: Model, folder: str | Path) -> Path:
     """Writes `model`, all or nothing. It replaces an earlier saved model, and nothing else."""
     folder = Path(folder).expanduser()
-    try:
-        earlier = _saved_files(folder)
-    except TzooError:
-        earlier = []
-    refuse_to_destroy(folder, earlier, SAVED_MODEL.what)
+    SAVED_MODEL.check(folder)
     write(model, folder)
     return folder
 
@@ -73,6 +75,9 @@ def write(model: Model, folder: Path) -> None:
     with replacing(folder) as draft:
         draft.mkdir()
         write_weights(plain_weights(model), draft / WEIGHTS, folder)
+        if model.history:
+            hashes = {name: torch.tensor(each) for name, each in model.history.arrays().items()}
+            write_weights(hashes, draft / HISTORY, folder)
         tokenizers = [name for name in _TOKENIZERS if getattr(model, name)]
         for name in tokenizers:
             getattr(model, name).save(draft, name)
@@ -88,6 +93,8 @@ def write(model: Model, folder: Path) -> None:
             "trained_on": model.trained_on and asdict(model.trained_on),
             "target_scale": model.target_scale,
             "layouts": [*map(asdict, model.layouts)],
+            "longest_target": model.longest_target,
+            "training_splits": model.training_splits,
             "tokenizers": tokenizers,
             "files": sorted(file.name for file in draft.iterdir()),
         }
@@ -101,6 +108,8 @@ def read(folder: str | Path) -> Trained:
     carried = {name: getattr(stored, name) for name in _CARRIED}
     for name in set(_TOKENIZERS) & set(stored.tokenizers):
         carried[name] = Tokenizer.load(folder, name)
+    if HISTORY in stored.files:
+        carried["history"] = _read_history(folder / HISTORY)
     options = choose("model", stored.model, folder / CONFIG)
     return Trained(
         folder, options, Metadata(**carried), lambda _: Weights(read_weights(folder / WEIGHTS))
@@ -153,5 +162,16 @@ def refuse_to_destroy(folder: Path, replaceable: Iterable[str], what: str) -> No
         )
 
 
+def _read_history(file: Path) -> History:
+    try:
+        return History.from_arrays({name: it.numpy() for name, it in read_weights(file).items()})
+    except (KeyError, ValueError):
+        raise TzooError(f"{file}: tzoo did not write this. Restore it from a copy.") from None
+
+
 def _read(folder: Path) -> _Stored:
-    return parse(_Stored, read_json(folder / CONFIG, FORMAT), folder / CONFIG)
+    version, content = read_versioned(folder / CONFIG, FORMAT)
+    stored = parse(_Stored, content, folder / CONFIG)
+    return (
+        stored if version > 1 else stored.model_copy(update={"model": from_format_1(stored.model)})
+    )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tzoo.core.options import Probability
 from tzoo.data.base import IGNORED, Batch, Form, Split
+from tzoo.data.class_names import distinct
 from tzoo.tasks.base import Metrics, Record, by_row, default_metrics
 from tzoo.tasks.supervised import Supervised
 
@@ -39,11 +40,11 @@ class Classification(Supervised):
         self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
         # (rows, places): one place for a whole example, or one for each token.
-        targets = batch["targets"].cpu().reshape(len(rows), -1)
+        targets = batch["targets"].cpu().reshape(len(batch["targets"]), -1)
         logits = self.outputs(model, batch).cpu().reshape(*targets.shape, -1)
         predicted, scored = logits.argmax(-1), targets != IGNORED
-        names = model.labels
-        assert names
+        assert model.labels
+        names = distinct(model.labels)
 
         def named(classes: Tensor) -> list[list[str]]:
             kept = zip(classes.numpy(), scored.numpy(), strict=True)

@@ -14,26 +14,51 @@ from tzoo.models.metadata import Metadata, TrainingData
 
 def needs_of(trained: Metadata, needs: Needs, trains: bool) -> Needs:
     """`needs`, with what a trained model brings along."""
+    tokenizer, target_tokenizer = (
+        each.as_format_1() if each and needs.format == 1 else each
+        for each in (trained.tokenizer, trained.target_tokenizer)
+    )
     return replace(
         needs,
-        tokenizer=trained.tokenizer,
-        target_tokenizer=trained.target_tokenizer,
+        tokenizer=tokenizer,
+        target_tokenizer=target_tokenizer,
         preprocess=trained.preprocess,
         usual_length=None if trains else trained.trained_length,
+        history=needs.history.merged(trained.history),
+        trains=trains,
     )
 
 
-def check_held_out(trained: Metadata, source: DataSource, data: Data, trains: bool) -> None:
-    if trained.trained_on and not trains:
+def check_held_out(
+    trained: Metadata, source: DataSource, data: Data, trains: bool, format: int = 1
+) -> None:
+    """Holds prepared data against the earlier runs that left no hashes of their rows."""
+    if trained.trained_on and (format > 1 or not trains):
         refuse_trained_rows(trained.trained_on, source, data)
+    if format > 1:
+        data.repeats = _training_splits(trained).count(data.fingerprints.get("train", ""))
 
 
 def note_data(model: Metadata, source: DataSource, data: Data, trains: bool, anew: bool) -> None:
     """Records on a model what it is about to learn from. `anew` if it trains or has new weights."""
     if anew:
-        model.trained_length, model.layouts = data.length, data.layouts
-    if trains:
+        model.trained_length = None if data.length_is_free else data.length
+        model.layouts, model.longest_target = data.layouts, data.longest_target
+    if not trains:
+        return
+    train = data.fingerprints.get("train", "")
+    model.training_splits = (*_training_splits(model), train)
+    model.history = model.history.merged(data.earlier).merged(data.learnt)
+    if not data.learnt:
         model.trained_on = training_data(source, data)
+    elif model.trained_on and model.trained_on.splits.get("train") == train:
+        model.trained_on = None  # the hashes now cover those rows
+
+
+def _training_splits(model: Metadata) -> tuple[str, ...]:
+    """A model of format 1 records only that of its last run."""
+    last = (model.trained_on.splits.get("train", ""),) if model.trained_on else ()
+    return model.training_splits or last
 
 
 def training_data(source: DataSource, data: Data) -> TrainingData:
@@ -54,7 +79,8 @@ def refuse_trained_rows(trained: TrainingData, source: DataSource, data: Data) -
                 raise TzooError(
                     f"data.{split}: this fraction of the model's training data is not the one that "
                     "its run held out, so it may hold examples that the model has learnt. Restore "
-                    f"the run's data and fractions, give data.{split} a file, or set it to 0."
+                    f"the run's data, fractions and format, give data.{split} a file, or set it "
+                    "to 0."
                 )
 
 

@@ -1,0 +1,220 @@
+"""The options by which a table is read, and the checks of its column of labels."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import field_validator
+
+from tzoo.core.errors import TzooError
+from tzoo.core.notices import Notice
+from tzoo.data.base import DataOptions, Form, Needs, ReadBy, Use
+from tzoo.data.files import Encoding, suffix_of
+from tzoo.data.labels import renamed
+from tzoo.data.rows import NO_LABEL, Row, read_rows
+
+LABELLED: tuple[Use, ...] = ("classes", "tags", "pairs", "next_tokens")
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
+_MANY_CLASSES = 20
+
+
+class TableOptions(DataOptions):
+    """How a table was saved."""
+
+    header: bool = True
+    """`false` reads CSV and TSV files that have none; columns are then numbers, from 0."""
+    encoding: Encoding = "utf-8"
+    """How the files were saved."""
+
+    def rows(self, files: Iterable[Path], columns: Sequence[str]) -> Iterator[Row]:
+        for file in files:
+            yield from read_rows(file, columns, self.encoding, self.header)
+
+    def refuse_unread_for(self, files: Mapping[str, Sequence[Path]], needs: Needs) -> None:
+        if all(suffix_of(file) == ".parquet" for each in files.values() for file in each):
+            self.refuse_set(needs, ("encoding",), "Parquet holds UTF-8")
+
+
+class LabelNames(DataOptions):
+    """How the labels in a file are to be taken."""
+
+    label_names: Annotated[dict[str, str], ReadBy(*LABELLED)] = {}  # noqa: RUF012
+    """Renames labels, as in `{0: negative, 1: positive}`."""
+    no_label: Annotated[tuple[str, ...], ReadBy(*LABELLED, "numbers")] = ()
+    """Markers for a missing label, as in `["-"]`. Such rows are left out, such words unscored."""
+
+    @field_validator("label_names", mode="before")
+    @classmethod
+    def _rejoin_dotted_labels(cls, given: Any) -> Any:
+        return _rejoined(given) if isinstance(given, Mapping) else given
+
+    @field_validator("no_label", mode="before")
+    @classmethod
+    def _take_one_marker(cls, given: Any) -> Any:
+        return (given,) if isinstance(given, str | int | float) else given
+
+    def named(self, written: str) -> str:
+        return renamed(written.strip(), self.label_names)
+
+    def tag(self, written: Any) -> str | None:
+        """None for a word that has no label."""
+        unlabelled = written == NO_LABEL or str(written).strip() in self.no_label
+        return None if unlabelled else self.named(str(written))
+
+    def refuse_unused_names(self, written: Iterable[str], needs: Needs) -> None:
+        """A model may be evaluated on a file that has its labels' names already."""
+        names = self.label_names
+        if (
+            names
+            and needs.trains
+            and not any(renamed(it, names) != it or it in names for it in written)
+        ):
+            self.refuse_set(needs, ("label_names",), "none of its keys is a label in the data")
+
+
+class LabelColumn(LabelNames, TableOptions):
+    """How to read what a table's rows say is to be predicted."""
+
+    label: str = "label"
+    """The column to predict: a class or a number."""
+    decimal: Annotated[Literal[".", ","], ReadBy("numbers")] = "."
+    """The decimal mark of the numbers in a regression."""
+
+    def answer(self, row: Row, form: Form) -> str | float:
+        """The class or the number in a row's last cell."""
+        if isinstance(row.cells[-1], list) and form == "classes":
+            raise _several_labels(row, str(row.cells[-1]), "")
+        if not (written := row.text(-1).strip()):
+            raise TzooError(
+                f"{row.place}: '{self.label}' is empty. Fill it in, remove the row, or leave such "
+                'rows out with data.no_label=[""].'
+            )
+        if form != "numbers":
+            return self.named(written)
+        mark = re.escape(self.decimal if isinstance(row.cells[-1], str) else ".")
+        plain = written.replace("\N{MINUS SIGN}", "-")
+        spelled = re.fullmatch(rf"[-+]?(\d+({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?", plain)
+        if spelled and abs(number := float(plain.replace(",", "."))) < 1e38:  # fits in float32
+            return number
+        raise TzooError(
+            f"{row.place}: '{self.label}' is '{written[:40]}', which is no number with the decimal "
+            f"mark '{self.decimal}'. Remove units and thousands separators, or set data.decimal."
+        )
+
+    def labelled_rows(
+        self, files: Mapping[str, Sequence[Path]], columns: Sequence[str], needs: Needs
+    ) -> tuple[dict[str, list[Row]], list[Notice]]:
+        """The rows of each split that have a label in the last of `columns`."""
+        splits = {name: list(self.rows(each, columns)) for name, each in files.items()}
+        notices: list[Notice] = []
+        if needs.format == 1:
+            return splits, notices
+        for name, rows in splits.items():
+            splits[name] = [row for row in rows if not self._has_no_label(row)]
+            if rows and not splits[name]:
+                raise TzooError(
+                    f"data.{name}: its source marks every row as having no label, so it can be "
+                    "neither learnt nor scored. Give labelled rows, or use `tzoo predict`."
+                )
+            if missing := len(rows) - len(splits[name]):
+                text = f"{missing:,} of its {len(rows):,} rows have no label, and are left out."
+                notices.append(Notice("cut", name, text))
+        self._check_labels([row for rows in splits.values() for row in rows], needs)
+        return splits, notices
+
+    def _has_no_label(self, row: Row) -> bool:
+        cell = row.cells[-1]
+        if isinstance(cell, list | dict):
+            return cell == NO_LABEL or (bool(cell) and all(each == NO_LABEL for each in cell))
+        return bool(self.no_label) and row.text(-1).strip() in self.no_label
+
+    def _check_labels(self, rows: list[Row], needs: Needs) -> None:
+        if needs.form == "tags":
+            self.refuse_unused_names((str(tag) for row in rows for tag in row.items(-1)), needs)
+            return
+        single = [row for row in rows if not isinstance(row.cells[-1], list)]
+        first = {row.text(-1).strip(): row for row in reversed(single)}
+        self.refuse_unused_names(first, needs)
+        _refuse_swallowed_rows(rows, first, needs.form)
+        if needs.form == "classes":
+            # Whatever the user or the model names as a class is one.
+            asked = {*self.label_names, *(needs.labels or ())}
+            _refuse_continuous(first, len(single), asked)
+            _refuse_several_labels(first, asked)
+
+
+def _rejoined(names: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A config nests `sci.med` under `sci`, and keeps a value of `sci` itself as its `type`."""
+    flat = {}
+    for label, name in names.items():
+        if not isinstance(name, Mapping):
+            flat[label] = name
+            continue
+        for rest, inner in _rejoined(name).items():
+            flat[label if rest == "type" and len(name) > 1 else f"{label}.{rest}"] = inner
+    return flat
+
+
+def _refuse_swallowed_rows(rows: list[Row], labels: Mapping[str, Row], form: Form) -> None:
+    """A text that opens with a quote and a later one that ends with one pass for a single cell."""
+    for row in (row for row in rows if row.lines):
+        numbers = form == "numbers" and len(row.lines) > 2
+        known = sum(
+            bool(
+                cells
+                and cells[-1]
+                and (cells[-1] in labels or (numbers and _NUMBER.fullmatch(cells[-1])))
+            )
+            for cells in row.lines.values()
+        )
+        # One of the lines holds the row's own label, and so proves nothing.
+        if known > 1 and 2 * known > len(row.lines):
+            raise TzooError(
+                f"{row.place}: a quote opens here and closes on line {max(row.lines)}, which makes "
+                f"one text of {len(row.lines)} lines that look like rows with their own labels. "
+                'Quote each text that holds a quote, and write the quotes inside it as "".'
+            )
+
+
+def _refuse_continuous(labels: Mapping[str, Row], rows: int, asked: set[str]) -> None:
+    if not asked.isdisjoint(labels) or not all(_NUMBER.fullmatch(label) for label in labels):
+        return
+    fractional = any(re.search(r"\.\d*[1-9]", label) for label in labels)
+    many, mostly_once = len(labels) > _MANY_CLASSES, 2 * len(labels) > rows
+    if (many and (fractional or mostly_once)) or (fractional and mostly_once and len(labels) > 5):
+        row = next(reversed(labels.values()))
+        raise TzooError(
+            f"{row.place}: '{row.columns[-1]}' holds {len(labels):,} different numbers in {rows:,} "
+            "rows, which look continuous, not like classes. Use task: regression. If they are "
+            "codes, name at least one in data.label_names."
+        )
+
+
+def _refuse_several_labels(labels: Mapping[str, Row], asked: set[str]) -> None:
+    """A cell is a list if it is written as one, or if all its parts occur in other cells."""
+    parts = {label: _parts(label, r"[,;|]") for label in labels}
+    cells_with = Counter(part for each in parts.values() for part in each)
+    joined = []
+    for label in (label for label in reversed(list(labels)) if label not in asked):
+        recurring = label[:1] == "[" or all(cells_with[part] > 1 for part in parts[label])
+        if len(parts[label]) > 1 and recurring:
+            raise _several_labels(labels[label], label)
+        if len(words := _parts(label, r"[\s/+&]")) > 1 and words <= labels.keys():
+            joined.append(label)
+    if len(joined) > 1:  # one alone may be a name, as `shirt dress` is beside `shirt` and `dress`
+        raise _several_labels(labels[joined[0]], joined[0])
+
+
+def _parts(label: str, separators: str) -> set[str]:
+    return {part.strip(" []()'\"") for part in re.split(separators, label)} - {""}
+
+
+def _several_labels(
+    row: Row, cell: str, advice: str = " If it is one class, name it in data.label_names."
+) -> TzooError:
+    return TzooError(
+        f"{row.place}: '{row.columns[-1]}' holds a list of labels, '{cell[:40]}', and "
+        f"classification takes one for each row. Keep one, or train a model for each.{advice}"
+    )
