@@ -36,6 +36,7 @@ SCRIPTS = (
     "generation",
     "int8",
     "long_inputs",
+    "releases",
     "shakespeare",
     "sparse_encoders",
     "window_attention",

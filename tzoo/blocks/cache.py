@@ -114,8 +114,8 @@ class KVCache:
         """Writes the newest keys or values of one layer, and returns all of them."""
         if key not in self.buffers:
             self.buffers[key] = new.new_empty(*new.shape[:2], self.room, new.shape[3])
-        buffer, count = self.buffers[key], len(self.tokens)
-        if len(buffer) != len(new):
+        buffer, count = self.buffers[key], self.tokens.length
+        if buffer.shape[0] != new.shape[0]:
             raise TzooError(f"the cache holds {len(buffer)} rows, but this call has {len(new)}.")
         buffer.narrow(2, count - new.shape[2], new.shape[2]).copy_(new)
         return buffer.narrow(2, 0, count)

@@ -85,8 +85,9 @@ class Stack(nn.Module):
         read: Tensor | None = None,
     ) -> list[Context]:
         """Each layer's context, with all that the tokens alone decide worked out beforehand."""
-        first: Layer = self.blocks[0]
-        compiled, causal, hooks = first.compiled and self.training, self.position.causal, self.hooks
+        first: Layer = next(iter(self.blocks))
+        position, hooks = self.position, self.hooks
+        compiled, causal = first.compiled and self.training, position.causal
         planned = CallPlan(tokens, causal, cache, memory)
         for mask in self._static_masks:
             planned.attention(mask)
@@ -105,7 +106,7 @@ class Stack(nn.Module):
                 "rotation": it.rotation(tokens, dtype),
                 "bias": it.score_bias(x.device),
             }
-            for it in self.position.each()
+            for it in position.each()
         ]
         contexts = [
             Context(by_scheme[scheme], layer=layer, passed={})

@@ -1,7 +1,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -62,13 +62,14 @@ class Layer(nn.Module, ABC):
 
     def norm(self, name: str) -> nn.Module:
         """The norm of a branch."""
-        return getattr(self, f"{name}_norm")
+        return self._modules[f"{name}_norm"]  # type: ignore[return-value]
 
     def branch(self, name: str, x: Tensor, context: Context) -> Tensor:
         """Runs one of `branch_names`, between its modifiers."""
         for modifier in self.before[name]:
             x = _modified(modifier, x, context)
-        module, x = getattr(self, name), x.to(compute_dtype(x))
+        module: Any = self._modules[name]  # `getattr` takes a microsecond, which decoding notices
+        x = x.to(compute_dtype(x))
         if name == "attention" and context.read_rows is not None and not self._mixer_skips_unread:
             context = context.eagerly(_reading_all, context)  # it may mix what it has attended to
         if name == "feedforward" and self._tokenwise_feedforward:

@@ -87,7 +87,7 @@ def choose(
         if asked in REFUSALS and (reason := REFUSALS[asked](q, v, plan, dropout)):
             raise TzooError(f"kernel '{asked}' cannot run this model: {reason}. Use kernel: auto.")
         return asked
-    queries, keys = q.shape[2], len(plan.keys)
+    queries, keys = q.shape[2], v.shape[2]
     if queries <= FEW_QUERIES and not (dropout or training):
         return "dense"
     large_mask = (bias or score_mod or plan.needs_mask) and queries * keys > LARGEST_MASK**2
