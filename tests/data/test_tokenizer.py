@@ -1,5 +1,6 @@
 import copy
 import pickle
+from dataclasses import replace
 
 import pytest
 import tokenizers
@@ -79,8 +80,27 @@ def test_each_word_starts_at_its_first_piece(tokenizer):
     assert [tokenizer.decode(ids[a:b]).strip() for a, b in zip(firsts, ends, strict=True)] == words
 
 
+@given(
+    sizes=st.tuples(st.integers(0, 9), st.integers(0, 9)),
+    length=st.integers(5, 20),
+    side=st.sampled_from(["left", "right"]),
+)
+def test_two_texts_are_cut_as_the_library_cuts_them(sizes, length, side):
+    tokenizer = FITTED["byte"].reframed("cls", "sep")
+    texts = ["abcdefghi"[:size] for size in sizes]
+    backend = tokenizer.new_backend()
+    backend.enable_truncation(length, direction=side)
+    frame = replace(tokenizer.frame(paired=True), cuts_start=side == "left")
+    whole = [tokenizer.encode(text, framed=False) for text in texts]
+    first, second = map(frame.kept, whole, frame.shares(*sizes, length))
+    assert [*frame.before, *first, *frame.between, *second, *frame.after] == backend.encode(
+        *texts
+    ).ids
+
+
 def test_an_unseen_character_is_unknown():
     tokenizer = Char().fit(lambda: ["ab"])
+    assert tokenizer.unknown_in("az b未z") == ["z", " ", "未"]
     assert tokenizer.encode("az") == [tokenizer.id_of("a"), tokenizer.unknown_id]
 
 

@@ -3,28 +3,34 @@ import sys
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tzoo
+from tests.hub.checkpoints import with_tokenizer
 from tzoo.cli.main import main
+from tzoo.data.tokenizer import Tokenizer, TokenizerConfig
 from tzoo.data.tokenizer_types import Byte, Char
+from tzoo.decoding.answers import answers, check
+from tzoo.decoding.options import Generation
 from tzoo.decoding.texts import complete, stream
-from tzoo.models.metadata import SpecialIds
+from tzoo.models.metadata import Origin, SpecialIds
 
 
-def build(family, tokenizer):
+def build(family, tokenizer, **options):
     sizes = {"dim": 16, "depth": 1, "heads": 2, "init": {"std": 0.4}}
-    model = tzoo.build(family, vocab_size=tokenizer.vocab_size, **sizes)
+    model = tzoo.build(family, vocab_size=tokenizer.vocab_size, **sizes | options)
     model.tokenizer, model.special = tokenizer, SpecialIds(tokenizer.pad_id, tokenizer.start_id)
     return model
 
 
-def letters(family):
-    return build(family, Char().fit(lambda: ["abcdefgh =\n"]))
+def letters(family, **options):
+    return build(family, Char().fit(lambda: ["abcdefgh =\n"]), **options)
 
 
-def dictating(ids):
-    """A model over bytes that writes `ids`, whatever it reads."""
-    model, script = build("decoder", Byte().fit(lambda: [""])), iter(ids)
+def dictating(ids, model=None):
+    """A model, by default over bytes, that writes `ids`, whatever it reads."""
+    model, script = model or build("decoder", Byte().fit(lambda: [""])), iter(ids)
     model.register_forward_hook(
         lambda _, __, logits: torch.nn.functional.one_hot(
             torch.tensor([[next(script)]]), logits.shape[-1]
@@ -133,3 +139,85 @@ def test_draws_do_not_depend_on_the_batch_size(options):
         results.append(complete(model, ["a", "a", "bc", "a", "a"], size, temperature=3, **options))
     assert results[0] == results[1] == results[2]
     assert len(set(results[0])) == len(results[0])
+
+
+@given(
+    st.lists(st.sampled_from([" ", ".", "'", "n", "t", "s", "re", "a"]), min_size=1).map("".join)
+)
+def test_a_stream_cleans_up_spaces_as_the_whole_text_does(text):
+    plain = Byte().fit(lambda: [""])
+    config = TokenizerConfig(clean_up_tokenization_spaces=True)
+    tokenizer = Tokenizer(plain.backend, plain.roles, config=config)
+    model = dictating(ids := tokenizer.encode(text), build("decoder", tokenizer))
+    assert "".join(stream(model, "x", max_new_tokens=len(ids))) == tokenizer.decode(ids)
+
+
+def test_unknown_tokens_are_shown_in_the_result_and_named_in_the_prompt(tmp_path):
+    model = tzoo.load(f"hf:{with_tokenizer('T5ForConditionalGeneration', tmp_path)}")
+    model = dictating(model.tokenizer.encode("a {cat}"), model)
+    with pytest.warns(UserWarning, match="result 0 .* holds '{', '🙂'"):
+        assert complete(model, ["{ a 🙂"]) == ["a <unk>cat<unk>"]
+
+
+def test_an_answer_may_be_as_long_as_in_training_and_a_cut_one_is_said(command, tmp_path):
+    model = letters("seq2seq")
+    model.special = SpecialIds(
+        *(model.tokenizer.id_of(f"[{it}]") for it in ("PAD", "START", "END"))
+    )
+    model.trained_length, model.generation = 50, {"suppress_tokens": [0, 1, 2, 3, 4]}
+    with pytest.warns(tzoo.CutOff, match="cut off result 0"):
+        assert len(complete(model, ["a"])[0]) == 50
+    ids = torch.tensor([model.tokenizer.encode("a")])
+    found = [answers(model, ids, None, Generation(), format)[0] for format in (1, 2)]
+    assert [(len(it.text), it.cut_off) for it in found] == [(22, True), (50, True)]
+    tzoo.save(model, tmp_path)
+    code, output = command(tmp_path, "a", "max_new_tokens=3")
+    assert code == 0 and "tzoo: the length limit cut off result 0" in output
+    assert "cut off" not in command(tmp_path, "a", "suppress_tokens=[]", "forced_bos_token_id=2")[1]
+
+
+def test_scoring_takes_the_models_settings_but_for_those_that_are_set():
+    model = letters("seq2seq")
+    ids = torch.tensor([model.tokenizer.encode("=ab")])
+    plain = answers(model, ids, None, Generation())
+    model.generation = {"do_sample": True, "top_k": 9, "no_repeat_ngram_size": 1, "max_length": 9}
+    (own,) = answers(model, ids, None, Generation(**Generation().dump()))
+    assert [own.text] == complete(model, ["=ab"], do_sample=False) != [plain[0].text]
+    assert answers(model, ids, None, Generation(max_new_tokens=26).as_format_1()) == plain
+    model.generation["suppress_tokens"] = [99]
+    with pytest.raises(tzoo.TzooError, match="suppress_tokens: 99 is outside"):
+        check(model.to("meta"), Generation())
+
+
+@pytest.mark.parametrize("position", ["learned", "rotary"])
+@pytest.mark.parametrize(("origin", "size"), [(None, 20), (Origin("gpt2", {}), 7)])
+def test_the_command_reads_a_prompt_past_the_length_of_training(
+    command, tmp_path, position, origin, size
+):
+    model, prompt = letters("decoder", position=position, max_length=32), ("abcdefgh" * 3)[:size]
+    model.trained_length, model.origin = 8, origin
+    tzoo.save(model, tmp_path)
+    (expected,) = complete(model, [prompt], max_new_tokens=12)
+    assert command(tmp_path, prompt, "max_new_tokens=12") == (0, f"{prompt}{expected}\n")
+
+
+def test_the_command_says_when_a_prompt_is_dropped(command, tmp_path):
+    model = letters("decoder", position="learned", max_length=32)
+    model.trained_length = 8
+    tzoo.save(model, tmp_path)
+    output = command(tmp_path, "a" * 40, "max_new_tokens=1")[1]
+    assert "outgrew the context of 32 tokens" in output and "allow no more" in output
+    assert "Raise context" in command(tmp_path, "ab", "max_new_tokens=8")[1]
+    assert "tzoo:" not in command(tmp_path, "ab", "max_new_tokens=7")[1]
+
+
+def test_the_command_answers_the_rows_of_a_table(command, tmp_path):
+    tzoo.save(model := letters("seq2seq"), tmp_path / "model")
+    (file := tmp_path / "new.csv").write_text('id,text,other\n1,ab,"c"\n2,"cd",h\n')
+    for flags, prompts in (
+        ((), ["ab", "cd"]),
+        (("--column", "other", "--prefix", "a="), ["a= c", "a= h"]),
+    ):
+        found = json.loads(command(tmp_path / "model", "--file", file, "--json", *flags)[1])
+        assert [each["outputs"][0] for each in found] == complete(model, prompts)
+        assert [each["input"] for each in found] == prompts

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 from contextlib import suppress
 
 import onnx
@@ -154,10 +156,11 @@ def test_a_block_that_branches_is_named_and_nothing_is_written(name, cause, tmp_
     (tmp_path / "blocks.yaml").write_text(json.dumps({"attention": {"branching": entry}}))
     tzoo.add_registry(tmp_path / "blocks.yaml")
     (file := tmp_path / "out/model.onnx").parent.mkdir()
-    file.write_text("an earlier export")
+    earlier = onnx.ModelProto(metadata_props=[{"key": "tzoo", "value": '{"format": 1}'}])
+    onnx.save(earlier, file)
     with pytest.raises(tzoo.TzooError, match=f"^attention 'branching' cannot be .*{cause}"):
         tzoo.export(tiny("encoder", attention="branching", position="none"), file)
-    assert list(file.parent.iterdir()) == [file] and file.read_text() == "an earlier export"
+    assert list(file.parent.iterdir()) == [file] and onnx.load(file) == earlier
 
 
 @pytest.mark.parametrize(
@@ -171,7 +174,7 @@ def test_a_block_that_branches_is_named_and_nothing_is_written(name, cause, tmp_
         ("decoder", {}, "a", {"format": "onxx"}, "Did you mean 'onnx'"),
         ("decoder", {}, "a.onnx", {"inputs": ["prefix_length"]}, "Did you mean 'prefix_lengths'"),
         ("decoder", {}, "a.onnx", {"inputs": "prefix_lengths"}, "does not read prefix_lengths"),
-        ("decoder", {}, "model.onnx", {}, "tokenizer.json: belongs to something else"),
+        ("decoder", {}, "model.onnx", {}, "tokenizer.json: exists, and is not part of an"),
         ("decoder", {}, "tokenizer.json/a.onnx", {}, "cannot write"),
     ],
 )
@@ -185,6 +188,40 @@ def test_a_wrong_request_is_refused_before_any_tracing(
     with pytest.raises(tzoo.TzooError, match=message):
         tzoo.export(model, tmp_path / path, **options)
     assert list(tmp_path.iterdir()) == [theirs] and theirs.read_text() == "another model's"
+
+
+def test_a_text_of_any_length_goes_through_the_exported_tokenizer_as_through_predict(tmp_path):
+    model = tiny("encoder", head="classifier", num_classes=2, position="learned", max_length=40)
+    model.tokenizer = Char().fit(lambda: ["some text [END]"]).reframed("cls", "sep")
+    model.trained_length, texts = 32, ["some text " * 80, " me [END]\n", ("some " * 9, "text " * 8)]
+    earlier = os.umask(0o022)
+    try:
+        file = tzoo.export(model, tmp_path / "a.onnx")
+    finally:
+        os.umask(earlier)
+    assert {it.stat().st_mode & 0o777 for it in tmp_path.iterdir()} == {0o644}
+    rows = tokenizers.Tokenizer.from_file(str(tmp_path / "a.tokenizer.json")).encode_batch(texts)
+    ids, mask = torch.tensor([[row.ids, row.attention_mask] for row in rows]).unbind(1)
+    found = opened(file)(input_ids=ids, attention_mask=mask)["logits"].softmax(-1)[:, 0]
+    expected = [each["probabilities"]["0"] for each in tzoo.predict(model, texts)]
+    assert found.tolist() == pytest.approx(expected, abs=1e-5)
+
+    # The next export replaces this one, and leaves no tokenizer of another model behind.
+    shutil.copy(file, tmp_path / "copy.onnx")
+    model.tokenizer = None
+    tzoo.export(model, tmp_path / "copy.onnx")
+    assert len(list(tmp_path.iterdir())) == 3
+    tzoo.export(model, file)
+    assert sorted(it.name for it in tmp_path.iterdir()) == ["a.onnx", "copy.onnx"]
+
+
+@pytest.mark.parametrize("name", ["a.onnx", "a.encoder.onnx"])
+@pytest.mark.parametrize("content", [b"notes", onnx.ModelProto(ir_version=9).SerializeToString()])
+def test_another_programs_file_is_not_replaced(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(tzoo.TzooError, match=f"{name}: exists, and is not"):
+        tzoo.export(tiny("seq2seq"), tmp_path / "a.onnx", cache=True)
+    assert [it.read_bytes() for it in tmp_path.iterdir()] == [content]
 
 
 def fitting(family, attention, turn):

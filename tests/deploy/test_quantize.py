@@ -154,7 +154,18 @@ def test_the_command_writes_a_model_that_evaluates(cli, tmp_path):
     loss = tzoo.evaluate("small", {"data": RUN["data"]})["val/loss"]
     assert loss != full and loss == pytest.approx(full, rel=0.01)
     assert "int8 already" in cli("quantize", "small", "--out", "again", code=2).error
-    assert "would be lost" in cli("quantize", "run", "--out", "run/model", code=2).error
+    assert "belongs to the run" in cli("quantize", "run", "--out", "run/model", code=2).error
+
+
+def test_the_command_replaces_an_int8_model_and_no_float_one(cli, tmp_path):
+    for name in ("a", "b"):
+        tzoo.save(tiny("decoder"), name)
+    before = (tmp_path / "b/model.safetensors").read_bytes()
+    assert "no part of an int8 model" in cli("quantize", "a", "--out", "b", code=2).error
+    assert "no part of an int8 model" in cli("quantize", "b", "--out", "b", code=2).error
+    assert (tmp_path / "b/model.safetensors").read_bytes() == before
+    for name in ("a", "b"):
+        cli("quantize", name, "--out", "small")
 
 
 def test_what_cannot_be_done_is_refused(tmp_path):

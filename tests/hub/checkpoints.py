@@ -3,6 +3,7 @@
 import torch
 import transformers
 
+from tests.hub.vocabularies import write_tokenizer
 from tzoo.hub.architectures import ARCHITECTURES
 
 VOCABULARY = 50
@@ -66,3 +67,10 @@ def assert_agree(ours, theirs, inputs=None):
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+
+def with_tokenizer(class_name, folder, tokenizer=None, **settings):
+    """A tiny checkpoint that reads text. `tokenizer` holds keys of its tokenizer_config.json."""
+    size = write_tokenizer(MODEL_TYPES[class_name], folder, **tokenizer or {})
+    tiny(class_name, folder, vocab_size=size, **settings)
+    return str(folder)

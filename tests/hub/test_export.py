@@ -1,14 +1,18 @@
 """Models that began in the zoo, or were changed here, on their way out."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
 from typer.testing import CliRunner
 
 import tzoo
-from tests.hub.checkpoints import VOCABULARY, assert_agree, tiny
+from tests.hub.checkpoints import VOCABULARY, assert_agree, tiny, with_tokenizer
 from tzoo.cli.main import app
 from tzoo.data.tokenizer_types import Char
+from tzoo.hub import counterparts
 
 SIZES = {"dim": 16, "depth": 2, "heads": 2, "init": {"std": 0.3}}
 GPT = {"type": "decoder", "vocab_size": VOCABULARY, "position": "learned", **SIZES}
@@ -60,6 +64,7 @@ def test_a_new_head_is_one_that_the_architecture_has(name, tmp_path):
         (GPT | {"attention": ["dense", "sliding_window"]}, "attention: .*sliding_window"),
         (GPT | {"attention": "linear"}, "attention: linear"),
         (GPT | {"position": "alibi"}, "position: alibi here, learned there"),
+        (LLAMA | {"position": ["rotary", "none"]}, "position: .*none"),
         (GPT | {"feedforward": "moe"}, "feedforward: moe"),
         (GPT | {"qk_norm": True}, "qk_norm: True here"),
         (GPT | {"kv_heads": 1}, "kv_heads: 1 here, 2 there"),
@@ -104,3 +109,87 @@ def test_an_export_destroys_nothing(tmp_path):
     for name in ("saved", "theirs"):
         with pytest.raises(tzoo.TzooError, match="no part of an earlier export"):
             tzoo.export(model, tmp_path / name)
+
+
+def test_an_option_that_the_export_has_never_heard_of_is_compared(monkeypatch, tmp_path):
+    monkeypatch.setattr(counterparts, "_ACCOUNTED_FOR", counterparts._ACCOUNTED_FOR - {"kernel"})
+    with pytest.raises(tzoo.TzooError, match=r"decoder\.kernel: dense here, auto there"):
+        tzoo.export(tzoo.build(T5, decoder={"kernel": "dense"}), tmp_path / "out")
+
+
+def test_a_regression_gives_its_numbers_through_a_pipeline(tmp_path):
+    source = with_tokenizer("BertForSequenceClassification", tmp_path / "in", id2label={0: "score"})
+    run = {
+        "model": {"from": f"hf:{source}"},
+        "task": "regression",
+        "data": {"type": "table", "train": [("a cat", 20.0), ("a dog", 80.0)], "val": 0},
+        "train": {"steps": 1, "batch_size": 2},
+    }
+    model, texts = tzoo.train(run, tmp_path / "run", progress=False).model, ["a cat", "a dog"]
+    pipeline = transformers.pipeline("text-classification", tzoo.export(model, tmp_path / "out"))
+    found = tzoo.predict(model, texts)
+    assert [it["score"] for it in pipeline(texts)] == pytest.approx([it["value"] for it in found])
+    assert "probability" not in found[0]
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_settings_and_chat_templates_survive_fine_tuning(in_files, tmp_path):
+    template = "{% for it in messages %}<a>{{ it.content }}{{ eos_token }}{% endfor %}"
+    settings = {"padding_side": "left", "truncation_side": "left", "model_max_length": 33}
+    own = settings | {"chat_template": template, "additional_special_tokens": ["<b>"]}
+    tasks = {"text-generation": {"max_length": 50}}
+    source = with_tokenizer("GPT2LMHeadModel", tmp_path / "in", own, task_specific_params=tasks)
+    generation = {"min_length": 5, "bad_words_ids": [[7, 8]], "suppress_tokens": [9]}
+    (tmp_path / "in/generation_config.json").write_text(json.dumps(generation))
+    if in_files:
+        (tmp_path / "in/chat_template.jinja").write_text("é" + template, "utf-8")
+        (tmp_path / "in/additional_chat_templates").mkdir()
+        (tmp_path / "in/additional_chat_templates/tool_use.jinja").write_text("tools")
+    (tmp_path / "text.txt").write_text("the cat sat " * 20)
+    run = {
+        "model": {"from": f"hf:{source}"},
+        "task": "causal_lm",
+        "data": {"type": "text", "train": str(tmp_path / "text.txt"), "val": 0, "length": 8},
+        "train": {"steps": 1, "batch_size": 2},
+    }
+    tzoo.train(run, tmp_path / "run", progress=False)
+    out = tzoo.export(tzoo.load(tmp_path / "run"), tmp_path / "out")
+    before, after = map(transformers.AutoTokenizer.from_pretrained, (source, out))
+    assert {key: getattr(after, key) for key in settings} == settings
+    assert after.chat_template == before.chat_template
+    assert set(after.all_special_tokens) == set(before.all_special_tokens)
+    chat = [{"role": "user", "content": "hello world"}]
+    assert after.apply_chat_template(chat) == before.apply_chat_template(chat)
+    assert transformers.AutoConfig.from_pretrained(out).task_specific_params == tasks
+    assert (
+        transformers.GenerationConfig.from_pretrained(out).to_dict().items() >= generation.items()
+    )
+
+
+def test_classes_of_one_name_are_told_apart_and_exported_as_they_came(tmp_path):
+    names = {0: "crane", 1: "heron", 2: "crane"}
+    source = with_tokenizer("BertForSequenceClassification", tmp_path / "in", id2label=names)
+    model = tzoo.load(f"hf:{source}")
+    shares = model(torch.tensor([model.tokenizer.encode("a cat")])).softmax(-1)[0]
+    (found,), shown = tzoo.predict(model, "a cat"), ["crane (0)", "heron", "crane (2)"]
+    assert found["probabilities"] == pytest.approx(dict(zip(shown, shares.tolist(), strict=True)))
+    assert (found["index"], found["label"]) == (shares.argmax(), shown[shares.argmax()])
+    out = tzoo.export(model, tmp_path / "out")
+    assert transformers.AutoConfig.from_pretrained(out).id2label == names
+
+
+def test_a_fitted_tokenizer_reads_special_tokens_as_text_there_too(tmp_path):
+    model, text = tzoo.build(GPT), "to [END] be"
+    model.tokenizer = Char().fit(lambda: [text])
+    theirs = transformers.AutoTokenizer.from_pretrained(tzoo.export(model, tmp_path / "out"))
+    assert theirs(text).input_ids == model.tokenizer.encode(text)
+    assert len(model.tokenizer.encode(text)) == len(text)
+
+
+@pytest.mark.parametrize(
+    "change", [{"modifiers": ["cap"]}, {"block": "two_norms"}, {"projection": "low_rank"}]
+)
+def test_a_part_that_transformers_would_not_compute_is_refused(change, tmp_path):
+    tzoo.add_registry(Path(__file__).parents[1] / "blocks/outside/registry.yaml")
+    with pytest.raises(tzoo.TzooError, match=f"{next(iter(change))}: .* here"):
+        tzoo.export(tzoo.build(LLAMA | change), tmp_path / "out")

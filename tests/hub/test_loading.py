@@ -14,6 +14,8 @@ import tzoo
 from tests.hub.checkpoints import assert_agree, assert_close, inputs_for, tiny
 from tzoo.hub import sources
 
+CLASSIFIER = "BertForSequenceClassification"
+
 
 def edit_config(folder, **changes):
     path = folder / "config.json"
@@ -104,7 +106,8 @@ def test_options_and_outline_read_no_weights(tmp_path):
         ("BertModel", {"is_decoder": True}, "is_decoder"),
         ("BertModel", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ("BertModel", {"architectures": ["BertForMultipleChoice"]}, "BertForMultipleChoice"),
-        ("BertModel", {"problem_type": "multi_label_classification"}, "problem_type"),
+        (CLASSIFIER, {"problem_type": "multi_label_classification"}, "problem_type"),
+        (CLASSIFIER, {"problem_type": "regression"}, "problem_type"),
         ("BertForTokenClassification", {"id2label": None, "num_labels": 10**12}, "labels; at most"),
         ("AlbertModel", {"inner_group_num": 2}, "inner_group_num"),
         ("LlamaModel", {"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling"),

@@ -11,6 +11,7 @@ import typer
 
 from tzoo import api
 from tzoo.cli.output import AsJson, print_json
+from tzoo.cli.predicting import Columns, Prefix, placed, reads_table
 from tzoo.cli.running import ModelName
 from tzoo.core.documents import merge, parse_overrides
 from tzoo.core.errors import TzooError
@@ -39,6 +40,8 @@ def generate(
         Path | None,
         typer.Option("--file", metavar="FILE", help="Answer each line or table row with one line."),
     ] = None,
+    column: Columns = None,
+    prefix: Prefix = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Lines computed at once.")] = 32,
     special_tokens: Annotated[
         bool, typer.Option("--special-tokens", help="Read and show tokens such as <extra_id_0>.")
@@ -67,13 +70,19 @@ def generate(
     from tzoo.decoding.options import Generation
     from tzoo.decoding.prompts import has_source
     from tzoo.decoding.truncation import Completion, losses
+    from tzoo.tasks.prediction import table_inputs
 
     if regex is not None:
         options["regex"] = regex
     if json_schema:
         options["json_schema"] = "".join(read_chunks(json_schema))
-    loaded = _placed(api.load(model, dtype=dtype, **swaps), device)
-    prompts = list(read_lines(file)) if file else prompts
+    loaded = placed(api.load(model, dtype=dtype, **swaps), device)
+    if reads_table(file, column, prefix):
+        prompts = table_inputs(loaded, file, column, prefix)
+        if not all(isinstance(prompt, str) for prompt in prompts):
+            raise TzooError(f"{file}: a prompt is one text. Name its column with --column.")
+    elif file:
+        prompts = list(read_lines(file))
     copies = Generation.over(loaded.generation, options).num_return_sequences
     lead = "" if file or has_source(loaded) else prompts[0]
     streams = not (file or as_json or copies > 1)
@@ -148,15 +157,6 @@ def _as_json(prompt: str, results: "list[Completion]") -> dict[str, Any]:
         "outputs": [result.text for result in results],
         "cut_off": [result.cut_off for result in results],
     }
-
-
-def _placed(model: "Model", device: str | None) -> "Model":
-    import torch
-
-    try:
-        return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except (RuntimeError, AssertionError) as error:
-        raise TzooError(f"--device {device}: {str(error).splitlines()[0]}. Try cpu.") from None
 
 
 def _context(model: "Model", prompt_size: int) -> int | None:

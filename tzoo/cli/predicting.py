@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,7 +11,23 @@ from tzoo.cli.output import AsJson, print_json
 from tzoo.cli.running import ModelName
 from tzoo.core.errors import TzooError
 
+if TYPE_CHECKING:
+    from tzoo.models.base import Model
+
 app = typer.Typer()
+
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME",
+        help="The table's column to read, by name or number. Repeat it for a pair. "
+        "[default: as in training, or else text or image]",
+    ),
+]
+Prefix = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="What comes before each row of the table, as in a mix."),
+]
 
 
 @app.command()
@@ -21,8 +37,11 @@ def predict(
         list[str] | None, typer.Argument(metavar="[INPUT]...", help="Texts, or paths of images.")
     ] = None,
     file: Annotated[
-        Path | None, typer.Option("--file", metavar="FILE", help="Read one input a line from it.")
+        Path | None,
+        typer.Option("--file", metavar="FILE", help="A table, or a file with one input a line."),
     ] = None,
+    column: Columns = None,
+    prefix: Prefix = None,
     pairs: Annotated[
         bool, typer.Option("--pairs", help="Take inputs two at a time, and lines split at a tab.")
     ] = False,
@@ -41,18 +60,77 @@ def predict(
 ) -> None:
     """Label texts or images, tag words, or fill each [MASK]."""
     given = _paired(inputs or []) if pairs else list(inputs or [])
-    if file:
+    source: Any = model
+    if reads_table(file, column, prefix) and file:
+        from tzoo.tasks.prediction import table_inputs
+
+        source = placed(api.load(model), None)
+        bare = pairs and not column and _holds_bare_pairs(file, source)
+        rows = _lines(file, pairs) if bare else table_inputs(source, file, column, prefix)
+        if pairs and any(isinstance(row, str) for row in rows):
+            raise TzooError(f"{file}: --pairs needs two columns. Name each with --column.")
+        given += rows
+    elif file:
         given += _lines(file, pairs)
     if not given:
         raise TzooError("there is nothing to predict. Give texts, image paths or --file FILE.")
-    results = api.predict(model, given, top_k, batch_size, label, template)
+    results = api.predict(source, given, top_k, batch_size, label, template)
     if as_json:
-        print_json(results)
+        # An image that a table holds itself has no name to show.
+        print_json([it | {"input": _shown(it["input"])} if _is_image(it) else it for it in results])
         return
     for result in results:
-        shown = " | ".join(result["input"]) if pairs else result["input"]
-        print(shown + (" (truncated)" if result.get("truncated") else ""))
+        notes = ["truncated"] * bool(result.get("truncated"))
+        notes += (
+            [f"unknown to the model: {' '.join(result['unknown'])}"] if "unknown" in result else []
+        )
+        print(_shown(result["input"]) + "".join(f" ({note})" for note in notes))
         print(*(f"  {line}" for line in _answers(result)), sep="\n")
+
+
+def reads_table(file: Path | None, columns: list[str] | None, prefix: str | None) -> bool:
+    """Whether `file` is a table. If not, the options for tables are refused."""
+    if file:
+        from tzoo.data.inputs import is_table
+
+        if is_table(file):
+            return True
+    if columns or prefix is not None:
+        flag = "--column" if columns else "--prefix"
+        raise TzooError(f"{flag}: only a table has it. Give one, such as a .csv, with --file.")
+    return False
+
+
+def placed(model: "Model", device: str | None) -> "Model":
+    import torch
+
+    try:
+        return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except (RuntimeError, AssertionError) as error:
+        raise TzooError(f"--device {device}: {str(error).splitlines()[0]}. Try cpu.") from None
+
+
+def _holds_bare_pairs(file: Path, model: "Model") -> bool:
+    """Two texts a line with a tab between them, under no header that the model knows."""
+    from tzoo.data.files import read_lines, suffix_of
+
+    if suffix_of(file) != ".tsv":
+        return False
+    cells = {cell.strip().lower() for cell in next(iter(read_lines(file)), "").split("\t")}
+    known = [layout.columns for layout in model.layouts] or [("text",)]
+    return not any(cells >= {column.lower() for column in columns} for columns in known)
+
+
+def _is_image(result: Mapping[str, Any]) -> bool:
+    return hasattr(result["input"], "getbands")
+
+
+def _shown(given: Any) -> str:
+    if isinstance(given, Mapping):
+        given = tuple(given["passages"])
+    if isinstance(given, tuple | list):
+        return (" | " if isinstance(given, tuple) else " ").join(given)
+    return given if isinstance(given, str) else "(image)"
 
 
 def _paired(texts: list[str]) -> list[Any]:
@@ -74,9 +152,12 @@ def _lines(file: Path, pairs: bool) -> list[Any]:
 
 def _answers(result: Mapping[str, Any]) -> list[str]:
     if "value" in result:
-        return [f"{result['value']:.6g}"]
+        share = f" ({result['probability']:.1%})" if "probability" in result else ""
+        return [f"{result['value']:.6g}{share}"]
     if "words" in result:
-        return [" ".join(f"{word['word']}/{word['label'] or '?'}" for word in result["words"])]
+        tags = " ".join(f"{word['word']}/{word['label'] or '?'}" for word in result["words"])
+        form = "{probability:6.1%}  {label}  {text} [{start}:{end}]"
+        return [tags, *(form.format(**entity) for entity in result.get("entities", ()))]
     if "masks" in result:
         ranked = [[f"{c['token']!r} {c['probability']:.1%}" for c in m] for m in result["masks"]]
         return [result["filled"], *map(", ".join, ranked)]

@@ -8,7 +8,6 @@ import typer
 from tzoo import api
 from tzoo.cli.output import AsJson, print_json
 from tzoo.cli.running import ModelName
-from tzoo.core.errors import TzooError
 
 app = typer.Typer()
 
@@ -22,9 +21,9 @@ def quantize(
     """Write an int8 copy of a model, about a quarter of its size."""
     from rich.filesize import decimal
 
-    source = Path(model).expanduser().resolve()
-    if out.expanduser().resolve() in (source, source / "model"):
-        raise TzooError(f"{out}: holds the float model, which would be lost. Choose a new folder.")
+    from tzoo.deploy.quantize import INT8_MODEL
+
+    INT8_MODEL.check(out.expanduser())
     full = api.load(model)
     small = api.quantize(full)
     api.save(small, out)

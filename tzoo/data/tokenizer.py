@@ -129,6 +129,14 @@ class Tokenizer:
         """Whether text that spells a special token gets that token's id."""
         return not self.config.split_special_tokens
 
+    @property
+    def strips(self) -> bool:
+        """Whether the spaces around a text to label are dropped, as a table's are in training.
+
+        A checkpoint's tokenizer is given them, as in `transformers`.
+        """
+        return not self.reads_special
+
     @cached_property
     def unknown_id(self) -> int | None:
         """The id of text that the vocabulary cannot spell."""

@@ -82,7 +82,7 @@ class Prompts:
 
 def has_source(model: Model) -> bool:
     """Whether the model answers its input from a stack of its own, instead of continuing it."""
-    return len(model.options.stacks) > 1
+    return model.options.interface == "seq2seq"
 
 
 def require_generator(model: Model) -> None:
@@ -131,7 +131,8 @@ def _limit(model: Model, options: Generation, size: int, default: int) -> int:
             "tokens. Raise it, or give max_new_tokens."
         )
     wanted = asked or max(default, _minimum(options, size))
-    most = model.options.length_limit if model.options.stacks[-1].position.bounded else None
+    bounded = any(position.bounded for position in model.options.stacks[-1].positions)
+    most = model.options.length_limit if bounded else None
     if most is None or (options.context and options.context <= most):
         return wanted
     room = most - size + 1  # the last token is written, but never read

@@ -124,7 +124,9 @@ def _tokenizers(model: Model, special_tokens: bool) -> tuple[Tokenizer, Tokenize
 def _encode(model: Model, tokenizer: Tokenizer, text: str) -> list[int]:
     if not isinstance(text, str) or text != text.encode(errors="replace").decode():
         raise TzooError(f"the prompt {text!r:.60} is not valid text. Give it as UTF-8.")
-    if ids := tokenizer.encode(text):
+    # A checkpoint's config can name a text that its pipeline puts before every prompt.
+    prefix = model.origin.extras.get("prefix", "") if model.origin and not has_source(model) else ""
+    if ids := tokenizer.encode(prefix + text):
         return ids
     if has_source(model) or model.special.start is None:
         raise TzooError(f"the prompt {text!r} has no tokens. Give the model some text.")

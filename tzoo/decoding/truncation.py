@@ -84,7 +84,10 @@ def losses(
 
 def warn(found: Iterable[UserWarning]) -> None:
     for warning in found:
-        warnings.warn(warning, stacklevel=3)
+        if isinstance(warning, CutOff):
+            warning.warn(stacklevel=3)
+        else:
+            warnings.warn(warning, stacklevel=3)
 
 
 def _is_cut_off(prompts: Prompts, row: int, new: list[int], options: Generation) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tzoo.core.errors import TzooError, suggest
-from tzoo.deploy.past import Axes, Slots
+from tzoo.deploy.past import Axes, CacheLayout
 from tzoo.models.base import Model
 
 _TEXT: Axes = ("batch", "sequence")
@@ -71,9 +71,11 @@ class _Module(nn.Module):
 def graphs_of(model: Model, cache: bool, further: Sequence[str]) -> list[Graph]:
     """The main one first."""
     options: Any = model.options
-    family = options.entry().name
+    family = options.interface
     if family not in _FAMILIES:
-        raise TzooError(f"the family '{family}' cannot be exported to ONNX. Use tzoo.save.")
+        raise TzooError(
+            f"the family '{options.entry().name}' cannot be exported to ONNX. Use tzoo.save."
+        )
     if getattr(options, "hops", 0):
         raise TzooError("hops cannot be exported to ONNX: they read packed rows. Use tzoo.save.")
     if cache and not (options.causal and options.head.entry().name == "lm"):
@@ -92,7 +94,7 @@ def _require_input(model: Model, name: str, cache: bool) -> None:
     reads = {
         "global_attention_mask": not (options.images or cache),
         "prefix_lengths": options.prefix_length is not None,
-        "decoder_attention_mask": options.entry().name == "seq2seq" and not cache,
+        "decoder_attention_mask": options.interface == "seq2seq" and not cache,
     }
     if not reads[name]:
         how = " with a cache" * cache
@@ -124,15 +126,15 @@ def _vit(model: Any, cache: bool) -> list[Graph]:
 def _decoder(model: Any, cache: bool) -> list[Graph]:
     if not cache:
         return _encoder(model, cache)
-    slots = Slots(model.stack, lambda ids, held: model(ids, cache=held))
+    layout = CacheLayout(model.stack, lambda ids, held: model(ids, cache=held))
 
     def step(given: dict[str, Tensor]) -> list[Tensor]:
-        ids, rest = given["input_ids"], slots.others(given)
-        held = slots.cache(given, rest.pop("attention_mask"), ids)
+        ids, rest = given["input_ids"], layout.others(given)
+        held = layout.cache(given, rest.pop("attention_mask"), ids)
         return [model(**rest, cache=held), *held.present.values()]
 
-    inputs = _text_inputs(model) | {"attention_mask": ("batch", "total")} | slots.past
-    return [Graph(model, inputs, {"logits": _TEXT} | slots.present, step)]
+    inputs = _text_inputs(model) | {"attention_mask": ("batch", "total")} | layout.past
+    return [Graph(model, inputs, {"logits": _TEXT} | layout.present, step)]
 
 
 def _seq2seq(model: Any, cache: bool) -> list[Graph]:
@@ -140,7 +142,7 @@ def _seq2seq(model: Any, cache: bool) -> list[Graph]:
     if not cache:
         return [_whole(model, source | {"decoder_input_ids": _TARGET}, "target")]
     stack = model.decoder
-    slots = Slots(stack, lambda ids, held: model(ids, None, ids, cache=held))
+    layout = CacheLayout(stack, lambda ids, held: model(ids, None, ids, cache=held))
 
     def encode(given: dict[str, Tensor]) -> list[Tensor]:
         hidden = model.encode(**given).hidden
@@ -148,14 +150,14 @@ def _seq2seq(model: Any, cache: bool) -> list[Graph]:
         return [part for block in layers for part in block.cross_attention.keys_of(hidden)]
 
     def step(given: dict[str, Tensor]) -> list[Tensor]:
-        ids, rest = given["decoder_input_ids"], slots.others(given)
-        held = slots.cache(given, None, ids, source_mask=rest.pop("attention_mask"))
+        ids, rest = given["decoder_input_ids"], layout.others(given)
+        held = layout.cache(given, None, ids, source_mask=rest.pop("attention_mask"))
         return [model(None, **rest, cache=held), *held.present.values()]
 
-    inputs = {"decoder_input_ids": _TARGET, "attention_mask": _TEXT} | slots.past | slots.cross
+    inputs = {"decoder_input_ids": _TARGET, "attention_mask": _TEXT} | layout.past | layout.cross
     return [
-        Graph(model, inputs, {"logits": _TARGET} | slots.present, step),
-        Graph(model, source, slots.cross, encode, part="encoder"),
+        Graph(model, inputs, {"logits": _TARGET} | layout.present, step),
+        Graph(model, source, layout.cross, encode, part="encoder"),
     ]
 
 

@@ -5,20 +5,27 @@ import json
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from tzoo.core.errors import TzooError
+from tzoo.core.outputs import Output
 from tzoo.core.storage import replacing
 from tzoo.deploy.graphs import Graph, graphs_of
 from tzoo.deploy.quantize import quantize
-from tzoo.hub.processors import preprocessor_config
+from tzoo.hub import tokenizer_export
+from tzoo.hub.image_processors import preprocessor_config
 from tzoo.models.base import Model
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".onnx"
+# Format 1 does not list the files beside the model. They had these names.
+_FORMAT_1_FILES = (
+    *("tokenizer.json", "target_tokenizer.json", "preprocessor_config.json", "encoder.onnx"),
+)
 
 
 def export(
@@ -31,33 +38,60 @@ def export(
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise TzooError(f"ONNX needs {missing[0]}. Install it: pip install 'tzoo[onnx]'.")
     file = path if path.suffix.lower() == SUFFIX else path / f"model{SUFFIX}"
-    if file.is_dir():
-        raise TzooError(f"{file}: is a folder. Choose another name.")
+    earlier = _earlier_files(file)
+    output = Output("part of an earlier ONNX export of that name", lambda _: earlier)
+    output.check(file)
     model = _in_float32(model)
     model = quantize(model) if int8 and not model.options.quantization else model
     graphs, documents = graphs_of(model, cache, inputs), _documents(model, file)
-    for place, text in documents.items():
-        if place.exists() and not file.exists() and not _holds(place, text):
-            raise TzooError(f"{place}: belongs to something else. Export under another name.")
     places = [_beside(file, graph.part + SUFFIX) if graph.part else file for graph in graphs]
+    same = {place for place, text in documents.items() if _holds(place, text)}
+    for place in {*places, *documents} - same:
+        output.check(place)
+    names = [place.name for place in (*places, *documents)]
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", f".{file.name}.", file.parent) as folder:
             drafts = [Path(folder, place.name) for place in places]
-            difference = max(map(_write_checked, graphs, drafts))
+            difference = max(map(partial(_write_checked, names=names), graphs, drafts))
             for place, text in documents.items():
                 Path(folder, place.name).write_text(text, "utf-8")
             # The model's own file comes last, so that whoever sees it finds the others too.
             written = sorted(Path(folder).iterdir(), key=lambda draft: draft.name == file.name)
             for draft in written:
+                if draft.name not in names:  # a large model's weights take a file of their own
+                    output.check(file.with_name(draft.name))
+            for draft in written:
                 with replacing(file.with_name(draft.name)) as final:
                     draft.rename(final)
+            for stale in earlier - {draft.name for draft in written}:
+                file.with_name(stale).unlink(missing_ok=True)
     except OSError as error:
         raise TzooError(f"{file}: cannot write: {error.strerror or error}.") from error
     return [file.with_name(draft.name) for draft in reversed(written)], difference
 
 
-def _write_checked(graph: Graph, file: Path) -> float:
+def _earlier_files(file: Path) -> set[str]:
+    """The names of the files of the export at `file`; none if tzoo did not write it."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        content = onnx.load(file, "protobuf", load_external_data=False)
+        facts = json.loads({each.key: each.value for each in content.metadata_props}["tzoo"])
+    except (OSError, DecodeError, KeyError, ValueError):
+        return set()
+    beside = facts.get("files") or [_beside(file, name).name for name in _FORMAT_1_FILES]
+    names = {file.name}
+    # A file that was renamed or copied does not own what lies beside its original.
+    if file.name == facts.get("files", [file.name])[0]:
+        names |= {name for name in beside if Path(name).name == name}
+        if any(weight.external_data for weight in content.graph.initializer):
+            names |= {f"{name}.data" for name in names if name.endswith(SUFFIX)}
+    return names
+
+
+def _write_checked(graph: Graph, file: Path, names: list[str]) -> float:
     from tzoo.deploy.tracing import trace
     from tzoo.deploy.verification import verify
 
@@ -67,6 +101,7 @@ def _write_checked(graph: Graph, file: Path) -> float:
         "labels": model.labels,
         "special": asdict(model.special),
         "max_length": model.options.length_limit,
+        "files": names,
     }
     program.model.metadata_props["tzoo"] = json.dumps(facts, ensure_ascii=False)
     program.save(file, external_data=False)  # a large model gets FILE.data all the same
@@ -84,7 +119,7 @@ def _in_float32(model: Model) -> Model:
 
 def _documents(model: Model, file: Path) -> dict[Path, str]:
     texts = {
-        f"{name}.json": tokenizer.backend.to_str()
+        f"{name}.json": tokenizer_export.standalone(model, tokenizer)
         for name in ("tokenizer", "target_tokenizer")
         if (tokenizer := getattr(model, name))
     }

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tzoo.blocks.cache import Cache, Memory
+from tzoo.blocks.options import StackOptions
 from tzoo.blocks.stack import Stack
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
@@ -17,7 +18,7 @@ Axes = tuple[str | int, ...]
 _SIDES = {"k": "key", "v": "value"}
 
 
-class Slots:
+class CacheLayout:
     """What a causal stack keeps, found by letting it `read` one token into a real cache."""
 
     def __init__(self, stack: Stack, read: Callable[[Tensor, Cache], object]) -> None:
@@ -36,14 +37,15 @@ class Slots:
             _, heads, _, width = held[key].shape
             self.past[_name("past_key_values", *key)] = "batch", heads, "past", width
             self.present[_name("present", *key)] = "batch", heads, "total", width
-        self.crossing = [layer for layer, kind in probe.states if kind == "cross"]
-        for (layer, kind), state in probe.states.items():
-            if kind != "cross":
-                mixer = stack.options.cycled(stack.options.attention)[stack.options.block_of(layer)]
+        self.crossing = []
+        for key, state in probe.states.items():
+            layer, kind = key if isinstance(key, tuple) else (None, key)
+            if layer is None or kind != "cross":
                 raise TzooError(
-                    f"attention '{mixer.entry().name}' keeps a state that is no keys and values, "
+                    f"{_suspects(stack.options, layer)} keeps a state that is no keys and values, "
                     "so it cannot be exported with a cache. Export it without one."
                 )
+            self.crossing.append(layer)
             for side, part in zip(_SIDES, state, strict=True):
                 axes = "batch", part.shape[1], "sequence", part.shape[3]
                 self.cross[_name("cross", layer, "", side)] = axes
@@ -57,14 +59,14 @@ class Slots:
         mask: Tensor | None,
         ids: Tensor,
         source_mask: Tensor | None = None,
-    ) -> "Given":
+    ) -> "ExportedCache":
         """`mask` covers the past and the new `ids`."""
         past = {key: given[name] for key, name in zip(self.keys, self.past, strict=True)}
         before = next(iter(past.values())).shape[2]
         if mask is None:
             mask = ids.new_ones(ids.shape[0], before + ids.shape[1])
         torch._check(mask.shape[1] == before + ids.shape[1])
-        cache = Given(Tokens.of(mask, mask), past)
+        cache = ExportedCache(Tokens.of(mask, mask), past)
         cache.histories = dict.fromkeys(self.patterns, cache)  # type: ignore[arg-type]
         for layer in self.crossing:
             names = (_name("cross", layer, "", side) for side in _SIDES)
@@ -74,7 +76,7 @@ class Slots:
         return cache
 
 
-class Given(Cache):
+class ExportedCache(Cache):
     """Also serves as the history of every pattern: it keeps all tokens, whatever their reach."""
 
     def __init__(self, tokens: Tokens, past: dict[Any, Tensor]) -> None:
@@ -90,6 +92,14 @@ class Given(Cache):
     def store(self, key: Any, new: Tensor) -> Tensor:
         self.present[key] = torch.cat([self.present[key], new], 2)
         return self.present[key]
+
+
+def _suspects(options: StackOptions, layer: int | None) -> str:
+    """The parts that may have put a state into the cache at that layer, or at any."""
+    mixers = options.cycled(options.attention)
+    mixers = mixers if layer is None else [mixers[options.block_of(layer)]]
+    parts = (*mixers, *options.modifiers)
+    return " or ".join(dict.fromkeys(f"{part.kind} '{part.entry().name}'" for part in parts))
 
 
 def _name(prefix: str, layer: int, kind: str, side: str) -> str:

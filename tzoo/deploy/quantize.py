@@ -1,13 +1,26 @@
 """An int8 copy of a model."""
 
 import copy
+import json
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from tzoo.core.errors import TzooError
+from tzoo.core.outputs import Output
 from tzoo.models.base import Model
 from tzoo.models.quantization import to_int8
+from tzoo.models.storage import CONFIG, SAVED_MODEL
+
+
+def _int8_files(folder: Path) -> list[str]:
+    """A float model is not among them: its weights cannot be had back from an int8 one."""
+    quantized = json.loads((folder / CONFIG).read_bytes())["model"]["quantization"]
+    return list(SAVED_MODEL.written(folder)) if quantized else []
+
+
+INT8_MODEL = Output("an int8 model", _int8_files, is_folder=True)
 
 
 def quantize(model: Model) -> Model:

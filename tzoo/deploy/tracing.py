@@ -21,7 +21,10 @@ op: Any = opset20  # its annotations describe scripted functions, and these are 
 
 # All differ, or the tracer would take two axes for one.
 TRACED = {"batch": 3, "sequence": 11, "target": 5, "past": 13, "total": 24}
-_BLOCKS = ("attention", "position", "feedforward", "norm", "stem", "head")
+_BLOCKS = (
+    *("attention", "projection", "modifier", "block"),
+    *("position", "feedforward", "norm", "stem", "head"),
+)
 
 
 def trace(graph: Graph) -> torch.onnx.ONNXProgram:

@@ -3,7 +3,6 @@
 import json
 import pickle
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,11 @@ from torch import Tensor
 from tzoo.core.errors import TzooError
 from tzoo.models.storage import read_weights
 
+CHAT_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 _DESCRIPTIONS = (
-    *("config.json", "generation_config.json", "preprocessor_config.json"),
+    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.txt", "vocab.json", "merges.txt"),
+    *("vocab.txt", "vocab.json", "merges.txt", *CHAT_TEMPLATES),
 )
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -77,12 +77,21 @@ class Checkpoint:
 @cache
 def _download(repository: str, revision: str | None, files: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars
+    from huggingface_hub.utils import tqdm
 
-    quiet = files is _DESCRIPTIONS and not are_progress_bars_disabled()
+    class Silent(tqdm):
+        """For small files. The library's own switch would reset the user's settings."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    bars = Silent if files is _DESCRIPTIONS else None
     try:
-        with disable_progress_bars() if quiet else nullcontext():
-            return Path(snapshot_download(repository, revision=revision, allow_patterns=[*files]))
+        return Path(
+            snapshot_download(
+                repository, revision=revision, allow_patterns=[*files], tqdm_class=bars
+            )
+        )
     except Exception as error:  # of the hub, its HTTP client or the disk, with no common base
         cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
         raise TzooError(

@@ -1,13 +1,16 @@
 """Finds the architecture of `transformers` that computes the same function as a model."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tzoo.blocks.heads import ClassReadout
+from tzoo.blocks.options import StackOptions
 from tzoo.blocks.patterns.dense import Dense
 from tzoo.blocks.stack import Stack
 from tzoo.core.errors import TzooError
+from tzoo.core.options import Options
 from tzoo.hub.architectures import ARCHITECTURES
 from tzoo.hub.architectures.base import Architecture, Config, Facts
 from tzoo.hub.pretrained import options_from
@@ -20,7 +23,19 @@ from tzoo.models.transfer import skeleton
 from tzoo.models.vit import Vit
 
 # These change no output of a trained model, or show in its weights, which are compared too.
-_UNCOMPARED = ("dropout", "bias", "extend", "max_length", "token_types", "pad")
+_UNCOMPARED = (
+    r"(decoder\.)?(bias|position\.extend|(attention_|embedding_|feedforward\.|head\.)?dropout)"
+    r"|(head|stem)\.bias|max_length|token_types|pad"
+)
+# Options that `facts_of` spells out itself, or that matter only in training or to speed.
+# Any other is compared as it is written, so that a new option is never dropped unseen.
+_ACCOUNTED_FOR = {
+    *("dim", "depth", "heads", "kv_heads", "head_dim", "attention", "positions", "feedforward"),
+    *("norm", "final_norm", "attention_scale", "attention_dropout", "layer_groups"),
+    *("head", "num_classes", "encoder", "decoder", "cls_token", "stem", "image_size", "channels"),
+    *("patch_size", "max_length", "embedding_dim", "embedding_projection", "embedding_scale"),
+    *("embedding_dropout", "init", "kernel", "stochastic_depth"),
+}
 
 
 class Counterpart(NamedTuple):
@@ -44,7 +59,7 @@ def find(model: Model) -> Counterpart:
         if not faults:
             counterpart = _round_trip(architecture, model, facts)
             faults = _differences(facts, facts_of(counterpart.outline))
-            faults = faults or _homeless(model, counterpart.outline)
+            faults = faults or _unmatched_weight(model, counterpart.outline)
         if not faults:
             return counterpart
         misses.append((architecture.model_type != origin, len(faults), len(misses), faults))
@@ -72,7 +87,10 @@ def facts_of(model: Model) -> Facts:
     """The options that decide the outputs, spelt out so that equal models have equal facts."""
     options = model.options
     stacks = [module for module in model.children() if isinstance(module, Stack)]
-    facts = {"type": options.entry().name, "pad": model.special.pad, **_stack_facts(stacks[0])}
+    facts = {"type": options.entry().name, "pad": model.special.pad}
+    in_stacks = StackOptions.model_fields.keys()
+    facts |= {key: value for key, value in _as_written(options).items() if key not in in_stacks}
+    facts |= _stack_facts(stacks[0])
     for stack in stacks[1:]:
         facts |= _dotted("decoder", _stack_facts(stack))
     facts |= _dotted("head", options.head.dump())
@@ -92,12 +110,10 @@ def facts_of(model: Model) -> Facts:
         facts["cls_token"] = options.has_cls and sparse
     if isinstance(options, TextFamily):
         embedding: Any = model.get_submodule("embedding")
-        facts |= {key: getattr(options, key) for key in ("vocab_size", "token_types")}
         facts |= {
             "max_length": options.length_limit or options.max_length,
             "target_vocab_size": getattr(options, "target_vocab_size", None),
             "embedding_dim": options.embedding_width,
-            "embedding_norm": options.embedding_norm,
             "embedding_projection": embedding.projection is not None,
             "embedding_scale": any(map(options.scales_embeddings, stacks)),
             "embedding_dropout": embedding.dropout.p,
@@ -107,17 +123,18 @@ def facts_of(model: Model) -> Facts:
 
 def _stack_facts(stack: Stack) -> dict[str, Any]:
     options = stack.options
-    plain = ("dim", "depth", "heads", "norm_position", "qk_norm", "bias", "dropout")
-    modules: list[Any] = [block.feedforward for block in stack.blocks]
+    written = {k: v for k, v in _as_written(options).items() if k in StackOptions.model_fields}
+    modules: list[Any] = [getattr(block, "feedforward", None) for block in stack.blocks]
     feedforwards = [
         part.dump() | ({"hidden": module.down.in_features} if hasattr(module, "down") else {})
         for part, module in zip(options.cycled(options.feedforward), modules, strict=True)
     ]
     return {
-        **{key: getattr(options, key) for key in plain},
+        **written,
+        **{key: getattr(options, key) for key in ("dim", "depth", "heads")},
         **_by_layer("attention", [mixer.dump() for mixer in options.cycled(options.attention)]),
         **_by_layer("feedforward", feedforwards),
-        **_dotted("position", options.position.dump()),
+        **_by_layer("position", [part.dump() for part in options.cycled(options.positions)]),
         **_dotted("norm", options.norm.dump()),
         "kv_heads": options.key_heads,
         "head_dim": options.head_width,
@@ -126,6 +143,10 @@ def _stack_facts(stack: Stack) -> dict[str, Any]:
         "attention_scale": options.attention_scale or options.head_width**-0.5,
         "attention_dropout": options.dropout_of_weights,
     }
+
+
+def _as_written(options: Options) -> dict[str, Any]:
+    return options.model_dump(mode="json", exclude=_ACCOUNTED_FOR)
 
 
 def _dotted(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,12 +177,12 @@ def _differences(ours: Facts, theirs: Facts) -> dict[str, Any]:
         floats = isinstance(own, float) and isinstance(value, float)
         same = math.isclose(own, value, rel_tol=1e-7) if floats else own == value  # type: ignore[arg-type]
         block = f"{key.rpartition('.')[0]}.type"
-        if not (same or key.endswith(_UNCOMPARED) or block in faults):
+        if not (same or re.fullmatch(_UNCOMPARED, key) or block in faults):
             faults[key] = value
     return faults
 
 
-def _homeless(model: Model, outline: Model) -> dict[str, str]:
+def _unmatched_weight(model: Model, outline: Model) -> dict[str, str]:
     """A weight on one side only. An added term that we lack is no obstacle: it is zero."""
     ours, theirs = plain_weights(model).keys(), outline.state_dict().keys()
     needed = (name for name in theirs - ours if not name.endswith((".bias", ".types.weight")))

@@ -7,14 +7,23 @@ from typing import Any
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
-from tzoo.core.storage import replacing
-from tzoo.hub import counterparts
+from tzoo.core.outputs import Output
+from tzoo.hub import counterparts, tokenizer_export
+from tzoo.hub.image_processors import preprocessor_config
 from tzoo.hub.pretrained import special_keys
-from tzoo.hub.processors import preprocessor_config, tokenizer_config
 from tzoo.models.base import Model
-from tzoo.models.storage import WEIGHTS, plain_weights, refuse_to_destroy, write_weights
+from tzoo.models.storage import WEIGHTS, plain_weights, write_weights
 
 _MANIFEST = "tzoo_export"
+# Options of generation that `transformers` would read and ignore.
+_OURS_ALONE = ("context", "seed", "regex", "json_schema")
+
+
+def _exported_files(folder: Path) -> list[str]:
+    return json.loads((folder / "config.json").read_bytes())[_MANIFEST]["files"]
+
+
+EXPORT = Output("an earlier export", _exported_files, is_folder=True)
 
 
 def export(model: Model, folder: str | Path) -> Path:
@@ -23,26 +32,17 @@ def export(model: Model, folder: str | Path) -> Path:
     if model.options.quantization:
         raise TzooError("transformers reads no int8 model. Export the float one, or export ONNX.")
     counterpart = counterparts.find(model)
-    refuse_to_destroy(folder, _earlier_export(folder), "an earlier export")
-    weights, documents = _weights(model, counterpart), _documents(model, counterpart)
-    with replacing(folder) as draft:
-        draft.mkdir()
-        write_weights(weights, draft / WEIGHTS, folder)
-        if model.tokenizer:
-            (draft / "tokenizer.json").write_text(model.tokenizer.backend.to_str(), "utf-8")
-        files = sorted([*documents, *(file.name for file in draft.iterdir())])
-        documents["config.json"][_MANIFEST] = {"format": 1, "files": files}
-        for name, content in documents.items():
-            text = json.dumps(content, indent=2, ensure_ascii=False)
-            (draft / name).write_text(text + "\n", "utf-8")
+    documents = _documents(model, counterpart)
+    texts = tokenizer_export.for_transformers(model, model.tokenizer) if model.tokenizer else {}
+    files = sorted([WEIGHTS, *documents, *texts])
+    documents["config.json"][_MANIFEST] = {"format": 1, "files": files}
+    for name, content in documents.items():
+        texts[name] = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    with EXPORT.writing(folder) as draft:
+        write_weights(_weights(model, counterpart), draft / WEIGHTS, folder)
+        for name, text in texts.items():
+            (draft / name).write_text(text, "utf-8")
     return folder
-
-
-def _earlier_export(folder: Path) -> list[str]:
-    try:
-        return json.loads((folder / "config.json").read_bytes())[_MANIFEST]["files"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return []
 
 
 def _weights(model: Model, counterpart: counterparts.Counterpart) -> dict[str, Tensor]:
@@ -81,17 +81,33 @@ def _unscaled_head(state: dict[str, Tensor], mean: float, deviation: float) -> d
 def _documents(model: Model, counterpart: counterparts.Counterpart) -> dict[str, dict[str, Any]]:
     options, special = model.options, model.special
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
+    config = counterpart.config | _usage(model) | {"dtype": dtype}
     if options.images:
-        documents = {"config.json": counterpart.config | {"dtype": dtype}}
+        documents = {"config.json": config}
         if model.preprocess:
             documents["preprocessor_config.json"] = preprocessor_config(model.preprocess)
         return documents
     ids = {key: getattr(special, role) for role, key in special_keys(options).items()}
-    documents = {"config.json": ids | counterpart.config | {"dtype": dtype}}
+    documents = {"config.json": ids | config}
     if options.causal and options.head.entry().name == "lm":
+        if ignored := [key for key in _OURS_ALONE if model.generation.get(key) is not None]:
+            raise TzooError(
+                f"model.generation: transformers would ignore '{ignored[0]}'. Delete it there."
+            )
         documents["generation_config.json"] = ids | model.generation
-    if model.tokenizer:
-        typed = getattr(options, "token_types", 0) > 1
-        limit = options.length_limit
-        documents["tokenizer_config.json"] = tokenizer_config(model.tokenizer, typed, limit)
     return documents
+
+
+def _usage(model: Model) -> dict[str, Any]:
+    """The keys of the config that say how the model is used."""
+    keys = dict(model.origin.extras) if model.origin else {}
+    name, classes = keys.pop("id2label", None), model.options.num_classes
+    if name and classes == 1 and model.task is None:  # the checkpoint's own output
+        return keys | {"id2label": name, "label2id": {name["0"]: 0}}
+    # These describe the output layer that the checkpoint had.
+    for key in ("problem_type", "sentence_transformers", "sbert_ce_default_activation_function"):
+        keys.pop(key, None)
+    if model.options.head.entry().name == "classifier":
+        # Without it, a pipeline would put a single output through a sigmoid.
+        keys["problem_type"] = "regression" if classes == 1 else "single_label_classification"
+    return keys

@@ -14,8 +14,9 @@ from tzoo.core.options import choose, parse
 from tzoo.hub.architectures import ARCHITECTURES
 from tzoo.hub.architectures.base import Architecture, Config
 from tzoo.hub.checkpoint import Checkpoint
-from tzoo.hub.processors import read_preprocess, read_tokenizer
-from tzoo.models.base import Family
+from tzoo.hub.image_processors import read_preprocess
+from tzoo.hub.tokenizer_files import read_tokenizer
+from tzoo.models.base import Family, Model
 from tzoo.models.metadata import Metadata, Origin, SpecialIds
 from tzoo.models.transfer import Trained, Weights, refuse_misfits, skeleton
 
@@ -26,7 +27,16 @@ _IDLE = r"_.*|transformers_version|use_cache|cache_.*|output_.*|return_dict.*|(b
 # Older checkpoints keep these in config.json.
 _GENERATION = (
     *("do_sample", "temperature", "top_k", "top_p", "num_beams", "length_penalty"),
-    *("early_stopping", "no_repeat_ngram_size", "repetition_penalty"),
+    *("early_stopping", "no_repeat_ngram_size", "repetition_penalty", "max_length", "min_length"),
+    *("max_new_tokens", "min_new_tokens", "typical_p", "num_return_sequences", "bad_words_ids"),
+    *("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens"),
+    *("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty"),
+    *("num_beam_groups", "diversity_penalty"),
+)
+# Keys of config.json that say how the model is used, and that the weights do not show.
+_EXTRAS = (
+    *("problem_type", "task_specific_params", "finetuning_task", "prefix"),
+    *("sentence_transformers", "sbert_ce_default_activation_function"),
 )
 
 
@@ -49,6 +59,13 @@ def options_from(architecture: Architecture, config: Config, head: str) -> Famil
     return choose("model", merge({}, options), config.place)
 
 
+def scores_by_sigmoid(model: Model) -> bool:
+    """Whether its one output is a checkpoint's logit, as a reranker's is, and not a quantity."""
+    extras = model.origin.extras if model.origin else {}
+    as_loaded = model.options.num_classes == 1 and "id2label" in extras and model.task is None
+    return as_loaded and extras.get("problem_type") != "regression"
+
+
 def special_keys(options: Family) -> dict[str, str]:
     """The config key of each of `SpecialIds`."""
     start = "decoder_start_token_id" if len(options.stacks) > 1 else "bos_token_id"
@@ -63,21 +80,30 @@ def _interpret(checkpoint: Checkpoint, head_chosen: bool) -> Trained:
     if head is None and not head_chosen:
         known = ", ".join(layout.class_name for layout in architecture.heads.values())
         config.refuse("architectures", f"{known}; or choose another head, as with head=none")
-    if values.get("problem_type") == "multi_label_classification" and not head_chosen:
-        config.refuse("problem_type", "one label an input; head=classifier gives the bare logits")
+    problem = values.get("problem_type") if head == "classifier" and not head_chosen else None
+    if problem == "multi_label_classification" or (problem == "regression" and _labels(config)[1:]):
+        supported = "one label or number an input; head=classifier gives the bare logits"
+        config.refuse("problem_type", supported)
     options = options_from(architecture, config, head or "none")
+    extras = {key: values[key] for key in _EXTRAS if values.get(key) is not None}
+    if options.num_classes == 1:
+        extras["id2label"] = {"0": _labels(config)[0]}
     generation = checkpoint.json("generation_config.json")
     carried: dict[str, Any] = {
         "origin": Origin(
             architecture.model_type,
             {name: architecture.head(name, config) for name in architecture.heads},
+            extras,
         ),
         "labels": _labels(config) if (options.num_classes or 0) > 1 else None,
     }
     if options.images:
         carried["preprocess"] = read_preprocess(checkpoint)
     if hasattr(options, "vocab_size"):
-        carried["tokenizer"] = read_tokenizer(checkpoint, architecture.roles)
+        tokenizer = read_tokenizer(checkpoint, architecture, options.length_limit)
+        carried["tokenizer"] = tokenizer
+        if tokenizer and options.num_classes:  # `transformers` cuts a text to label there
+            carried["trained_length"] = tokenizer.config.model_max_length
     if not options.images:
         carried["special"], carried["generation"] = _generation(config, generation, options)
     reader = partial(_weights, checkpoint, architecture, config, options, head is None)
@@ -116,7 +142,10 @@ def _generation(
     config: Config, given: Mapping[str, Any], options: Family
 ) -> tuple[SpecialIds, dict[str, Any]]:
     """The special ids, and the checkpoint's own defaults for generating."""
-    given = given or {key: config.get(key) for key in _GENERATION}
+    if not given:
+        # Such files spell out every default, and the default length is not meant as a limit.
+        given = {key: config.get(key) for key in _GENERATION}
+        given["max_length"] = None if given["max_length"] == 20 else given["max_length"]
     settings = {key: value for key, value in given.items() if value is not None}
     ids = {role: settings.pop(key, config.get(key)) for role, key in special_keys(options).items()}
     if isinstance(ends := ids["end"], list):

@@ -1,8 +1,9 @@
 """From raw texts or images to what a trained model's head says of them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,17 +11,23 @@ from torch import Tensor
 from tzoo.blocks.heads import Classifier, LanguageModel, TokenClassifier
 from tzoo.core.errors import TzooError
 from tzoo.data.base import Batch
+from tzoo.data.class_names import distinct
 from tzoo.data.graphs import Graph, graph_inputs
+from tzoo.data.inputs import is_table, read_inputs
 from tzoo.data.sentences import model_inputs, padded
+from tzoo.data.tagging import token_windows
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.data.tokenizer_types import ROLES
 from tzoo.decoding.generate import Decoding
+from tzoo.hub.pretrained import scores_by_sigmoid
 from tzoo.models.base import Model
 from tzoo.models.dual_encoder import DualEncoderModel
+from tzoo.tasks import tagging
 from tzoo.tasks.supervised import head_outputs
 from tzoo.tasks.zero_shot import label_embeddings
 
 Prediction = dict[str, Any]
+T = TypeVar("T")
 
 # Bounds the logits of a batch, which for a masked language model span the vocabulary at each token.
 _LOGITS_AT_ONCE = 2**26
@@ -34,18 +41,20 @@ class Encoded(NamedTuple):
 
 def predict(
     model: Model,
-    inputs: Sequence[Any],
+    inputs: Any,
     top_k: int = 5,
     batch_size: int = 32,
     labels: Sequence[str] | None = None,
     templates: Sequence[str] | None = None,
 ) -> list[Prediction]:
-    """One mapping of plain values for each input, in order. Its keys follow from the head.
+    """One mapping of plain values for each input or table row. Its keys follow from the head.
 
     A dual encoder chooses among `labels`, each put into the `{}` of the `templates`.
     """
     if min(top_k, batch_size) < 1:
         raise TzooError(f"top_k and batch_size must be at least 1; got {top_k} and {batch_size}.")
+    if is_table(inputs):
+        inputs = table_inputs(model, inputs)
     is_one = isinstance(inputs, str | Path | dict) or not hasattr(inputs, "__iter__")
     inputs = [inputs] if is_one else list(inputs)
     with Decoding(model).running():
@@ -57,6 +66,13 @@ def predict(
             answers = _reader(model)(model, inputs, top_k, batch_size)
     shown = (str(each) if isinstance(each, Path) else each for each in inputs)
     return [{"input": each} | found for each, found in zip(shown, answers, strict=True)]
+
+
+def table_inputs(
+    model: Model, table: Any, columns: Sequence[str] | None = None, prefix: str | None = None
+) -> list[Any]:
+    """The rows of a file or a DataFrame, read as the model's training data was."""
+    return read_inputs(table, model.layouts, model.preprocess is not None, columns, prefix).inputs
 
 
 def _reader(model: Model) -> Callable[[Model, list[Any], int, int], list[Prediction]]:
@@ -80,7 +96,8 @@ def _reader(model: Model) -> Callable[[Model, list[Any], int, int], list[Predict
 
 
 def _label_images(model: Model, images: list[Any], top_k: int, size: int) -> list[Prediction]:
-    return [_judged(_names(model), row, top_k) for row in _image_outputs(model, images, size)]
+    judge = _judge(model, top_k)
+    return [judge(row) for row in _image_outputs(model, images, size)]
 
 
 def _image_outputs(model: Model, images: list[Any], size: int) -> Iterator[Tensor]:
@@ -96,15 +113,24 @@ def _image_outputs(model: Model, images: list[Any], size: int) -> Iterator[Tenso
 
 
 def _label_texts(model: Model, texts: list[Any], top_k: int, size: int) -> list[Prediction]:
-    limit = model.reading_length
-    rows = [encode(model, strings(text, n, (1, 2)), limit) for n, text in enumerate(texts, 1)]
-    found = _each_row(model, rows, size, lambda _, logits: _judged(_names(model), logits, top_k))
-    return [each | {"truncated": row.truncated} for each, row in zip(found, rows, strict=True)]
+    given, judge = (
+        [strings(text, n, (1, 2)) for n, text in enumerate(texts, 1)],
+        _judge(model, top_k),
+    )
+    rows = [encode(model, each, model.reading_length) for each in given]
+    for number, row in enumerate(rows, 1):
+        if not row.ids:
+            raise TzooError(f"input {number}: has no tokens. Give the model some text.")
+    found = _each_row(model, rows, size, lambda _, logits: judge(logits))
+    return [
+        each | {"truncated": row.truncated} | _unknown(model, row.ids, parts)
+        for each, row, parts in zip(found, rows, given, strict=True)
+    ]
 
 
 def _label_graphs(model: Model, inputs: list[Any], top_k: int, size: int) -> list[Prediction]:
     graphs = [Graph.read(each, f"input {number}") for number, each in enumerate(inputs, 1)]
-    found, limit = [], model.reading_length
+    found, limit, judge = [], model.reading_length, _judge(model, top_k)
     for start in range(0, len(graphs), size):
         passages, edges = zip(*graphs[start : start + size], strict=True)
         rows = [
@@ -114,32 +140,42 @@ def _label_graphs(model: Model, inputs: list[Any], top_k: int, size: int) -> lis
         logits = _call(model, graph_inputs(ids, edges, _tokenizer(model).pad_id or 0))
         for row, own in zip(rows, logits, strict=True):
             cut = any(passage.truncated for passage in row)
-            found.append(_judged(_names(model), own, top_k) | {"truncated": cut})
+            found.append(judge(own) | {"truncated": cut})
     return found
 
 
 def _tag_words(model: Model, texts: list[Any], top_k: int, size: int) -> list[Prediction]:
     tokenizer, names = _tokenizer(model), _names(model)
+    given = [strings(text, number) for number, text in enumerate(texts, 1)]
     sentences = [
-        text.split() if isinstance(text, str) else strings(text, number)
-        for number, text in enumerate(texts, 1)
+        tagging.read(tokenizer, text if isinstance(text, str) else words)
+        for text, words in zip(texts, given, strict=True)
     ]
-    pieces = [tokenizer.encode_words(words) for words in sentences]
+    frame, limit = tokenizer.frame(), model.reading_length
+    rows, kept, owners = [], [], []
+    for number, (_, ids, _) in enumerate(sentences):
+        for start, end, first, last in token_windows(len(ids), limit - len(frame)) if ids else ():
+            rows.append(Encoded([*frame.before, *ids[start:end], *frame.after]))
+            kept.append(slice(first - start + len(frame.before), last - start + len(frame.before)))
+            owners.append(number)
 
-    def tag(row: int, logits: Tensor) -> Prediction:
-        shares, classes = (column.tolist() for column in logits.softmax(-1).max(-1))
-        # A word that the tokenizer erases, such as a control character, has no piece to read.
-        tags = [
-            (None, 0.0) if at is None else (names[classes[at]], shares[at]) for at in pieces[row][1]
-        ]
-        return {
-            "words": [
-                {"word": word, "label": label, "probability": share}
-                for word, (label, share) in zip(sentences[row], tags, strict=True)
-            ]
-        }
+    def best(row: int, logits: Tensor) -> list[tuple[str | None, float]]:
+        shares, classes = (column.tolist() for column in logits[kept[row]].softmax(-1).max(-1))
+        return [(names[index], share) for index, share in zip(classes, shares, strict=True)]
 
-    return _each_row(model, [Encoded(ids) for ids, _ in pieces], size, tag)
+    tags: list[list[tuple[str | None, float]]] = [[] for _ in sentences]
+    for number, found in zip(owners, _each_row(model, rows, size, best), strict=True):
+        tags[number] += found
+    results = []
+    for (text, ids, spans), own in zip(sentences, tags, strict=True):
+        words = []
+        for start, end, token in spans:
+            label, share = (None, 0.0) if token is None else own[token]
+            place = {"start": start, "end": end}
+            words.append({"word": text[start:end], "label": label, "probability": share} | place)
+        tagged = {"words": words, "entities": tagging.entities(text, words)}
+        results.append(tagged | _unknown(model, ids, [word["word"] for word in words]))
+    return results
 
 
 def _fill_masks(model: Model, texts: list[Any], top_k: int, size: int) -> list[Prediction]:
@@ -147,9 +183,15 @@ def _fill_masks(model: Model, texts: list[Any], top_k: int, size: int) -> list[P
     if (mask := tokenizer.mask_id) is None:
         raise TzooError("this model's tokenizer has no mask token, so it cannot fill masks.")
     rows = encode_masked(tokenizer, [strings(text, n, (1,))[0] for n, text in enumerate(texts, 1)])
+    # A checkpoint has learnt all of its positions, whatever the length of a later run.
+    limit = model.options.length_limit if model.origin else model.reading_length
     for number, row in enumerate(rows, 1):
         if mask not in row.ids:
             raise TzooError(f"input {number}: holds no {ROLES['mask']}. Put one at each gap.")
+        if limit and len(row.ids) > limit:
+            raise TzooError(
+                f"input {number}: has {len(row.ids)} tokens, and the model takes {limit}. Split it."
+            )
 
     def fill(row: int, logits: Tensor) -> Prediction:
         ids = torch.tensor(rows[row].ids)
@@ -162,7 +204,8 @@ def _fill_masks(model: Model, texts: list[Any], top_k: int, size: int) -> list[P
             ]
             for ranked in zip(best.tolist(), shares.tolist(), strict=True)
         ]
-        return {"filled": tokenizer.decode(ids.index_put((gaps,), best[:, 0])), "masks": masks}
+        filled = tokenizer.decode(ids.index_put((gaps,), best[:, 0]))
+        return {"filled": filled, "masks": masks} | _unknown(model, rows[row].ids, [texts[row]])
 
     longest = max((len(row.ids) for row in rows), default=1)
     fitting = max(1, _LOGITS_AT_ONCE // (longest * tokenizer.vocab_size))
@@ -171,6 +214,9 @@ def _fill_masks(model: Model, texts: list[Any], top_k: int, size: int) -> list[P
 
 def encode_masked(tokenizer: Tokenizer, texts: list[str]) -> list[Encoded]:
     """Inside the tokenizer's frame, with its mask token for each `[MASK]`."""
+    if tokenizer.reads_special:
+        own = tokenizer.roles["mask"]
+        return [Encoded(tokenizer.encode(text.replace(ROLES["mask"], own))) for text in texts]
     # Where a token begins with its space, the space before a mask is part of what is masked.
     glued = any(token[:1] in "Ġ▁" and len(token) > 1 for token in tokenizer.backend.get_vocab())
     frame, mask, rows = tokenizer.frame(), tokenizer.mask_id, []
@@ -189,35 +235,47 @@ def _judged(names: Sequence[str], logits: Tensor, top_k: int) -> Prediction:
         return {"value": logits.item()}
     shares, classes = logits.softmax(-1).topk(min(top_k, len(logits)))
     ranked = {names[index]: p for index, p in zip(classes.tolist(), shares.tolist(), strict=True)}
-    return {"label": next(iter(ranked)), "probabilities": ranked}
+    return {"label": next(iter(ranked)), "index": int(classes[0]), "probabilities": ranked}
+
+
+def _judge(model: Model, top_k: int) -> Callable[[Tensor], Prediction]:
+    if scores_by_sigmoid(model):
+        return lambda logit: {"value": logit.item(), "probability": logit.sigmoid().item()}
+    return partial(_judged, _names(model), top_k=top_k)
+
+
+def _unknown(model: Model, ids: list[int], texts: list[str]) -> Prediction:
+    """Names the text that the model could not read, if there is any."""
+    tokenizer = _tokenizer(model)
+    if tokenizer.unknown_id not in ids:
+        return {}
+    masks = ROLES["mask"], tokenizer.roles.get("mask", ROLES["mask"])
+    fills = isinstance(model.options.head, LanguageModel)
+    plain = (text.replace(masks[0], "").replace(masks[1], "") if fills else text for text in texts)
+    found = [part for text in plain for part in tokenizer.unknown_in(text)]
+    return {"unknown": list(dict.fromkeys(found))} if found else {}
 
 
 def encode(model: Model, texts: list[str], limit: int | None) -> Encoded:
     """As in training: inside the tokenizer's frame, and cut to fit, the longer text first."""
     tokenizer = _tokenizer(model)
     frame = tokenizer.frame(paired=len(texts) > 1)
-    first, second = (tokenizer.encode(text.strip(), framed=False) for text in [*texts, ""][:2])
+    texts = [text.strip() if tokenizer.strips else text for text in texts]
+    first, second = (tokenizer.encode(text, framed=False) for text in [*texts, ""][:2])
     whole = len(first) + len(second) + len(frame)
-    room = (limit or whole) - len(frame)
-    kept = max(room - len(second), room - room // 2)
-    opening = [*frame.before, *first[:kept], *frame.between]
-    closing = [*second[: room - len(first[:kept])], *frame.after]
+    counts = frame.shares(len(first), len(second), limit or whole)
+    opening = [*frame.before, *frame.kept(first, counts[0]), *frame.between]
+    closing = [*frame.kept(second, counts[1]), *frame.after]
     types = [0] * len(opening) + [frame.second_type] * len(closing) if len(texts) > 1 else None
     return Encoded(opening + closing, types, len(opening) + len(closing) < whole)
 
 
 def _each_row(
-    model: Model, rows: list[Encoded], size: int, read: Callable[[int, Tensor], Prediction]
-) -> list[Prediction]:
+    model: Model, rows: list[Encoded], size: int, read: Callable[[int, Tensor], T]
+) -> list[T]:
     """`read(row, logits)` for each row. Rows of like length share a batch."""
-    limit = model.reading_length
-    for number, row in enumerate(rows, 1):
-        if limit and len(row.ids) > limit:
-            raise TzooError(
-                f"input {number}: has {len(row.ids)} tokens, and the model takes {limit}. Split it."
-            )
     order = sorted(range(len(rows)), key=lambda row: len(rows[row].ids))
-    found: dict[int, Prediction] = {}
+    found: dict[int, T] = {}
     for start in range(0, len(rows), size):
         chosen = order[start : start + size]
         batch = model_inputs([rows[row].ids for row in chosen], _tokenizer(model).pad_id or 0)
@@ -250,4 +308,4 @@ def _tokenizer(model: Model) -> Tokenizer:
 
 
 def _names(model: Model) -> Sequence[str]:
-    return model.labels or [str(index) for index in range(model.options.num_classes or 0)]
+    return distinct(model.labels or [str(index) for index in range(model.options.num_classes or 0)])

@@ -92,6 +92,10 @@ class Architecture:
     """Weights of other heads, which pretraining leaves in a checkpoint."""
     roles: ClassVar[Mapping[str, str]] = {}
     """The usual special tokens."""
+    tokenizer: ClassVar[str] = ""
+    """The class of tokenizer that `transformers` takes where the files name none."""
+    follows_tokenizer_class: ClassVar[bool] = True
+    """If not, `transformers` uses tokenizer.json as it is, whatever class is named."""
 
     def options(self, config: Config) -> dict[str, Any]:
         """Our options by dotted key, without the head."""

@@ -85,6 +85,7 @@ class Bert(Architecture):
     }
     spare = r"(pooler|cls)\..*"
     roles = {"pad": "[PAD]", "unknown": "[UNK]", "mask": "[MASK]", "cls": "[CLS]", "sep": "[SEP]"}
+    tokenizer = "BertTokenizer"
 
     def options(self, config: Config) -> dict[str, Any]:
         return super().options(config) | {"init.scale_by_depth": False}
@@ -202,3 +203,4 @@ class Albert(Bert):
     }
     spare = r"(pooler|predictions|sop_classifier)\..*"
     roles = {**Bert.roles, "pad": "<pad>", "unknown": "<unk>", "start": "[CLS]", "end": "[SEP]"}
+    tokenizer = "AlbertTokenizer"

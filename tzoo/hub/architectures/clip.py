@@ -72,6 +72,7 @@ class Clip(Architecture):
     }
     heads = {"none": HeadLayout("CLIPModel")}
     inert = r"\w+\.embeddings\.position_ids"
+    tokenizer = "CLIPTokenizer"
     roles = {
         "start": "<|startoftext|>",
         **dict.fromkeys(("end", "pad", "unknown"), "<|endoftext|>"),

@@ -69,6 +69,7 @@ class Gpt2(Architecture):
     aliases = {"lm_head.weight": "wte.weight"}
     inert = r"h\.\d+\.attn\.(masked_)?bias"
     roles = dict.fromkeys(("start", "end", "unknown"), "<|endoftext|>")
+    tokenizer = "GPT2Tokenizer"
 
     def options(self, config: Config) -> dict[str, Any]:
         scale = None if config.get("scale_attn_weights", True) else 1

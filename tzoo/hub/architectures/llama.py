@@ -104,6 +104,7 @@ class Mistral(Llama):
     fields = {**Llama.fields, "attention.window": "sliding_window"}
     defaults = {**Llama.defaults, "num_key_value_heads": 8, "sliding_window": 4096}
     heads = _heads("Mistral")
+    follows_tokenizer_class = False
 
     def options(self, config: Config) -> dict[str, Any]:
         options = super().options(config) | {"bias": False}

@@ -44,6 +44,7 @@ class Roberta(Bert):
         **{"pad": "<pad>", "unknown": "<unk>", "mask": "<mask>"},
         **{"start": "<s>", "cls": "<s>", "end": "</s>", "sep": "</s>"},
     }
+    tokenizer = "RobertaTokenizer"
 
     def options(self, config: Config) -> dict[str, Any]:
         length = config["max_position_embeddings"] - _skipped(config)
@@ -64,6 +65,7 @@ class Roberta(Bert):
 class XlmRoberta(Roberta):
     model_type = "xlm-roberta"
     heads = _heads("XLMRoberta")
+    tokenizer = "XLMRobertaTokenizer"
 
 
 class Longformer(Roberta):

@@ -86,6 +86,7 @@ class T5Encoder(Architecture):
     )
     inert = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
     roles = {"pad": "<pad>", "end": "</s>", "unknown": "<unk>"}
+    tokenizer = "T5Tokenizer"
 
     def options(self, config: Config) -> dict[str, Any]:
         kind = config["feed_forward_proj"]
