@@ -39,13 +39,13 @@ def test_the_tree_has_the_shape_and_size_of_the_real_model(options):
 def test_layers_that_are_alike_are_drawn_once_in_the_order_that_they_run():
     windows = [{"type": "sliding_window", "window": size} for size in (2, 2, 4)]
     model = SMALL | {"type": "decoder", "vocab_size": 9, "attention": [*windows, "dense"]}
-    blocks = [layer for layer in rows(model, 12) if layer.type == "Block"]
+    blocks = [layer for layer in rows(model, 12) if layer.type == "standard"]
     assert [block.name for block in blocks] == ["0, 1 (each)", "2", "3"]
     assert [layer.name for layer in blocks[0].children][:2] == ["attention_norm", "attention"]
     assert blocks[2].children[1].type == "dense"
     assert blocks[2].children[1].children[0].shape == [1, 12, 48]
     post = rows(SMALL | {"type": "decoder", "vocab_size": 9, "norm_position": "post"}, 12)
-    [block] = [layer for layer in post if layer.type == "Block"]
+    [block] = [layer for layer in post if layer.type == "standard"]
     assert (block.name, block.children[0].name) == ("0-3 (each)", "attention")
 
 

@@ -7,6 +7,7 @@ import typer
 
 from tzoo.cli.output import AsJson, print_json
 from tzoo.core.documents import parse_overrides
+from tzoo.core.errors import TzooError
 
 app = typer.Typer()
 
@@ -37,6 +38,8 @@ def check(
     from tzoo.analysis.conformance import Report, cases
 
     chosen = cases(name, options=given, only=only or (), skip=skip or (), length=length)
+    if not chosen:
+        raise TzooError(f"there is no {name} to check. Add yours with --registry FILE.")
     width, report = max(len(case.block) for case in chosen), Report([])
     for block, group in groupby(chosen, lambda case: case.block):
         own = Report([case.run() for case in group])

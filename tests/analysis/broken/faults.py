@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from tzoo.blocks.feedforward import FeedForward
-from tzoo.blocks.linear_attention import Kernelized, LinearAttention
 from tzoo.blocks.mixer import Mixer
+from tzoo.blocks.mixer.linear_attention import Kernelized, LinearAttention
 from tzoo.blocks.norms import Norm
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.blocks.patterns.sliding_window import SlidingWindow

@@ -16,7 +16,7 @@ from tzoo.analysis.conformance.samples import (
     unpadded,
 )
 from tzoo.analysis.conformance.subjects import Subject, in_training
-from tzoo.blocks.positions.base import Site
+from tzoo.blocks.positions.base import PositionEncoder
 from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.models import storage
@@ -119,7 +119,9 @@ def bf16(subject: Subject, length: int) -> None:
     _expect_near(sample, sample.differentiate(half)[0], wanted, "bfloat16", 0.15)
     single.forward = torch.autocast("cpu", torch.bfloat16)(single.forward)  # type: ignore[method-assign]
     _expect_near(sample, sample.differentiate(single)[0], wanted, "bfloat16 autocast", 0.15)
-    sites = [[m for m in model.modules() if isinstance(m, Site)] for model in (half, single)]
+    sites = [
+        [m for m in model.modules() if isinstance(m, PositionEncoder)] for model in (half, single)
+    ]
     for narrow, wide in zip(*sites, strict=True):
         _expect_same_positions(narrow, wide)
 
@@ -170,14 +172,14 @@ def _expect_near(sample: Sample, got: Tensor, wanted: Tensor, kind: str, limit: 
 
 
 @torch.no_grad()
-def _expect_same_positions(narrow: Site, wide: Site) -> None:
+def _expect_same_positions(narrow: PositionEncoder, wide: PositionEncoder) -> None:
     """Far positions, where 16 bits no longer tell neighbours apart, in each of the hooks."""
     if wide.scheme.needs_grid:
         return
     last = wide.max_length if wide.scheme.bounded else 4096
     tokens = Tokens.run(min(last, 64), torch.device("cpu"), max(last - 64, 0))
 
-    def hooks(site: Site) -> dict[str, Tensor]:
+    def hooks(site: PositionEncoder) -> dict[str, Tensor]:
         scheme, head = site.scheme, torch.arange(site.heads).view(1, -1, 1, 1)
         pairs = tokens.as_queries(), tokens.as_keys()
         angles = scheme.angles(tokens, site)

@@ -22,15 +22,21 @@ from tzoo.models.base import Family, Model
 from tzoo.ops.attention.dispatch import AttentionCall, Proceed, intercept
 from tzoo.ops.attention.plan import AttentionPlan, Mask
 
-BLOCK_KINDS = ("attention", "position", "feedforward", "norm", "stem", "head", "init", "model")
+BLOCK_KINDS = (
+    *("attention", "projection", "modifier", "block", "position", "feedforward"),
+    *("norm", "stem", "head", "init", "model"),
+)
+# Kinds that act inside attention, and so need inputs that are long enough for every kernel.
+_IN_ATTENTION = ("attention", "projection", "modifier", "position")
 FAMILIES = ("decoder", "encoder", "seq2seq", "vit")
 SMALL = {"dim": 32, "heads": 2, "depth": 2}
 SHORT = 41
 LENGTHS = (330, 660, 1320, 2640)  # each is more than one tile, and no multiple of one
 
+_DENSE_AND_SPARSE = [{"attention": ["dense", {"type": "sliding_window", "window": 40}]}]
 # What a block of each kind needs beside it, to be put to work.
 _SURROUNDINGS: dict[str, list[dict[str, Any]]] = {
-    "position": [{"attention": ["dense", {"type": "sliding_window", "window": 40}]}],
+    **dict.fromkeys(["position", "projection", "modifier", "block"], _DENSE_AND_SPARSE),
     "head": [{"num_classes": 3}],
     "stem": [{"patch_size": 4}, {"patch_size": 16}],
 }
@@ -150,13 +156,18 @@ def subjects_of(
     part = choose(entry.kind, given, f"{entry.kind}/{entry.name}")
     if isinstance(part, Family):
         return _of_model(part, entry.name, options, length)
-    if entry.kind not in ("attention", "position"):
+    if entry.kind not in _IN_ATTENTION:
         return _hosts(entry.kind, given, length or SHORT)
     full = _hosts(entry.kind, given, length)
     if not options and (small := _shrunk(part)) != part.dump():
         with suppress(TzooError):
             return [*_hosts(entry.kind, small, length, shrunk=True), *full[:2]]
     return full
+
+
+def option_of(kind: str) -> str:
+    """The model's option that takes the parts of a kind."""
+    return "modifiers" if kind == "modifier" else kind
 
 
 def _hosts(
@@ -166,9 +177,8 @@ def _hosts(
     for family in FAMILIES:
         for around in _SURROUNDINGS.get(kind, [{}]):
             try:
-                hosts.append(
-                    Subject({"type": family, **SMALL, **around, kind: block}, length, shrunk)
-                )
+                document = {"type": family, **SMALL, **around, option_of(kind): block}
+                hosts.append(Subject(document, length, shrunk))
                 break
             except TzooError as error:
                 refusal = error
@@ -180,7 +190,8 @@ def _hosts(
 def _of_model(
     family: Family, name: str, options: Mapping[str, Any], length: int | None
 ) -> list[Subject]:
-    layers = max(2, len(family.attention), len(family.feedforward), family.layer_groups or 0)
+    lists = family.attention, family.feedforward, family.positions
+    layers = max(2, *map(len, lists), family.layer_groups or 0)
     layers = max(layers, getattr(family, "hops", 0))
     small = {"type": name, **SMALL, "depth": layers}
     small["kv_heads"] = 1 if family.key_heads < family.heads else None

@@ -175,7 +175,7 @@ def _measure(
     name: str, options: Family, length: int, rows: int, device: torch.device, precision: str
 ) -> list[Measurement]:
     model, given = options.build().to(device), options.dump()
-    inputs = {}
+    inputs: dict[str, Any] = {}
     if options.images:
         length = (given["image_size"] // options.patch_size) ** 2  # type: ignore[attr-defined]
         shape = rows, given["channels"] or 3, given["image_size"], given["image_size"]

@@ -12,7 +12,7 @@ from tzoo.analysis.cost.tracing import LONG, MAX_LENGTH, Work
 from tzoo.analysis.memory import within_memory
 from tzoo.blocks.heads import LanguageModel
 from tzoo.blocks.hooks import tokenwise_hook
-from tzoo.blocks.positions.base import Site
+from tzoo.blocks.positions.base import PositionEncoder
 from tzoo.blocks.stack import Stack
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Part
@@ -129,7 +129,7 @@ def _trace(options: Family, length: int) -> tuple[dict[str, list[int]], Layer, W
         return note
 
     for name, module in model.named_modules():
-        if not isinstance(module, Site):
+        if not isinstance(module, PositionEncoder):
             module.register_forward_hook(noting(name))
     inputs = example_inputs(options, length)
     if isinstance(options.head, LanguageModel) and length <= LONG:
@@ -166,11 +166,13 @@ def _names(model: Model) -> dict[nn.Module, str]:
             parts[getattr(tower, "stem", None)] = stem
     for stack in (module for module in model.modules() if isinstance(module, Stack)):
         own = stack.options
-        parts[stack.position] = own.position
+        parts |= {encoder: encoder.scheme for encoder in stack.position.each()}
         for block, mixer, feedforward in zip(
             stack.blocks, own.cycled(own.attention), own.cycled(own.feedforward), strict=True
         ):
-            parts |= {block.attention: mixer, block.feedforward: feedforward}
+            parts |= {block: own.block, block.attention: mixer, block.feedforward: feedforward}
+            if mixer.takes_projection and not own.projection.is_plain:
+                parts[getattr(block.attention, "qkv", None)] = own.projection
     return {module: part.entry().name for module, part in parts.items()}
 
 
@@ -191,7 +193,7 @@ def _layer(
     if isinstance(module, Stack):
         shared = f", sharing {len(module.blocks)}" if module.options.layer_groups else ""
         kind = f"{module.options.depth} layers{shared}"
-    if isinstance(module, Site):  # it acts through hooks, and has no output of its own
+    if isinstance(module, PositionEncoder):  # it acts through hooks, and has no output of its own
         children = []
     size = sum(parameter.numel() for parameter in module.parameters())
     return Layer(path.rpartition(".")[2], kind, size, shapes.get(path), children)

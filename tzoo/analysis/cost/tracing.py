@@ -81,8 +81,9 @@ def trace(hollow: Model, call: Callable[[], object], length: int, hurried: bool)
     if length > MAX_LENGTH:
         raise TzooError(f"costs are counted for up to {MAX_LENGTH:,} tokens; got {length:,}.")
     tracer = _Tracer(hollow, length, hurried)
-    # A user's layer may depend on its index, or on what earlier layers pass on.
-    alike = all(part.entry().built_in for part in hollow.options.parts())
+    # A modifier or a user's layer may depend on its index, or on what earlier layers pass on.
+    parts = hollow.options.parts()
+    alike = all(part.entry().built_in and part.kind != "modifier" for part in parts)
     with ExitStack() as stack:
         for module in (module for module in hollow.modules() if isinstance(module, Stack)):
             stack.enter_context(tracer.watching(module, alike))

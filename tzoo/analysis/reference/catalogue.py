@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tzoo.analysis.conformance.subjects import BLOCK_KINDS, FAMILIES
+from tzoo.analysis.conformance.subjects import BLOCK_KINDS, FAMILIES, option_of
 from tzoo.analysis.reference.entries import describe_entry, inline
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.blocks.tokens import Tokens
@@ -66,7 +66,7 @@ def files() -> dict[str, str]:
     pictures = {
         f"patterns/{entry.name}.svg": _picture(part)
         for entry in _entries("attention")
-        if isinstance(part := choose("attention", _pictured(entry.name)), Pattern)
+        if (part := choose("attention", _pictured(entry.name))).attention_mask
     }
     pages = {"catalogue.md": _sections(pictures), "options.md": _option_sections()}
     return {name: "\n\n".join(sections) + "\n" for name, sections in pages.items()} | pictures
@@ -75,7 +75,9 @@ def files() -> dict[str, str]:
 def refused_pairs() -> dict[str, list[tuple[str, str]]]:
     """For each reason, the pairs of a setting and a family or other setting that it refuses."""
     kinds = [kind for kind in BLOCK_KINDS if kind != "model"]
-    settings = [(kind, entry.name) for kind in kinds for entry in _entries(kind)] + PROBED
+    settings = [
+        (option_of(kind), entry.name) for kind in kinds for entry in _entries(kind)
+    ] + PROBED
     refused: dict[str, list[tuple[str, str]]] = {}
 
     def note(reason: str, *pair: tuple[str, Any]) -> None:
@@ -130,6 +132,8 @@ def _sections(pictures: dict[str, str]) -> Iterator[str]:
     yield _table(["name", "what it is", "options", "paper"], rows)
     for kind in (kind for kind in BLOCK_KINDS if kind != "model"):
         yield f"## `{kind}`"
+        if not _entries(kind):
+            yield f"None is built in. [Writing parts](parts.md) shows some for `{option_of(kind)}`."
         for entry in _entries(kind):
             yield from _entry(describe_entry(entry))
             if kind == "attention" and (path := f"patterns/{entry.name}.svg") in pictures:

@@ -74,6 +74,8 @@ def _target(entry: registry.Entry) -> Any:
 def _any_of_kind(kind: str) -> Schema:
     """A name, or a mapping whose `type` decides its other keys."""
     entries = registry.entries(kind)
+    if not entries:
+        return {"not": {}}
     names = {"anyOf": [{"const": name, "description": e.summary} for name, e in entries.items()]}
     cases = [
         {
