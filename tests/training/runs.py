@@ -101,15 +101,15 @@ def assert_same_run(out, reference):
 
 
 class After(Callback):
-    """Calls `action(learner)` once a step is done, on one rank."""
+    """Calls `action(module)` once a step is done, on one rank."""
 
     def __init__(self, step, action, rank=0):
         self.step, self.action, self.rank = step, action, rank
 
-    def on_train_batch_end(self, trainer, learner, *_):
-        if learner.progress.step == self.step and ranks.rank() == self.rank and self.action:
+    def on_train_batch_end(self, trainer, module, *_):
+        if module.progress.step == self.step and ranks.rank() == self.rank and self.action:
             action, self.action = self.action, None
-            action(learner)
+            action(module)
 
 
 def terminate(_):
@@ -126,7 +126,7 @@ def train_until(step, run, out, rank=0):
 
 
 class FirstGradients(Callback):
-    def on_before_optimizer_step(self, trainer, learner, optimizer):
-        if learner.progress.step == 0:
-            named = learner.model.named_parameters()
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if module.progress.step == 0:
+            named = module.model.named_parameters()
             self.found = {n: shards.whole(p.grad).clone() for n, p in named if p.grad is not None}

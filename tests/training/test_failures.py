@@ -1,6 +1,7 @@
 """What goes wrong ends the run promptly, says why, and leaves the last checkpoint whole."""
 
 import os
+import pickle
 import resource
 import signal
 import sys
@@ -14,6 +15,7 @@ from tzoo.core.errors import TzooError
 from tzoo.training.failures import Diverged
 from tzoo.training.lightning import build_lightning
 from tzoo.training.memory import host_limit, refuse_if_too_big
+from tzoo.training.scoring import Scorer
 from tzoo.training.setup import Setup, prepare
 
 
@@ -64,27 +66,39 @@ def test_a_full_disk_under_one_rank_stops_all(data, tmp_path):
 
 
 def test_a_refused_write_is_not_swallowed(run, tmp_path, unbroken, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise PermissionError(13, "Permission denied")
 
-    lock_out = After(
-        5, lambda _: monkeypatch.setattr("tzoo.training.checkpoints.save_file", refuse)
-    )
+    lock_out = After(5, lambda _: monkeypatch.setattr("safetensors.torch.save", refuse))
     with pytest.raises(TzooError, match="cannot save the checkpoint: Permission denied"):
         train(run, tmp_path, lock_out)
     monkeypatch.undo()
     assert_recovers(run, tmp_path, unbroken)
 
 
-@pytest.mark.parametrize("name", ["rank-0.safetensors", "state.json", "extras.pt"])
+@pytest.mark.parametrize("name", ["*.safetensors", "state.json", "extras.pt"])
 @pytest.mark.parametrize("share", [0, 0.9])
 def test_a_truncated_checkpoint(name, share, run, tmp_path, unbroken):
     train_until(5, run, tmp_path)
     damaged = tmp_path / "checkpoints" / "step-00000005"
-    os.truncate(damaged / name, int(share * (damaged / name).stat().st_size))
+    (file,) = damaged.glob(name)
+    os.truncate(file, int(share * file.stat().st_size))
     with pytest.raises(TzooError, match=r"step-00000005: .*truncated.*resume from step 4"):
         train(run, tmp_path)
     damaged.rename(tmp_path / "damaged")
+    train(run, tmp_path)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_checkpoint_that_lacks_a_file(run, tmp_path, unbroken, monkeypatch):
+    monkeypatch.setattr("tzoo.training.tensor_files._FILE_BYTES", 10_000)
+    train_until(5, run, tmp_path)
+    files = sorted((tmp_path / "checkpoints" / "step-00000005").glob("*.safetensors"))
+    assert len(files) > 2
+    aside = files[-1].rename(tmp_path / "aside")
+    with pytest.raises(TzooError, match=f"{files[-1].name} is missing"):
+        train(run, tmp_path)
+    aside.rename(files[-1])
     train(run, tmp_path)
     assert_same_run(tmp_path, unbroken)
 
@@ -95,15 +109,17 @@ def test_a_checkpoint_never_runs_code(run, tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     train_until(2, run, tmp_path)
-    torch.save(Payload(), tmp_path / "checkpoints" / "step-00000002" / "extras.pt")
+    (tmp_path / "checkpoints" / "step-00000002" / ".metadata").write_bytes(pickle.dumps(Payload()))
+    train_until(4, run, tmp_path)  # which is where torch.distributed.checkpoint keeps a pickle
+    torch.save(Payload(), tmp_path / "checkpoints" / "step-00000004" / "extras.pt")
     with pytest.raises(TzooError, match="damaged"):
         train(run, tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_non_finite_loss(run, tmp_path, unbroken):
-    def poison(learner):
-        next(learner.model.parameters()).data.fill_(float("nan"))
+    def poison(module):
+        next(module.model.parameters()).data.fill_(float("nan"))
 
     with pytest.raises(Diverged, match=r"step 6: .*non-finite"):
         train(run, tmp_path, After(5, poison))
@@ -125,11 +141,13 @@ def test_running_out_of_memory_is_an_error_before_the_system_kills(run, tmp_path
 
 
 def test_a_failure_in_the_final_generation_loses_no_training(data, tmp_path, monkeypatch):
-    def exhausted(*_, **__):
-        raise MemoryError
+    def exhausted(scorer, micro_batch, add=Scorer.add):
+        if scorer.final:
+            raise MemoryError
+        add(scorer, micro_batch)
 
     with monkeypatch.context() as patch, pytest.raises(TzooError, match="out of memory"):
-        patch.setattr("tzoo.decoding.generate.generate", exhausted)
+        patch.setattr(Scorer, "add", exhausted)
         train(tiny(data, "seq2seq"), tmp_path)
     assert saved(tmp_path) == ["step-00000008"]
     assert "test/bleu" in train(tiny(data, "seq2seq"), tmp_path).metrics

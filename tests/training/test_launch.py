@@ -45,7 +45,9 @@ def test_a_sweep_in_a_script_without_a_main_guard(runs, data, tmp_path, alone):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=140)
     assert done.returncode == 0, done.stderr
     assert done.stdout == "the script ran\n"
-    assert all(line.startswith("step ") for line in done.stderr.splitlines())
+    assert all(line.startswith(("step ", "Notice: ")) for line in done.stderr.splitlines()), (
+        done.stderr
+    )
     assert_equals_alone(tmp_path / "first", alone)
     assert len(list(tmp_path.glob("*/result.json"))) == runs
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 from tests.training.runs import tiny
 from tzoo.core import registry
@@ -61,17 +62,17 @@ def test_orthogonalizing_applies_the_quintic_to_each_singular_value(rows, more, 
 
 def test_muon_takes_the_blocks_matrices_and_leaves_the_rest_to_adamw(data):
     model = prepare(tiny(data)).build_model()
-    twin = copy.deepcopy(model)
+    other = copy.deepcopy(model)
     adamw = {"lr": 0.01, "weight_decay": 0.3}
     muon = choose("optimizer", {"type": "muon", "adamw": adamw}).build(model)
-    plain = choose("optimizer", {"type": "adamw", **adamw}).build(twin)
+    plain = choose("optimizer", {"type": "adamw", **adamw}).build(other)
     for _ in range(3):
-        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
             ours.grad = theirs.grad = torch.randn_like(ours)
         muon.step()
         plain.step()
     matrices = {p for block in model.blocks() for p in block.parameters() if p.ndim == 2}
-    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
         assert torch.equal(ours, theirs) == (ours not in matrices)
     assert [12, 12, 12] in muon.param_groups[0]["sections"]
 
@@ -145,6 +146,22 @@ def test_an_optimizer_that_declares_its_rate_keeps_it():
         def build(self, model): ...
 
     assert Own().settled(5e-5).lr == 0.3
+
+
+def test_decay_and_muon_go_by_roles_but_not_in_format_1(data):
+    model = prepare(tiny(data)).build_model()
+    block = next(iter(model.blocks()))
+    block.table, block.mixing = nn.Embedding(3, 4), nn.Parameter(torch.ones(2, 2))
+    block.roles = {"mixing": "other"}
+    muon = choose("optimizer", {"type": "muon", "weight_decay": 0.5})
+
+    def decays(options):
+        groups = options.build(model).param_groups
+        found = {p: group["weight_decay"] for group in groups for p in group["params"]}
+        return found[block.table.weight], found[block.mixing]
+
+    assert decays(muon) == (0.01, 0)
+    assert decays(muon.as_format_1()) == (0.5, 0.5)
 
 
 def test_a_warm_up_must_end_within_the_run():

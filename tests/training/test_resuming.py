@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from safetensors.torch import load_file
 
 from tests.training.processes import Child, on_ranks
@@ -42,6 +43,31 @@ def test_sigterm_saves_and_the_rerun_continues_exactly(step, data, tmp_path, unb
     assert_same_run(tmp_path, unbroken)
 
 
+def test_a_second_ctrl_c_stops_at_once(data, tmp_path):
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny(data), tmp_path, After(5, lambda _: [*map(signal.raise_signal, [2, 2])]))
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert not list(tmp_path.glob("checkpoints/step-*"))
+
+
+def test_a_signal_before_the_first_step_is_not_lost(data, tmp_path):
+    early = LambdaCallback(on_fit_start=lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        train(tiny(data), tmp_path, early)
+    assert not log(tmp_path)
+
+
+def test_checkpoints_follow_the_umask(data, tmp_path):
+    before = os.umask(0o027)
+    try:
+        train(tiny(data, steps=1), tmp_path)
+    finally:
+        os.umask(before)
+    modes = [file.stat().st_mode & 0o777 for file in tmp_path.glob("checkpoints/*/*")]
+    assert modes == [0o640] * 3
+
+
 def test_ctrl_c_saves_and_gives_the_handler_back(data, tmp_path, unbroken):
     run, handler = tiny(data, **NOISY), signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
@@ -57,7 +83,7 @@ def test_ctrl_c_saves_and_gives_the_handler_back(data, tmp_path, unbroken):
     [
         MUON | {"accumulate": 2},
         {"precision": "bf16-mixed", "lora": True},
-        {"precision": "bf16-true"},
+        {"precision": "bf16-true", "ema": 0.9},
         {"precision": "64-true", "optimizer": "sgd"},
         {"tokens": 1500, "steps": None},
         {"early_stopping": 2, "eval_every": 1, "optimizer__lr": 0.3},
@@ -138,16 +164,16 @@ def test_a_signal_to_any_rank_stops_all_and_the_rerun_is_exact(data, tmp_path):
 class Snapshots(Callback):
     """The whole weights and optimizer state, before the first step and after each."""
 
-    def on_train_start(self, trainer, learner):
+    def on_train_start(self, trainer, module):
         self.taken = []
-        self.on_train_batch_end(trainer, learner)
+        self.on_train_batch_end(trainer, module)
 
-    def on_train_batch_end(self, trainer, learner, *_):
+    def on_train_batch_end(self, trainer, module, *_):
         state = trainer.optimizers[0].state
         self.taken.append(
             {
                 f"{name}/{key}": shards.whole(tensor.detach()).clone()
-                for name, parameter in learner.model.named_parameters()
+                for name, parameter in module.model.named_parameters()
                 for key, tensor in {"": parameter, **state.get(parameter, {})}.items()
             }
         )
@@ -164,7 +190,7 @@ def test_sharded_checkpoints_resume_on_other_devices(data, tmp_path):
     odd = {"task": "classification", "model__dim": 14, "model__position": "learned", **MUON}
     sharded, out = tiny(data, **odd, strategy="fsdp"), tmp_path / "moved"
     legs = [leg(tiny(data, **odd), out, 2), on_ranks(2, leg, sharded, out, 4)]
-    files = [load_file(file) for file in (out / "checkpoints/step-00000004").glob("rank-*")]
+    files = [load_file(file) for file in (out / "checkpoints/step-00000004").glob("*.safetensors")]
     sizes = [sum(tensor.numel() for tensor in file.values()) for file in files]
     assert len(sizes) == 2 and min(sizes) > 0.8 * max(sizes)
     legs += [on_ranks(3, leg, sharded, out, 6), leg(tiny(data, **odd, accumulate=2), out, 8)]

@@ -14,6 +14,7 @@ from tests.training.runs import TASKS, log, scores, tiny, train, train_until, we
 from tzoo.core.errors import TzooError
 from tzoo.training import choices
 from tzoo.training.config import read_run
+from tzoo.training.scoring import Scorer
 from tzoo.training.setup import prepare
 
 CPU = torch.device("cpu")
@@ -73,8 +74,8 @@ class Batches(Callback):
     def __init__(self):
         self.seen = []
 
-    def on_train_batch_start(self, trainer, learner, piece, index):
-        self.seen.append({key: value.tolist() for key, value in piece.batch.items()})
+    def on_train_batch_start(self, trainer, module, micro_batch, index):
+        self.seen.append({key: value.tolist() for key, value in micro_batch.batch.items()})
 
 
 def test_the_seed_alone_fixes_order_and_masking(data, tmp_path):
@@ -189,16 +190,23 @@ def test_a_compiled_runs_checkpoint_resumes_uncompiled(backend, data, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "a"), weights(whole), rtol=0, atol=1e-5)
 
 
-IMPORTS = """
-import sys, tzoo.training.evaluation, tzoo.training.startup
-assert "lightning" not in sys.modules
-tzoo.training.startup.import_lightning()
-assert not {"scipy.signal", "torchvision", "transformers"} & sys.modules.keys()
-import lightning, torch, torchmetrics
-assert torchmetrics.Accuracy("binary")(torch.tensor([1, 0]), torch.tensor([1, 1])) == 0.5
-assert issubclass(torchmetrics.Accuracy, lightning.pytorch.core.module.Metric)
-"""
+def test_evaluation_does_not_import_lightning():
+    script = "import sys, tzoo.training.evaluation; assert 'lightning' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_lightning_is_imported_late_and_torchmetrics_later_but_whole():
-    subprocess.run([sys.executable, "-c", IMPORTS], check=True)
+def test_a_warm_up_that_the_clock_cannot_finish_is_refused_early(data, tmp_path):
+    with pytest.raises(TzooError, match="1,000,000 steps of warm-up outlast"):
+        train(tiny(data, seconds=2, schedule__warmup=10**6), tmp_path)
+    assert log(tmp_path)[-1]["seconds"] < 2
+
+
+@pytest.mark.parametrize(("changes", "passes"), [({}, 1), ({"lora": True}, 2)])
+def test_the_last_validation_is_reused_if_it_is_of_the_saved_weights(
+    changes, passes, data, tmp_path, monkeypatch
+):
+    scored, finish = [], Scorer.scores
+    monkeypatch.setattr(Scorer, "scores", lambda it: scored.append(it.split) or finish(it))
+    metrics = train(tiny(data, eval_every=8, **changes), tmp_path).metrics
+    assert scored == ["val"] * passes + ["test"]
+    assert tzoo.evaluate(tmp_path) == scores(metrics)

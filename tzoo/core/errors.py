@@ -35,9 +35,6 @@ class CutOff(UserWarning):
         warnings.warn_explicit(self, CutOff, frame.f_code.co_filename, frame.f_lineno, module)
 
 
-warnings.simplefilter("always", CutOff, append=True)  # by default, a repeat would be silent
-
-
 class OptionError(ValueError):
     """Raised in a validator to blame one option, by its dotted key below the validated mapping."""
 

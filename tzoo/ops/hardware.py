@@ -1,6 +1,7 @@
 """What the machine at hand is good at."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -76,6 +77,12 @@ def release_freed_memory() -> None:
     """Hands back to the system the pages that freed tensors left."""
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+def collect_garbage() -> None:
+    """Frees what only cycles hold, such as a finished trainer with its tensors and open files."""
+    gc.collect()
+    release_freed_memory()
 
 
 def _unset(variables: dict[str, str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tzoo.blocks.hooks import tokenwise_hook
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Options
 
@@ -56,6 +57,7 @@ class LowRank(nn.Module):
         return weight.addmm(self.b, self.a, alpha=self.scale)
 
 
+@tokenwise_hook
 def _add_update(linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     return linear.lora(inputs[0], output)
 

@@ -1,12 +1,15 @@
 """How far a run has come, and how far it may go."""
 
 import math
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from tzoo.training.config import Run
     from tzoo.training.setup import Setup
+
+_STEPS_THAT_SHOW_THE_PACE = 5
 
 
 @dataclass
@@ -23,12 +26,17 @@ class Progress:
     best_step: int | None = None
     stale: int = 0
     """Validations since the best one."""
-    scores: dict[str, float] = field(default_factory=dict)
-    signatures: dict[str, str] = field(default_factory=dict)
-    scored_step: int | None = None
-    """The step that `scores` describes, if they are complete."""
+    skipped: int = 0
+    """Steps that changed no weight, because a float16 gradient overflowed."""
+    stopped: bool = False
+    """A callback ended the run before its budget was spent."""
     peak_memory: int = 0
     kernels: list[str] = field(default_factory=list)
+
+    @classmethod
+    def stored(cls, values: Mapping[str, Any]) -> Self:
+        """From a checkpoint. Those of format 1 also held the latest scores."""
+        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
 
     @property
     def tokens_per_second(self) -> float:
@@ -46,9 +54,18 @@ class Progress:
 
     def finished(self, setup: "Setup") -> bool:
         patience = setup.run.train.early_stopping or math.inf
-        return self.step >= self.expected_steps(setup) or self.stale >= patience
+        return self.stopped or self.step >= self.expected_steps(setup) or self.stale >= patience
 
-    def judge(self, run: "Run", scores: dict[str, float]) -> None:
+    def check_warmup(self, setup: "Setup") -> None:
+        """Under a budget of seconds, refuses a warm-up once the pace shows that it cannot end."""
+        train = setup.run.train
+        warm = self.tokens > self.cold_tokens and self.step >= _STEPS_THAT_SHOW_THE_PACE
+        if train.seconds and setup.run.format > 1 and warm and self.seconds > train.seconds / 10:
+            steps = self.step * train.seconds * self.tokens_per_second / self.tokens
+            if train.schedule.warmup > 2 * steps:  # the margin is for a pace that changes
+                train.schedule.check(steps)
+
+    def note_validation(self, run: "Run", scores: dict[str, float]) -> None:
         """Notes whether this step's validation is the best so far."""
         value = scores[run.monitored.entry().name]
         sign = 1 if run.monitored.higher_is_better else -1

@@ -1,30 +1,33 @@
-"""Checkpoints in one format for every strategy, which load on any number of devices.
+"""A run's checkpoints, in one format for every strategy and any number of devices.
 
-A checkpoint is a folder that appears whole or not at all. Each rank writes the rows that it holds
-of every tensor to a safetensors file of its own; `state.json` holds the run's progress.
+A checkpoint is a folder that appears whole or not at all. It holds safetensors files with the
+tensors, `extras.pt` with the rest of the trainer's state, and `state.json` with the run's progress.
+The model's tensors are named `model/NAME`. With a weight average, they are that average.
 """
 
 import os
 import pickle
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from tzoo.core.errors import TzooError
-from tzoo.core.storage import read_json, write_json
-from tzoo.training import ranks, shards
+from tzoo.core.storage import read_json, read_versioned, write_json
+from tzoo.training import ranks
 from tzoo.training.budget import Progress
 from tzoo.training.failures import RESUME, explained
 
-FORMAT = 1
+if TYPE_CHECKING:  # torch.distributed.checkpoint is slow to import, and evaluation never needs it
+    from tzoo.training.tensor_files import StoredTensors
+
+FORMAT = 2
 _KEPT = 2
 _DAMAGE = (TzooError, SafetensorError, OSError, EOFError, RuntimeError, pickle.UnpicklingError)
 
@@ -38,47 +41,35 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
 
+    def step_of(self, path: str | Path) -> int | None:
+        """The step that `path` stands for, or None if it is no path of these checkpoints."""
+        digits = Path(path).name.removeprefix("step-")
+        return int(digits) if digits.isdecimal() and self.path(int(digits)) == Path(path) else None
+
     def steps(self) -> list[int]:
-        names = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
-        return sorted(int(name) for name in names if name.isdigit())
+        return sorted(filter(None, map(self.step_of, self.folder.glob("step-*"))))
 
-    def save(
-        self, progress: Progress, model: nn.Module, optimizer: torch.optim.Optimizer, extras: Any
-    ) -> None:
-        """`extras` is the state of callbacks and the like, in what `weights_only` can load."""
+    def save(self, progress: Progress, tensors: Mapping[str, Tensor], extras: Any) -> None:
+        """`extras` must hold only what `torch.load` reads with `weights_only`."""
+        from tzoo.training import tensor_files
+
         path, draft = self.path(progress.step), self.folder / ".partial"
-        tensors = {f"model/{name}": tensor for name, tensor in _weights(model).items()}
-        numbers: dict[str, Any] = {}
-        for name, parameter in model.named_parameters():
-            for key, value in optimizer.state.get(parameter, {}).items():
-                (tensors if torch.is_tensor(value) else numbers)[f"optimizer/{name}/{key}"] = value
-        writers = ranks.size() if any(map(shards.is_sharded, tensors.values())) else 1
-
-        def write() -> None:
-            own = {
-                name: shards.local(tensor.detach()).contiguous()
-                for name, tensor in tensors.items()
-                if ranks.rank() == 0 or shards.is_sharded(tensor)
-            }
-            with _reported(path):
-                draft.mkdir(parents=True, exist_ok=True)
-                if own:
-                    save_file(own, _shard(draft, ranks.rank()))
-                    _sync(_shard(draft, ranks.rank()))
 
         def publish() -> None:
             with _reported(path):
                 with (draft / "extras.pt").open("wb") as file:
-                    torch.save({"trainer": extras, "optimizer": numbers}, file)
-                _sync(draft / "extras.pt")
-                state = {"shards": writers, "progress": asdict(progress)}
+                    torch.save(extras, file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                state = {"files": _tensor_files(draft), "progress": asdict(progress)}
                 write_json(draft / "state.json", state, FORMAT)
                 draft.rename(path)
-                _sync(self.folder)
+                _sync_folder(self.folder)
             self.prune()
 
         try:
-            ranks.together(write)
+            with _reported(path):
+                tensor_files.write(draft, tensors)
             ranks.on_first(publish)
         except TzooError:
             shutil.rmtree(draft, ignore_errors=True)
@@ -96,33 +87,41 @@ class Checkpoints:
 
     def progress(self, step: int) -> Progress:
         with self._reading(step):
-            return Progress(**read_json(self.path(step) / "state.json", FORMAT)["progress"])
+            return Progress.stored(read_json(self.path(step) / "state.json", FORMAT)["progress"])
 
-    def load(
-        self, step: int, model: nn.Module, optimizer: torch.optim.Optimizer | None = None
-    ) -> Any:
-        """Fills `model` and `optimizer` in place, and returns the extras."""
+    def extras(self, step: int) -> tuple[int, Any]:
+        """The checkpoint's format, and what was saved beside its tensors."""
+        with self._reading(step):
+            version, _ = read_versioned(self.path(step) / "state.json", FORMAT)
+            return version, torch.load(self.path(step) / "extras.pt", "cpu", weights_only=True)
+
+    def load(self, step: int, model: nn.Module) -> None:
+        """Fills `model` in place with the weights that were, or would have been, validated."""
+        with self.opened(step, model) as stored:
+            stored.fill({f"model/{name}": tensor for name, tensor in weights_of(model).items()})
+
+    @contextmanager
+    def opened(self, step: int, model: nn.Module) -> Iterator["StoredTensors"]:
+        """The checkpoint's tensors, once it is known that they are whole and fit `model`."""
+        from tzoo.training import tensor_files
+
         path = self.path(step)
-        with ExitStack() as stack, torch.no_grad():
+        with ExitStack() as files:
             with self._reading(step):
-                count = read_json(path / "state.json", FORMAT)["shards"]
-                files = [
-                    stack.enter_context(safe_open(_shard(path, n), "pt")) for n in range(count)
-                ]
-                extras = torch.load(path / "extras.pt", "cpu", weights_only=True)
-            weights = {f"model/{name}": tensor for name, tensor in _weights(model).items()}
-            stored = {name for name in files[0].keys() if name.startswith("model/")}  # noqa: SIM118
-            misfits = {n for n in stored & weights.keys() if not _shaped_like(weights[n], n, files)}
-            if misfits := misfits | (stored ^ weights.keys()):
+                version, state = read_versioned(path / "state.json", FORMAT)
+                if version == 1:
+                    stored = tensor_files.open_by_rank(path, state["shards"], files)
+                elif missing := set(state["files"]) - set(_tensor_files(path)):
+                    raise TzooError(f"{min(missing)} is missing.")
+                else:
+                    stored = tensor_files.open_written(path)
+            found = {(n, t.shape) for n, t in stored.outlines.items() if n.startswith("model/")}
+            if misfits := found ^ {(f"model/{n}", t.shape) for n, t in weights_of(model).items()}:
                 raise TzooError(
-                    f"{path}: does not fit the model at {min(misfits)}. A block's code has changed "
-                    "since it was saved: undo that, or choose another folder with --out."
+                    f"{path}: does not fit the model at {min(misfits)[0]}. A block's code has "
+                    "changed since it was saved: undo that, or choose another folder with --out."
                 )
-            for name, tensor in weights.items():
-                _fill(tensor, name, files)
-            if optimizer:
-                _load_optimizer(optimizer, dict(model.named_parameters()), files, extras)
-        return extras["trainer"]
+            yield stored
 
     @contextmanager
     def _reading(self, step: int) -> Iterator[None]:
@@ -141,76 +140,36 @@ class Checkpoints:
             ) from None
 
 
-def _weights(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict, with each tied tensor once."""
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors of the state dict, with each tied one once."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        first.setdefault(id(tensor), (name, tensor))
+        if torch.is_tensor(tensor):
+            first.setdefault(id(tensor), (name, tensor.detach()))
     return dict(first.values())
 
 
-def _fill(target: Tensor, name: str, files: list[Any]) -> Tensor:
-    """Reads this rank's rows of a tensor from whichever files hold them."""
-    if not target.ndim:
-        return target.copy_(files[0].get_tensor(name))
-    wanted, start = shards.own_rows(target), 0
-    for file in files:
-        if start >= wanted.stop:
-            break
-        stored = file.get_slice(name)
-        stop = start + stored.get_shape()[0]
-        low, high = max(start, wanted.start), min(stop, wanted.stop)
-        if low < high:
-            rows = stored[low - start : high - start]
-            shards.local(target)[low - wanted.start : high - wanted.start] = rows
-        start = stop
-    return target
+def _tensor_files(folder: Path) -> list[str]:
+    return sorted(file.name for file in folder.glob("*.safetensors"))
 
 
-def _load_optimizer(
-    optimizer: torch.optim.Optimizer, named: dict[str, Any], files: list[Any], extras: Any
-) -> None:
-    order = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    index = {parameter: place for place, parameter in enumerate(order)}
-    state: dict[int, dict[str, Any]] = {}
-    for stored in [*files[0].keys(), *extras["optimizer"]]:
-        if not stored.startswith("optimizer/"):
-            continue
-        _, name, key = stored.split("/")
-        parameter = named[name]
-        if stored in extras["optimizer"]:
-            value = extras["optimizer"][stored]
-        elif _shaped_like(parameter, stored, files):
-            value = _fill(torch.empty_like(parameter), stored, files)
-        else:
-            value = files[0].get_tensor(stored)
-        state.setdefault(index[parameter], {})[key] = value
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-
-
-def _shaped_like(tensor: Tensor, name: str, files: list[Any]) -> bool:
-    """Judged by rank 0's file, which holds the first shard or the whole tensor."""
-    shape, wanted = files[0].get_slice(name).get_shape(), list(tensor.shape)
-    return shape == wanted or (bool(wanted) and shape == [-(-wanted[0] // len(files)), *wanted[1:]])
-
-
-def _shard(folder: Path, rank: int) -> Path:
-    return folder / f"rank-{rank}.safetensors"
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _sync_folder(folder: Path) -> None:
+    if os.name == "posix":  # Windows cannot open a folder, and needs no such call
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager
 def _reported(path: Path) -> Iterator[None]:
     try:
-        yield
+        with explained():
+            yield
     except (OSError, SafetensorError, TzooError, RuntimeError) as error:
+        if RESUME in str(error):
+            raise
         raise TzooError(
             f"{path}: cannot save the checkpoint: {getattr(error, 'strerror', None) or error}. "
             f"Free some disk space or mend the folder's permissions. {RESUME}"

@@ -5,14 +5,13 @@ import platform
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 
-from tzoo.blocks.kernels.choice import KERNELS
 from tzoo.core.errors import TzooError
+from tzoo.ops.attention.dispatch import kernels_used
 from tzoo.ops.hardware import has_fast_bf16
 from tzoo.training import ranks
 from tzoo.training.settings import Train
@@ -94,18 +93,9 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
 @contextmanager
 def noting_kernels(names: list[str], training: bool) -> Iterator[None]:
     """Adds each attention kernel that runs to `names`: it is picked for each call, by shape."""
-
-    def run(name: str, *arguments: Any) -> torch.Tensor:
-        if name not in names and torch.is_grad_enabled() == training:
-            names.append(name)
-        return kernels[name](*arguments)
-
-    kernels = dict(KERNELS)
-    KERNELS.update({name: partial(run, name) for name in kernels})
-    try:
+    with kernels_used(training) as used:
         yield
-    finally:
-        KERNELS.update(kernels)
+    names += [name for name in used if name not in names]
 
 
 def can_compile(device: torch.device) -> bool:

@@ -23,6 +23,14 @@ class Diverged(TzooError):
             "lower train.optimizer.lr, a longer train.schedule.warmup or train.precision=32-true."
         )
 
+    @classmethod
+    def overflowing(cls, step: int, skipped: int) -> "Diverged":
+        return cls(
+            f"step {step}: training diverged: the gradient overflows float16 although the loss "
+            f"scale keeps falling, and {skipped} steps have been skipped. In a new folder, try "
+            "train.precision=bf16-mixed or 32-true, or a lower train.optimizer.lr."
+        )
+
 
 class Interrupted(Exception):
     """A signal asked for a stop, and the run is saved. Its arguments are the signal and step."""

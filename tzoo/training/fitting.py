@@ -1,32 +1,42 @@
 """The Lightning trainer that `tzoo.train` uses."""
 
 import logging
-import os
 import signal
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.fabric.utilities.spike import TrainingSpikeException
 
-from tzoo.core.errors import TzooError, suggest
 from tzoo.models.base import Model
-from tzoo.training import ranks
+from tzoo.ops.attention.dispatch import kernels_used
+from tzoo.ops.hardware import keeping_freed_memory
+from tzoo.training import ranks, tensor_files  # noqa: F401 (a comparison's trials fork from here)
 from tzoo.training.budget import Progress
-from tzoo.training.choices import Choices, noting_kernels
-from tzoo.training.failures import noting_signals
+from tzoo.training.callbacks import check_callbacks, check_resumable, make_callbacks, make_loggers
+from tzoo.training.checkpoint_io import RunCheckpointIO
+from tzoo.training.choices import Choices
+from tzoo.training.datamodule import RunDataModule
+from tzoo.training.failures import Diverged, noting_signals
 from tzoo.training.folder import RunFolder
-from tzoo.training.keeper import Keeper
-from tzoo.training.lightning import Feeds, Learner
-from tzoo.training.memory import Gauge
+from tzoo.training.folder_callback import RunFolderCallback
+from tzoo.training.lightning import RunModule
+from tzoo.training.memory import PeakMemory
 from tzoo.training.progress_bar import ProgressBar
-from tzoo.training.settings import Plugin
+from tzoo.training.scoring import Scores
 from tzoo.training.setup import Setup
+from tzoo.training.strategies import placement
+
+
+class Fitted(NamedTuple):
+    progress: Progress
+    model: Model
+    """A whole model, to load the chosen checkpoint into."""
+    validated: Scores | None
+    """The validation of that checkpoint, if it is known to be true of the model that is saved."""
 
 
 def fit(
@@ -34,81 +44,67 @@ def fit(
     device: torch.device,
     choices: Choices,
     folder: RunFolder,
-    progress: Progress,
-    gauge: Gauge,
+    start: int,
+    memory: PeakMemory,
     shown: bool,
     loggers: Sequence[Any],
     callbacks: Sequence[Any],
-) -> Model:
-    """Advances `progress` to the end, saves there, and returns a model to load checkpoints into."""
+) -> Fitted:
+    """Trains from the checkpoint of step `start`, or from 0, to the end, and saves there."""
     train = setup.run.train
-    loggers = [*(_logger(plugin, folder.path) for plugin in train.loggers), *loggers]
-    callbacks = [*(_build("callbacks", plugin) for plugin in train.callbacks), *callbacks]
+    loggers = [*make_loggers(train, folder.path), *loggers]
+    callbacks, average = make_callbacks(setup, callbacks)
+    check_resumable(callbacks)
+    module = RunModule(setup, choices.compile, average)
+    module.logs_to_lightning = bool(loggers or callbacks)
+    bar = ProgressBar(setup, start) if shown and ranks.rank() == 0 else None
     signals: list[int] = []
-    learner = Learner(setup, choices.compile, announces=bool(loggers or callbacks))
-    learner.progress = progress
-    bar = ProgressBar(setup, progress.step) if shown and ranks.rank() == 0 else None
-    keeper = Keeper(folder, signals, gauge, bar)
-    with _quiet(), bar or nullcontext(), noting_signals(signals, signal.SIGINT, signal.SIGTERM):
+    with ExitStack() as stack:
+        stack.enter_context(_quiet())
+        stack.enter_context(noting_signals(signals, signal.SIGINT, signal.SIGTERM))
+        if bar:
+            stack.enter_context(bar)
+        if device.type == "cpu":
+            stack.enter_context(keeping_freed_memory())
+        kernels = stack.enter_context(kernels_used(training=True))
+        recorder = RunFolderCallback(folder, signals, kernels, memory, bar)
+        stack.enter_context(recorder.while_training)
         trainer = pl.Trainer(
             accelerator=device.type,
             precision=choices.precision,  # type: ignore[arg-type]
             max_epochs=1,
             logger=loggers or False,
             log_every_n_steps=1,
-            callbacks=[keeper, *callbacks],
+            callbacks=[
+                recorder,
+                *callbacks,
+                pl.callbacks.LambdaCallback(on_train_end=recorder.finish),
+            ],
             default_root_dir=folder.path,
             num_sanity_val_steps=0,
             limit_val_batches=1.0 if "val" in setup.data.splits else 0,
             enable_checkpointing=any(isinstance(c, pl.callbacks.Checkpoint) for c in callbacks),
             enable_progress_bar=any(isinstance(c, pl.callbacks.ProgressBar) for c in callbacks),
             enable_model_summary=False,
-            **_placement(train.strategy),
+            **placement(train.strategy, device, RunCheckpointIO(folder.checkpoints, module)),
         )
-        # Lightning's SIGTERM handler exits with 0 and no checkpoint, and can hang other ranks.
-        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-        with noting_kernels(progress.kernels, training=True), keeper.training:
-            trainer.fit(learner, datamodule=Feeds(setup))
-    learner.zero_grad()
-    return learner.unsharded
-
-
-def _placement(strategy: str) -> dict[str, Any]:
-    if not ranks.joined():
-        return {"devices": 1, "plugins": [LightningEnvironment()]}
-    local = int(os.environ["LOCAL_WORLD_SIZE"])
-    return {
-        "devices": local,
-        "num_nodes": ranks.size() // local,
-        "plugins": [TorchElasticEnvironment()],
-        "strategy": ModelParallelStrategy(data_parallel_size=ranks.size(), tensor_parallel_size=1)
-        if strategy == "fsdp"
-        else DDPStrategy(),
-    }
-
-
-def _logger(plugin: Plugin, folder: Path) -> Any:
-    local = plugin.type.lower().startswith(("tensorboard", "csv"))
-    # One version, so that a resumed run continues its curves.
-    place = {"save_dir": folder, "name": "logs", "version": plugin.type.lower()}
-    return _build("loggers", plugin, **(place if local else {}))
-
-
-def _build(kind: str, plugin: Plugin, **defaults: Any) -> Any:
-    """Only Lightning's own classes can be named: a config never imports code."""
-
-    def plain(name: str) -> str:
-        return name.lower().replace("_", "").removesuffix("logger")
-
-    module = getattr(pl, kind)
-    known = {plain(name): name for name in module.__all__ if plain(name)}
-    if plain(plugin.type) not in known:
-        hint = suggest(plain(plugin.type), known)
-        raise TzooError(f"train.{kind}: Lightning has none named '{plugin.type}'. {hint}")
-    try:
-        return getattr(module, known[plain(plugin.type)])(**defaults | (plugin.model_extra or {}))
-    except Exception as error:
-        raise TzooError(f"train.{kind}: cannot make '{plugin.type}': {error}") from error
+        check_callbacks(callbacks, setup, trainer)
+        checkpoint = folder.checkpoints.path(start) if start else None
+        try:
+            trainer.fit(module, datamodule=RunDataModule(setup), ckpt_path=checkpoint)
+        except TrainingSpikeException as spike:
+            step = module.progress.step
+            raise Diverged(f"step {step}: SpikeDetection stopped the run. {spike}") from None
+        except SystemExit as stop:  # which is what Lightning makes of a second Ctrl-C
+            if isinstance(stop.__context__, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
+            raise
+    module.zero_grad()
+    progress = module.progress
+    chosen = (progress.best_step if train.keeps_best else None) or progress.step
+    # A callback may change weights after a validation, and merging LoRA changes their rounding.
+    validated = None if callbacks or train.lora else module.validated.get(chosen)
+    return Fitted(progress, module.unsharded, validated)
 
 
 @contextmanager

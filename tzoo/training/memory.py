@@ -1,6 +1,5 @@
 """Refusing a model that cannot fit, and measuring what a run takes."""
 
-import ctypes
 import gc
 import sys
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ import psutil
 import torch
 
 from tzoo.core.errors import TzooError
+from tzoo.ops.hardware import release_freed_memory
 from tzoo.training.optimizers import trainable
 from tzoo.training.setup import Setup
 
@@ -37,7 +37,12 @@ def refuse_if_too_big(
     weights = sum(parameter.numel() for parameter in model.parameters())
     values: float = weights
     if trains:
-        values += sum(p.numel() for p in trainable(model)) + train.optimizer.state_size(model)
+        # For each trained value: its gradient, and under bf16-true its rounding error and a copy.
+        copies = 3 if train.precision == "bf16-true" else 1
+        if train.ema:
+            copies += 2 if train.precision == "bf16-true" else 1  # it is kept in float32
+        values += copies * sum(p.numel() for p in trainable(model))
+        values += train.optimizer.state_size(model)
     if train.strategy == "fsdp":  # evaluation gathers a whole copy beside the shards
         values = values / ranks + weights
     needed = values * _BYTES.get(train.precision, 4)
@@ -89,7 +94,7 @@ def capped(device: torch.device) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
-class Gauge:
+class PeakMemory:
     """The most memory taken since it was made: by tensors on a GPU, by the process on a CPU."""
 
     def __init__(self, device: torch.device) -> None:
@@ -97,8 +102,7 @@ class Gauge:
         if device.type == "cuda":
             gc.collect()
             torch.cuda.reset_peak_memory_stats(device)
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL("libc.so.6").malloc_trim(0)  # or an earlier run's pages would be free
+        release_freed_memory()  # or this run would reuse an earlier one's pages, uncounted
         self.start = self._used()
 
     def read(self) -> None:
@@ -109,3 +113,6 @@ class Gauge:
             return torch.cuda.max_memory_allocated(self.device)
         info = self.process.memory_info()
         return info.rss - getattr(info, "shared", 0)  # without libraries and mapped data
+
+
+Gauge = PeakMemory

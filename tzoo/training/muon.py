@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from tzoo.ops.hardware import has_fast_bf16
-from tzoo.training.shards import part_like, whole
+from tzoo.training.shards import local, own_part, whole
 
 # A quintic with the steepest slope at zero that keeps singular values near one.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -76,7 +76,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
         for parameter, update in zip(alike, updates, strict=True):
             if group["weight_decay"]:
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
-            parameter.sub_(part_like(parameter, update), alpha=group["lr"])
+            local(parameter).sub_(own_part(parameter, update), alpha=group["lr"])
 
     def _adamw(self, group: dict[str, Any]) -> None:
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]

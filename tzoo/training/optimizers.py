@@ -1,13 +1,14 @@
 """Update rules."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import nn
 
+from tzoo.blocks.roles import Role, roles
 from tzoo.core.options import Part, Probability, as_written
 
 if TYPE_CHECKING:
@@ -15,11 +16,14 @@ if TYPE_CHECKING:
 
 # The peak rates for a model that is trained from scratch.
 _ADAMW_LR, _SGD_LR, _MUON_LR, _ADAMW_BESIDE_MUON_LR = 1e-3, 0.1, 0.02, 3e-3
+# Whether weight decay shrinks the weights or joins the gradient. bf16-true must know.
+_DECOUPLED, _COUPLED = {"decoupled": True}, {"decoupled": False}
 
 
 class Optimizer(Part, ABC):
     kind: ClassVar[str] = "optimizer"
     lr: PositiveFloat | None
+    _by_shape: bool = False
 
     def settled(self, adamw_lr: float | None = None) -> Self:
         """A copy with every unset rate filled in. A rate that is set stays.
@@ -31,6 +35,17 @@ class Optimizer(Part, ABC):
     def default_lr(self, adamw_lr: float | None) -> float:
         """The rate to use where none is set. Override it to let `lr` follow the model."""
         return adamw_lr or _ADAMW_LR
+
+    def roles(self, model: "Model") -> dict[nn.Parameter, Role]:
+        """The trainable parameters, each with the role that decides how it is updated."""
+        named = _roles_by_shape(model) if self._by_shape else roles(model)
+        return {p: named[name] for name, p in model.named_parameters() if p.requires_grad}
+
+    def as_format_1(self) -> Self:
+        """A copy that groups parameters as release 0.1 did, so that its states still fit."""
+        copy = self.model_copy()
+        copy._by_shape = True
+        return copy
 
     @abstractmethod
     def build(self, model: "Model") -> torch.optim.Optimizer:
@@ -52,7 +67,8 @@ class AdamW(Optimizer):
     """Applies to matrices, not to biases and norms."""
 
     def build(self, model: "Model") -> torch.optim.Optimizer:
-        groups = decay_groups(trainable(model), self.weight_decay)
+        groups = decay_groups(self.roles(model), self.weight_decay)
+        groups = [group | _DECOUPLED for group in groups]
         lr = self.lr or self.default_lr(None)
         return torch.optim.AdamW(groups, lr, self.betas, self.eps, fused=True)
 
@@ -66,7 +82,8 @@ class Sgd(Optimizer):
     """Applies to matrices, not to biases and norms."""
 
     def build(self, model: "Model") -> torch.optim.Optimizer:
-        groups = decay_groups(trainable(model), self.weight_decay)
+        groups = decay_groups(self.roles(model), self.weight_decay)
+        groups = [group | _COUPLED for group in groups]
         return torch.optim.SGD(groups, self.lr or self.default_lr(None), self.momentum)
 
     def default_lr(self, adamw_lr: float | None) -> float:
@@ -98,41 +115,52 @@ class Muon(Optimizer):
     def build(self, model: "Model") -> torch.optim.Optimizer:
         from tzoo.training.muon import MuonWithAdamW
 
-        settled, sections = self.settled(), _matrices(model)
-        rest = [parameter for parameter in trainable(model) if parameter not in sections]
+        settled, found = self.settled(), self.roles(model)
+        sections = _sections(model, found)
+        rest = {parameter: role for parameter, role in found.items() if role != "hidden"}
         adamw = settled.adamw.model_dump(exclude={"weight_decay"})
         groups = [group | adamw for group in decay_groups(rest, self.adamw.weight_decay)]
         if sections:
             options = settled.model_dump(exclude={"adamw"})
             groups.insert(0, {"params": [*sections], "sections": [*sections.values()], **options})
-        return MuonWithAdamW(groups)
+        return MuonWithAdamW([group | _DECOUPLED for group in groups])
 
     def state_size(self, model: "Model") -> int:
-        return super().state_size(model) - _size(_matrices(model))
+        return super().state_size(model) - _size(_sections(model, self.roles(model)))
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def decay_groups(parameters: list[nn.Parameter], decay: float) -> list[dict[str, Any]]:
-    """Matrices decay; biases and the gains of norms do not."""
+def decay_groups(roles: Mapping[nn.Parameter, Role], decay: float) -> list[dict[str, Any]]:
+    """Embeddings and hidden and output matrices decay; biases and the gains of norms do not."""
     groups = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": decay},
-        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": [p for p, role in roles.items() if role != "other"], "weight_decay": decay},
+        {"params": [p for p, role in roles.items() if role == "other"], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
 
 
-def _matrices(model: "Model") -> dict[nn.Parameter, list[int]]:
-    """The blocks' trainable matrices, each with the rows of the maps that it fuses."""
+def _sections(model: "Model", roles: Mapping[nn.Parameter, Role]) -> dict[nn.Parameter, list[int]]:
+    """The hidden matrices, each with the rows of the maps that it fuses."""
     return {
         parameter: list(getattr(module, "sections", None) or [parameter.shape[-2]])
-        for block in model.blocks()
-        for module in block.modules()
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.requires_grad and parameter.ndim > 1 and "bias" not in name
+        for module in model.modules()
+        for parameter in module.parameters(recurse=False)
+        if roles.get(parameter) == "hidden"
     }
+
+
+def _roles_by_shape(model: "Model") -> dict[str, Role]:
+    """Every matrix decays, and those inside the blocks are Muon's."""
+    inside = {parameter for block in model.blocks() for parameter in block.parameters()}
+
+    def role(name: str, parameter: nn.Parameter) -> Role:
+        hidden = parameter in inside and "bias" not in name.rpartition(".")[2]
+        return "other" if parameter.ndim <= 1 else "hidden" if hidden else "embedding"
+
+    return {name: role(name, parameter) for name, parameter in model.named_parameters()}
 
 
 def _rescaled(lr: float, adamw_lr: float | None, usual_adamw_lr: float) -> float:

@@ -12,6 +12,7 @@ import torch
 
 from tzoo.core.errors import TzooError
 from tzoo.core.storage import hold
+from tzoo.core.streams import Lenient
 from tzoo.training import launch, ranks
 from tzoo.training.assessment import announce
 from tzoo.training.budget import Progress
@@ -26,9 +27,8 @@ from tzoo.training.config import Run, read_run
 from tzoo.training.failures import Interrupted, explained
 from tzoo.training.finishing import Result, finish
 from tzoo.training.folder import RunFolder
-from tzoo.training.memory import Gauge, refuse_if_too_big
+from tzoo.training.memory import PeakMemory, refuse_if_too_big
 from tzoo.training.setup import Setup, prepare
-from tzoo.training.startup import import_lightning
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ def train(
     except Interrupted as stop:
         number, step = stop.args
         saved = f" and saved at step {step:,}" if step else ""
-        print(f"Stopped{saved}. The same command resumes {out}.", file=sys.stderr)
+        print(f"Stopped{saved}. The same command resumes {out}.", file=Lenient(sys.stderr))
         raise (
             KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
         ) from None
@@ -104,16 +104,16 @@ def _train(
         choices, progress = begun
         trains = not progress.finished(setup)
         if trains:
-            import_lightning()
-            from tzoo.training.fitting import fit
-        gauge = Gauge(device)
+            from tzoo.training.fitting import fit  # only now, since Lightning takes seconds
+        memory = PeakMemory(device)  # after the import, whose memory is not the run's
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             if trains:
-                keeping = folder, progress, gauge, shown
-                model = fit(setup, device, choices, *keeping, loggers, callbacks)
+                progress, model, validated = fit(
+                    setup, device, choices, folder, progress.step, memory, shown, loggers, callbacks
+                )
             else:
-                model = setup.build_model()
-            finish(setup, folder, progress, choices, model, gauge)
+                model, validated = setup.build_model(), None
+            finish(setup, folder, progress, choices, model, memory, validated)
     finally:
         for lock in locks:
             lock.release()

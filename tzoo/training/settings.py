@@ -25,6 +25,7 @@ DEFAULT_STEPS = 1000
 DEFAULT_BATCH_SIZE = 32
 _ELSEWHERE = {
     "lr": "optimizer.lr",
+    "ema_decay": "ema",
     "learning_rate": "optimizer.lr",
     "weight_decay": "optimizer.weight_decay",
     "warmup": "schedule.warmup",
@@ -79,6 +80,8 @@ class Train(Options):
     """The warm-up and decay of the learning rate."""
     clip: PositiveFloat | None = 1.0
     """The largest gradient norm; null leaves gradients as they are."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The decay of a moving average of the weights, which is what is validated and saved."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Fixes the initial weights, the order of the data, masking and dropout."""
 

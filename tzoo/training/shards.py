@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from tzoo.training import ranks
@@ -32,18 +31,19 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def own_rows(tensor: Tensor) -> range:
-    """Which rows of the whole tensor this rank holds."""
-    if not is_sharded(tensor):
-        return range(len(tensor))
-    width = -(-len(tensor) // ranks.size())
-    return range(len(tensor))[ranks.rank() * width : (ranks.rank() + 1) * width]
+def own_part(like: Tensor, tensor: Tensor) -> Tensor:
+    """The rows of `tensor`, which is whole or sharded, that this rank holds of `like`."""
+    if is_sharded(tensor) or not is_sharded(like):
+        return local(tensor)
+    width = -(-len(like) // ranks.size())
+    return tensor[ranks.rank() * width : (ranks.rank() + 1) * width]
 
 
-def part_like(model: Tensor, full: Tensor) -> Tensor:
-    """The tensor `full`, which every rank holds, sharded as `model` is."""
-    if not is_sharded(model):
-        return full
-    rows, part = own_rows(model), torch.empty_like(model)
-    local(part).copy_(full[rows.start : rows.stop])
-    return part
+def from_part(like: Any, part: Tensor) -> Tensor:
+    """The tensor that is sharded as `like` is, and of which this rank holds `part`."""
+    if not is_sharded(like):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = like.device_mesh, like.placements
+    return DTensor.from_local(part, mesh, placements, shape=like.shape, stride=like.stride())
