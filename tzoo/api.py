@@ -115,7 +115,7 @@ def predict(
     labels: Sequence[str] | None = None,
     templates: Sequence[str] | None = None,
 ) -> list[dict[str, Any]]:
-    """What the model's head says of each text, pair of texts, list of words or image.
+    """What the model's head says of each text, pair of texts, list of words, image or table row.
 
     A dual encoder chooses among `labels`, each put into the `{}` of the `templates`.
     A model that is named by its source is loaded onto a GPU if there is one.

@@ -235,7 +235,7 @@ def test_a_cache_gives_the_same_loss_and_spares_the_teacher(data, teachers, task
 
     expected = [loss(False, done) for done in (0, 0.9)]
     first = loss(True, 0)
-    monkeypatch.setattr(Teacher, "_teach", None)
+    monkeypatch.setattr(Teacher, "_compute", None)
     assert [first, loss(True, 0.9)] == pytest.approx(expected, rel=1e-4)
 
 

@@ -71,6 +71,7 @@ class Task(Part, ABC):
     """The keys of its final records."""
     metrics: Metrics
     """The first is the main one. Each task redeclares this field with its defaults."""
+    _format: int = 2
 
     @model_validator(mode="after")
     def _metrics_apply(self) -> Self:
@@ -106,7 +107,9 @@ class Task(Part, ABC):
 
     def as_format_1(self) -> Self:
         """With the defaults that a run of format 1 had, where they have changed."""
-        return self
+        task = self.model_copy()
+        task._format = 1
+        return task
 
     def check(self, model: Model) -> None:
         """Refuses what would otherwise fail after training. `model` is an outline."""

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 import torch.nn.functional as F
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 from torch import Tensor
 
 from tzoo.blocks.context import AuxLoss
-from tzoo.core.errors import OptionError
+from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.notices import Notice
 from tzoo.core.options import Probability, as_written
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
@@ -47,7 +47,11 @@ class Seq2SeqTask(TeacherForcing):
     """How the texts that BLEU, chrF and exact match score are generated."""
     metrics: Metrics = default_metrics("bleu", "chrf", "loss", "accuracy")
     """What evaluation reports; the first is the main one."""
-    _format: int = 2
+
+    @field_validator("generation", mode="before")
+    @classmethod
+    def _null_is_empty(cls, given: Any) -> Any:
+        return {} if given is None else given
 
     @model_validator(mode="after")
     def _writes_one_fixed_text(self) -> Self:
@@ -64,9 +68,8 @@ class Seq2SeqTask(TeacherForcing):
         return self
 
     def as_format_1(self) -> Self:
-        task = self.model_copy(update={"generation": self.generation.as_format_1()})
-        task._format = 1
-        return task
+        generation = self.generation.as_format_1()
+        return super().as_format_1().model_copy(update={"generation": generation})
 
     @property
     def writes(self) -> bool:
@@ -75,6 +78,11 @@ class Seq2SeqTask(TeacherForcing):
     def check(self, model: Model) -> None:
         if self.writes:
             answers.check(model, self.generation)
+        elif self._format > 1 and self.generation != Generation():
+            raise TzooError(
+                "task.generation: none of task.metrics scores generated text. "
+                "Add bleu, chrf or exact_match, or set task.generation=null."
+            )
 
     def calibrate(self, model: Model, data: Data) -> None:
         """Drops a checkpoint's limit on the output's length if the new targets are longer."""

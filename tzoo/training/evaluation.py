@@ -10,6 +10,9 @@ from tzoo.core.notices import Notice
 from tzoo.core.options import choose as choose_part
 from tzoo.core.options import parse
 from tzoo.core.storage import read_json
+from tzoo.data.files import suffix_of
+from tzoo.data.holdout import SPLITS
+from tzoo.data.snapshot import is_dataset
 from tzoo.hub import sources
 from tzoo.models.base import Model
 from tzoo.training.assessment import Assessment
@@ -26,6 +29,7 @@ from tzoo.training.setup import Setup, prepare
 _KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate", "group_by_length", "seed")
 _LANGUAGE_TASKS = {"decoder": "causal_lm", "encoder": "masked_lm", "seq2seq": "seq2seq"}
 _TASKS = {"classifier": "classification", "token_classifier": "token_classification"}
+_CONLL_SUFFIXES = {".conll", ".conllu", ".iob", ".iob2", ".bio"}
 _DATA = {
     "causal_lm": "text",
     "masked_lm": "text",
@@ -64,7 +68,7 @@ def evaluation_setup(source: str | Path, overrides: Mapping[str, Any] | None) ->
     if "data" not in merge({}, overrides):
         sources.options_of(source)  # a mistyped source is the first thing to mend
         raise TzooError(f"{source}: name the data to evaluate on, as in data.test=FILE.")
-    implied = _implied_run(sources.outline(source), merge({}, overrides).get("task"))
+    implied = _implied_run(sources.outline(source), merge({}, overrides))
     return _prepared(source, implied, overrides)
 
 
@@ -129,20 +133,29 @@ def _own_run(folder: RunFolder) -> dict[str, Any]:
     return {"format": stored["format"], "task": task.dump(), "data": data, "train": train}
 
 
-def _implied_run(model: Model, asked: Any) -> dict[str, Any]:
+def _implied_run(model: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
     """The task that the model was trained on or that its head suggests, and data of that kind."""
-    options = model.options.dump()
+    options = model.options.dump() | {"type": model.options.interface}
     head = options["head"]["type"]
     implied = _LANGUAGE_TASKS.get(options["type"]) if head == "lm" else _TASKS.get(head)
     if options["type"] == "dual_encoder":
         implied = "contrastive"
     if implied == "classification" and options["num_classes"] == 1:
         implied = "regression"
-    task = merge(model.task or implied, asked or {})
+    task = merge(model.task or implied, asked.get("task") or {})
     if "type" not in (task := {"type": task} if isinstance(task, str) else task):
         raise TzooError("task: this model has no head to tell its task by. Add task=NAME.")
-    data = _DATA.get(task["type"], "images" if model.preprocess else "table")
-    return {"task": task, "data": {"type": data}}
+    return {"task": task, "data": _implied_data(model, task["type"], asked["data"])}
+
+
+def _implied_data(model: Model, task: str, asked: Any) -> dict[str, Any]:
+    files = [asked.get(split) for split in SPLITS] if isinstance(asked, Mapping) else []
+    suffixes = {suffix_of(Path(file)) for file in files if isinstance(file, str | Path)}
+    if task == "token_classification" and suffixes & _CONLL_SUFFIXES:
+        return {"type": "conll"}
+    if task == "seq2seq" and (suffixes or any(map(is_dataset, files))):
+        return {"type": "table"}  # parallel files come in twos
+    return {"type": _DATA.get(task, "images" if model.preprocess else "table")}
 
 
 def _score_all(setup: Setup) -> dict[str, Scores]:

@@ -47,7 +47,7 @@ class Setup:
     @property
     def order_seed(self) -> int:
         """Another for each further run on the same data, which would else repeat its batches."""
-        return self.run.train.seed + getattr(self.data, "repeats", 0) * 2**63
+        return self.run.train.seed + self.data.repeats * 2**63
 
     @cached_property
     def batches(self) -> TrainingBatches:
@@ -208,7 +208,7 @@ def _from_trained(run: Run, start: Pretrained) -> Setup:
     )
     if data.labels and data.labels != labels and set(data.labels) <= set(labels):
         data = run.data.prepare(replace(needs, labels=labels))
-    provenance.check_held_out(trained, run.data, data, run.train.steps != 0)
+    provenance.check_held_out(trained, run.data, data, run.train.steps != 0, run.format)
     asked = run.task.model_options(data, trained.options)
     settled = {key: value for key, value in asked.items() if key not in _TRAINED_SIZES}
     before, after = trained.options.dump(), trained.options.changed(settled).dump()

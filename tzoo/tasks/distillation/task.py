@@ -85,7 +85,7 @@ class Distillation(Task):
         return (self.teacher,) if self.recipe.soft or self.recipe.compares_stacks else ()
 
     def as_format_1(self) -> Self:
-        return self.model_copy(update={"task": self.task.as_format_1()})
+        return super().as_format_1().model_copy(update={"task": self.task.as_format_1()})
 
     def check(self, model: Model) -> None:
         self.task.check(model)
@@ -110,8 +110,13 @@ class Distillation(Task):
         needs = replace(needs, max_length=min(limits, default=None), preprocess=teacher.preprocess)
         if teacher.options.head.entry().name == self.task.head:
             needs = replace(needs, labels=teacher.labels)
+        tokenizer, target_tokenizer = (
+            each.as_format_1() if each and self._format == 1 else each
+            for each in (teacher.tokenizer, teacher.target_tokenizer)
+        )
+        # What the teacher has learnt by heart it passes on, so that is not held out either.
         return replace(
-            needs, tokenizer=teacher.tokenizer, target_tokenizer=teacher.target_tokenizer
+            needs, tokenizer=tokenizer, target_tokenizer=target_tokenizer, history=teacher.history
         )
 
     def model_options(self, data: Data, model: Family) -> dict[str, Any]:
