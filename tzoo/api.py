@@ -196,9 +196,13 @@ def train(
 
     out = Path(out).expanduser()
     checked = read_run(run, overrides, out)  # before the slower imports, so faults show at once
+    from tzoo.ops.hardware import collect_garbage
     from tzoo.training import assessment, runner
 
-    result = runner.train(checked, out, progress, loggers, callbacks)
+    try:
+        result = runner.train(checked, out, progress, loggers, callbacks)
+    finally:
+        collect_garbage()  # Lightning's trainer is a cycle that holds the optimizer and open files
     assessment.announce(result.notices)
     return result
 

@@ -62,8 +62,9 @@ def test_a_prefix_that_fills_the_row_is_refused(case):
 @pytest.mark.parametrize("tokenizer", ["char", "byte", "bpe"])
 def test_bits_per_byte_divides_by_the_bytes_of_the_text(case, tmp_path, tokenizer, stride):
     text = "a 猫 sat früh on the mat 🙂\n" * 5
-    (tmp_path / "val.txt").write_text(text, encoding="utf-8")
-    files = dict.fromkeys(["data.train", "data.val"], str(tmp_path / "val.txt"))
+    files = {f"data.{split}": str(tmp_path / f"{split}.txt") for split in ("train", "val")}
+    for split in ("train", "val"):
+        (tmp_path / f"{split}.txt").write_text(text, encoding="utf-8")
     it = case("causal_lm", files | {"data.tokenizer": tokenizer, "data.stride": stride})
     records = it.records(it.rows)
     assert sum(record["count"] for record in records) == len(it.data.tokenizer.encode(text)) - 1

@@ -198,7 +198,7 @@ def test_training_rows_are_never_scored_as_held_out(task, suffix, data, tmp_path
     result = train(run, tmp_path / "run")
 
     def refused(source, overrides):
-        with pytest.raises(TzooError, match="not the one that its run held out"):
+        with pytest.raises(TzooError, match="has been trained on"):
             tzoo.evaluate(source, overrides)
 
     moved = tzoo.evaluate(result.folder, {"data.train": str(copy)})
@@ -207,7 +207,7 @@ def test_training_rows_are_never_scored_as_held_out(task, suffix, data, tmp_path
     refused(result.folder / "model", {"data.train": str(copy), "data.val": 0.5})
     assert "val/loss" in tzoo.evaluate(result.folder, {"data.train": str(other), "data.val": 0.3})
     own.write_text(other.read_text() + rows)
-    refused(result.folder, {})
+    assert "val/loss" in tzoo.evaluate(result.folder)  # drawn from the rows that are new
     assert "test/loss" in tzoo.evaluate(result.folder, {"data.val": 0, "data.test": str(other)})
 
 
@@ -215,6 +215,7 @@ def test_regression_learns_targets_far_from_zero_and_keeps_their_units(tmp_path)
     years = {"a": 2000, "b": 2010, "c": 2020}
     file = tmp_path / "years.csv"
     file.write_text("text,label\n" + "".join(f"{k},{v}\n" for k, v in years.items()) * 20)
+    (copy := tmp_path / "copy.csv").write_text(file.read_text())
     run = {
         "model": {
             "type": "bert_base",
@@ -227,7 +228,7 @@ def test_regression_learns_targets_far_from_zero_and_keeps_their_units(tmp_path)
             "init": "xavier",
         },
         "task": "regression",
-        "data": {"type": "table", "train": str(file), "tokenizer": "char"},
+        "data": {"type": "table", "train": str(file), "val": str(copy), "tokenizer": "char"},
         "train": {"steps": 100, "batch_size": 18, "optimizer": {"lr": 0.005}, "precision": "32"},
     }
     result = tzoo.train(run, tmp_path / "run", progress=False)
@@ -237,7 +238,7 @@ def test_regression_learns_targets_far_from_zero_and_keeps_their_units(tmp_path)
         found = [each["value"] for each in tzoo.predict(source, list(years))]
         assert found == pytest.approx(list(years.values()), abs=2)
         assert tzoo.evaluate(source, {"data.test": str(file)})["test/rmse"] < 1.5
-        data = {"type": "table", "train": str(file)}
+        data = {"type": "table", "train": str(file), "val": 0}
         start = tzoo.build(run | {"model": {"from": str(source)}, "data": data})
         assert tzoo.predict(start, "a")[0]["value"] == pytest.approx(found[0], abs=0.01)
     head = {"type": "classifier", "bias": False}

@@ -107,13 +107,17 @@ def test_the_best_checkpoint_can_be_chosen_by_bleu(data, tmp_path):
 
 
 def test_held_out_data_shapes_nothing_that_is_fitted(data, tmp_path):
-    (tmp_path / "other.jsonl").write_text('{"text": "ZZZ ünseen", "label": "no"}\n')
-    other = {f"data__{split}": str(tmp_path / "other.jsonl") for split in ("val", "test")}
+    other = {f"data__{split}": str(tmp_path / f"{split}.jsonl") for split in ("val", "test")}
+    for split in ("val", "test"):
+        (tmp_path / f"{split}.jsonl").write_text('{"text": "ZZZ ünseen", "label": "no"}\n')
     first = train(tiny(data, "classification"), tmp_path / "a")
     second = train(tiny(data, "classification", **other), tmp_path / "b")
     assert first.model.tokenizer.fingerprint == second.model.tokenizer.fingerprint
     torch.testing.assert_close(weights(first.folder), weights(second.folder), rtol=0, atol=0)
-    splits = [prepare(tiny(data, "images", data__val=str(data / s))) for s in ("val", "test")]
+    splits = [
+        prepare(tiny(data, "images", data__val=str(data / s), data__test=None))
+        for s in ("val", "test")
+    ]
     assert splits[0].data.preprocess == splits[1].data.preprocess
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tzoo.core.notices import Notice
 from tzoo.tasks import trivial
-from tzoo.training.feed import EvaluationFeed
+from tzoo.training.loaders import EvaluationLoader
 from tzoo.training.scoring import Scores
 from tzoo.training.setup import Setup
 
@@ -106,7 +106,7 @@ def _trivial_models(setup: Setup, split: str, scores: Scores) -> Iterator[trivia
             min(_COUNTED_BATCHES, setup.batches.per_epoch) if "train" in data.splits else 0
         )
         training = (setup.batch("train", *setup.batches[step]) for step in steps)
-        held_out = (each.batch for each in EvaluationFeed(setup, split, 0, 1))
+        held_out = (each.batch for each in EvaluationLoader(setup, split, 0, 1))
         yield trivial.from_token_counts(training, held_out, writer.token_bytes)
     if guess := trivial.from_answers(scores.records):
         yield guess

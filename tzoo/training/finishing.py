@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from tzoo.core.notices import Notice
 from tzoo.core.storage import read_json, write_json
 from tzoo.hub.naming import fingerprint
 from tzoo.models import storage
@@ -23,7 +24,7 @@ from tzoo.training.choices import (
     pick_device,
 )
 from tzoo.training.folder import FORMAT, RunFolder
-from tzoo.training.memory import Gauge, capped
+from tzoo.training.memory import PeakMemory, capped
 from tzoo.training.scoring import Scores, score
 from tzoo.training.setup import Setup
 
@@ -52,7 +53,7 @@ def finish(
     progress: Progress,
     choices: Choices,
     model: Model,
-    gauge: Gauge,
+    memory: PeakMemory,
     validated: Scores | None = None,
 ) -> None:
     """Evaluates and saves the chosen checkpoint. Test data is read here and nowhere else.
@@ -74,7 +75,7 @@ def finish(
         if split in setup.data.splits and split not in scores:
             with capped(device), noting_kernels([] if step else progress.kernels, training=False):
                 scores[split] = score(model.to(device), setup, split, choices.precision)
-    gauge.read()
+    memory.read()
     assessment = Assessment.of(setup, scores)
     metrics = assessment.metrics
     if progress.step:
@@ -83,8 +84,13 @@ def finish(
         "train/seconds": progress.seconds,
         "train/tokens": progress.tokens,
         "train/steps": progress.step,
-        "train/peak_memory_bytes": progress.peak_memory or gauge.peak,
+        "train/peak_memory_bytes": progress.peak_memory or memory.peak,
     }
+    if progress.skipped:
+        metrics["train/skipped_steps"] = progress.skipped
+    if progress.stopped:
+        text = f"A callback ended the run at step {progress.step:,}, before its budget was spent."
+        assessment.notices.append(Notice("cut", "", text))
     if train.keeps_best:
         metrics["train/best_step"] = step
     tokenizer = setup.data.tokenizer

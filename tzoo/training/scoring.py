@@ -9,7 +9,7 @@ from tzoo.models.base import Model
 from tzoo.tasks import by_position
 from tzoo.tasks.base import Record
 from tzoo.training import ranks
-from tzoo.training.feed import EvaluationFeed, MicroBatch
+from tzoo.training.loaders import EvaluationLoader, MicroBatch
 from tzoo.training.setup import Setup
 
 DTYPES = {"32": torch.float32, "64": torch.float64, "bf16": torch.bfloat16, "16": torch.float16}
@@ -65,7 +65,7 @@ def score(model: Model, setup: Setup, split: str, precision: str = "32-true") ->
     dtype = DTYPES[bits] if mode == "true" else torch.float32
     device = next(model.to(dtype).eval().parameters()).device
     scorer = Scorer(model, setup, split, precision)
-    for micro_batch in EvaluationFeed(setup, split, ranks.rank(), ranks.size()):
+    for micro_batch in EvaluationLoader(setup, split, ranks.rank(), ranks.size()):
         if (pixels := micro_batch.batch.get("pixel_values")) is not None:
             micro_batch.batch["pixel_values"] = pixels.to(dtype)
         scorer.add(micro_batch.to(device))

@@ -181,7 +181,8 @@ def _with_rate(setup: Setup) -> Setup:
 
 def _anew(run: Run) -> Setup:
     assert isinstance(run.model, Family)
-    data = run.data.prepare(replace(run.task.settled_needs(run.model, None), format=run.format))
+    needs = run.task.settled_needs(run.model, None)
+    data = run.data.prepare(replace(needs, format=run.format, trains=run.train.steps != 0))
     options = run.model.changed(run.task.model_options(data, run.model))
     return Setup(run.model_copy(update={"model": options}), data, options)
 
