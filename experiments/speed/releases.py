@@ -59,7 +59,7 @@ def decode(model: dict[str, Any], int8: bool, options: dict[str, int], ticks: Ti
     built = tzoo.quantize(built) if int8 else built
     prompt = torch.arange(16)[None]
     for _ in ticks:
-        tzoo.generate(built, prompt, temperature=0, **options)
+        tzoo.generate(built, prompt, **options)
 
 
 def classify(model: dict[str, Any], ticks: Ticks) -> None:

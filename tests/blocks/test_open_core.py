@@ -211,11 +211,15 @@ def test_variants_share_first_values_beside_parts_that_draw_their_own(change):
 
 def test_a_plain_twin_of_attention_starts_and_skips_as_the_built_in_one(monkeypatch):
     options = {"dim": 64, "depth": 4, "init": "normal", "position": "learned", "num_classes": 2}
-    ours, twin = (build("encoder", attention=it, **options) for it in ("dense", TWIN))
+    torch.manual_seed(1)
+    ours = build("encoder", **options)
+    torch.manual_seed(1)
+    twin = build("encoder", attention=TWIN, **options)
     maps = twin.stack.blocks[0].attention.module
     deviations = [it.weight.std().item() for it in (maps.q, maps.k, maps.v, maps.output)]
     assert deviations == pytest.approx([0.02] * 3 + [0.02 / 8**0.5], rel=0.05)
     assert not maps.q.bias.any()
+    assert maps.output.weight.equal(ours.stack.blocks[0].attention.output.weight)
     monkeypatch.setattr(skipping, "_WORTH_SKIPPING", 1)
     monkeypatch.setattr(skipping, "_COPY_COST", 0)
     counts = []

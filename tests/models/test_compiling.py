@@ -27,3 +27,11 @@ def test_new_lengths_and_batch_sizes_soon_stop_compiling(family, monkeypatch):
     with torch.compiler.set_stance("default", force_backend="eager"):
         before, warm = graphs_after([]), graphs_after(range(7, 11))
         assert before < warm == graphs_after(range(11, 30))
+
+
+def test_a_whole_model_can_be_compiled_around_the_tiled_kernel():
+    window = {"type": "sliding_window", "window": 8}
+    model = tzoo.build("decoder", vocab_size=11, dim=16, depth=1, attention=window, kernel="tiled")
+    ids = torch.randint(11, (2, 40))
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(model, backend="eager")(ids), model(ids))

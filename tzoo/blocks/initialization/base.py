@@ -33,7 +33,8 @@ class Init(Part, ABC):
             module, weight = model.get_submodule(path), model.get_parameter(name)
             if role == "other":
                 continue
-            with seeded(name):
+            # Leaves out a plain module's wrapper, so that a twin starts as the built-in block.
+            with seeded(name.replace(".module.", ".")):
                 if isinstance(module, nn.MultiheadAttention):  # it holds its maps as bare matrices
                     self.matrix(weight, None)
                 elif own != "weight" or _set_by_author(weight):

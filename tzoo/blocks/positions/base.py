@@ -129,6 +129,3 @@ def phases(position: Tensor, count: int, base: float, step: float) -> Tensor:
     """`position / base ** (i * step)` for i below `count`, in float32 whatever the model's type."""
     exponents = torch.arange(count, device=position.device, dtype=torch.float32) * step
     return position[..., None] * (1 / base**exponents)
-
-
-Site = PositionEncoder

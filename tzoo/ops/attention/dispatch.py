@@ -65,9 +65,13 @@ def attend(
 ) -> Tensor:
     """`softmax(score_mod(q @ k.T * scale + bias)) @ v`, over the pairs that `plan` allows."""
     name = choose(asked, q, v, plan, bias, dropout, score_mod)
-    if not torch.compiler.is_compiling() and (interceptor := _interceptor.get()):
+    kernel = KERNELS[name]
+    if torch.compiler.is_compiling():
+        if name == "tiled":  # it cuts its tiles in NumPy, by the data
+            kernel = torch.compiler.disable(kernel)
+    elif interceptor := _interceptor.get():
         return interceptor(AttentionCall(name, q, k, v, plan, bias, scale, dropout, score_mod))
-    return KERNELS[name](q, k, v, plan, bias, scale, dropout, score_mod)
+    return kernel(q, k, v, plan, bias, scale, dropout, score_mod)
 
 
 def choose(

@@ -1,3 +1,0 @@
-from tzoo.ops.attention.reach import Reach
-
-__all__ = ["Reach"]
