@@ -46,15 +46,22 @@ def predict(
     batch_size: int = 32,
     labels: Sequence[str] | None = None,
     templates: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    prefix: str | None = None,
 ) -> list[Prediction]:
     """One mapping of plain values for each input or table row. Its keys follow from the head.
 
     A dual encoder chooses among `labels`, each put into the `{}` of the `templates`.
+    A table is read as in training, unless `columns` or a `prefix` are given.
     """
     if min(top_k, batch_size) < 1:
         raise TzooError(f"top_k and batch_size must be at least 1; got {top_k} and {batch_size}.")
     if is_table(inputs):
-        inputs = table_inputs(model, inputs)
+        inputs = table_inputs(
+            model, inputs, [columns] if isinstance(columns, str) else columns, prefix
+        )
+    elif columns or prefix is not None:
+        raise TzooError("columns and prefix are for a table. Give a DataFrame, or the Path of one.")
     is_one = isinstance(inputs, str | Path | dict) or not hasattr(inputs, "__iter__")
     inputs = [inputs] if is_one else list(inputs)
     with Decoding(model).running():
