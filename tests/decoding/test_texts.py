@@ -1,6 +1,7 @@
 import json
 import sys
 
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -198,7 +199,9 @@ def test_the_command_reads_a_prompt_past_the_length_of_training(
     model.trained_length, model.origin = 8, origin
     tzoo.save(model, tmp_path)
     (expected,) = complete(model, [prompt], max_new_tokens=12)
-    assert command(tmp_path, prompt, "max_new_tokens=12") == (0, f"{prompt}{expected}\n")
+    code, output = command(tmp_path, prompt, "max_new_tokens=12")
+    assert (code, output.partition("tzoo: ")[0]) == (0, f"{prompt}{expected}\n")
+    assert ("was trained on 8 at a time" in output) == (origin is None)
 
 
 def test_the_command_says_when_a_prompt_is_dropped(command, tmp_path):
@@ -221,3 +224,4 @@ def test_the_command_answers_the_rows_of_a_table(command, tmp_path):
         found = json.loads(command(tmp_path / "model", "--file", file, "--json", *flags)[1])
         assert [each["outputs"][0] for each in found] == complete(model, prompts)
         assert [each["input"] for each in found] == prompts
+    assert complete(model, pd.read_csv(file)) == complete(model, ["ab", "cd"])

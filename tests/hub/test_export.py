@@ -1,8 +1,11 @@
 """Models that began in the zoo, or were changed here, on their way out."""
 
 import json
+import os
+import warnings
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -193,3 +196,21 @@ def test_a_part_that_transformers_would_not_compute_is_refused(change, tmp_path)
     tzoo.add_registry(Path(__file__).parents[1] / "blocks/outside/registry.yaml")
     with pytest.raises(tzoo.TzooError, match=f"{next(iter(change))}: .* here"):
         tzoo.export(tzoo.build(LLAMA | change), tmp_path / "out")
+
+
+def test_loading_and_exporting_leave_the_process_as_it_was_and_follow_the_umask(tmp_path):
+    source = with_tokenizer("BertForSequenceClassification", tmp_path / "in")
+
+    def state():
+        held = [file.path for file in psutil.Process().open_files()]
+        return dict(os.environ), list(warnings.filters), torch.get_rng_state().tolist(), held
+
+    earlier, before = os.umask(0o027), state()
+    try:
+        model = tzoo.load(f"hf:{source}")
+        tzoo.predict(model, ["a cat"])
+        out = tzoo.export(model, tmp_path / "out")
+    finally:
+        os.umask(earlier)
+    assert state() == before
+    assert {file.stat().st_mode & 0o777 for file in out.iterdir()} == {0o640}

@@ -10,6 +10,7 @@ import tzoo
 from tests.hub.checkpoints import assert_agree, assert_close
 from tzoo.data.sentences import model_inputs
 from tzoo.decoding.texts import complete, stream
+from tzoo.hub import checkpoint
 
 TEXTS = ["Angela Merkel didn't visit São Paulo in 2019, did she?", "A fine film 🙂 未来"]
 CHINESE = "人工智能的未来发展"
@@ -86,3 +87,25 @@ def test_greedy_and_beam_search_write_the_same_tokens(name, text):
     pieces = list(stream(ours, text, max_new_tokens=30))
     assert ["".join(pieces)] == complete(ours, [text], max_new_tokens=30)
     assert "\ufffd" not in "".join(pieces[:-1])
+
+
+def test_the_two_cranes_of_imagenet_keep_their_own_probabilities():
+    ours, theirs = both(name := "google/vit-base-patch16-224")
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 70, 3), dtype="uint8"))
+    for model in (ours.head.output, theirs.classifier):
+        model.bias.data[134] += 20
+    processor = transformers.ViTImageProcessorPil.from_pretrained(name)
+    pipeline = transformers.pipeline("image-classification", theirs, image_processor=processor)
+    (found,), expected = tzoo.predict(ours, [image], top_k=1000), pipeline(image, top_k=1000)
+    assert (found["label"], found["index"], expected[0]["label"]) == ("crane (134)", 134, "crane")
+    shares = [each["score"] for each in expected]
+    assert list(found["probabilities"].values()) == pytest.approx(shares, abs=1e-5)
+
+
+def test_downloading_leaves_the_librarys_progress_bars_as_they_were():
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars
+
+    with disable_progress_bars("mine"):
+        checkpoint._download.cache_clear()
+        both("sentence-transformers/all-MiniLM-L6-v2")
+        assert are_progress_bars_disabled("mine")

@@ -92,7 +92,8 @@ def generate(
     by_context = defaultdict(list)
     for line, size in zip(asked, sizes, strict=True):
         by_context[_context(loaded, size)].append(line)
-    results, notes = [Completion("", cut_off=False)] * (len(prompts) * copies), []
+    results = [Completion("", cut_off=False)] * (len(prompts) * copies)
+    notes: list[Warning | str] = []
     for context, lines in by_context.items():
         chosen = {"context": context} | _length(loaded, options) | options
         if streams:
@@ -104,6 +105,12 @@ def generate(
         found = dict(zip(places, written, strict=True))
         results = [found.get(place, blank) for place, blank in enumerate(results)]
         notes += losses(loaded, found, Generation.over(loaded.generation, chosen), options)
+    window = None if "context" in options else _training_window(loaded)
+    if window and max(sizes, default=0) > window:
+        notes.append(
+            f"a prompt has {max(sizes)} tokens, and the model was trained on {window} at a time. "
+            f"If it writes nonsense, set context={window} to give it only the end."
+        )
     if as_json:
         by_line = [results[start : start + copies] for start in range(0, len(results), copies)]
         print_json([_as_json(*pair) for pair in zip(prompts, by_line, strict=True)])
@@ -159,20 +166,28 @@ def _as_json(prompt: str, results: "list[Completion]") -> dict[str, Any]:
     }
 
 
+def _training_window(model: "Model") -> int | None:
+    """The length of a decoder's rows in training, if it has never read a longer text."""
+    from tzoo.decoding.prompts import has_source
+
+    # Pretraining or a memory carries a model past the length of its last run.
+    if has_source(model) or model.origin or model.options.memory_span:
+        return None
+    return model.trained_length if model.trained_length != model.options.length_limit else None
+
+
 def _context(model: "Model", prompt_size: int) -> int | None:
     """A decoder reads all that its positions allow.
 
-    One that has only ever seen short texts writes nonsense past their length, so it writes in
-    windows of that length, unless the prompt alone would fill one.
+    One that has only seen short texts writes nonsense past their length, so it writes in windows
+    of that length, unless the prompt alone would fill one.
     """
     from tzoo.decoding.prompts import has_source
 
     if has_source(model):
         return None
-    # Pretraining or a memory carries a model past the length of its last run.
-    knows_longer = model.origin or model.options.memory_span
-    window = None if knows_longer else model.reading_length
-    length = window if window and prompt_size < window else model.options.length_limit
+    window, limit = _training_window(model), model.options.length_limit
+    length = min(window, limit or window) if window and prompt_size < window else limit
     return length if length != 1 else None
 
 

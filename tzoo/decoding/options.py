@@ -129,7 +129,7 @@ class Generation(Options):
         """The options `given`, over those of a model's `defaults` that still have an effect."""
         given = {key: value for key, value in given.items() if value is not None}
         defaults = {"num_beams": 1} | cls._offered(defaults)
-        idle, asks_to_sample = set(), bool(given.keys() & _SAMPLING.keys())
+        idle, asks_to_sample = set[str](), bool(given.keys() & _SAMPLING.keys())
         if given.keys() & LIMITS or defaults.get("max_new_tokens"):
             idle |= LIMITS if "max_length" in given else {"max_length"}
         if given.keys() & {"min_length", "min_new_tokens"} or "min_new_tokens" in defaults:
@@ -143,7 +143,8 @@ class Generation(Options):
         if given.keys() & {"regex", "json_schema"}:  # the constraint says how the text ends
             idle |= {"min_length", "min_new_tokens", "forced_eos_token_id"}
         kept = {key: value for key, value in defaults.items() if key not in idle}
-        limit, least = given.get("max_new_tokens"), kept.get("min_new_tokens")
+        limit = (kept | given).get("max_new_tokens")
+        least = kept.get("min_new_tokens")
         if isinstance(limit, int) and isinstance(least, int) and least > limit:
             kept["min_new_tokens"] = limit
         return parse(cls, kept | given)

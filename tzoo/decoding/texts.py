@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tzoo.core.errors import TzooError
+from tzoo.data.inputs import is_table, read_inputs
 from tzoo.data.sentences import model_inputs
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.decoding import sampling
@@ -28,6 +29,7 @@ def complete(
 ) -> list[str]:
     """What follows each prompt, or answers each source; a text's results are neighbours.
 
+    A DataFrame's rows are read as in training.
     With `special_tokens`, results show them, and any tokenizer reads them in text. It warns of
     results that were cut off, and of prompts that were not read whole.
     """
@@ -54,7 +56,8 @@ def completions(
     """Like `complete`, but each result says what it lacks, and nothing warns."""
     if isinstance(texts, str) or batch_size < 1:
         raise TzooError("give a list of texts, and a batch_size of at least 1.")
-    texts, settings = list(texts), Generation.over(model.generation, options)
+    texts = read_inputs(texts, model.layouts).inputs if is_table(texts) else list(texts)
+    settings = Generation.over(model.generation, options)
     reader, writer = _tokenizers(model, special_tokens)
     encoded, copies = [_encode(model, reader, it) for it in texts], settings.num_return_sequences
     results: dict[int, Completion] = {}

@@ -87,7 +87,7 @@ def facts_of(model: Model) -> Facts:
     """The options that decide the outputs, spelt out so that equal models have equal facts."""
     options = model.options
     stacks = [module for module in model.children() if isinstance(module, Stack)]
-    facts = {"type": options.entry().name, "pad": model.special.pad}
+    facts: dict[str, Any] = {"type": options.entry().name, "pad": model.special.pad}
     in_stacks = StackOptions.model_fields.keys()
     facts |= {key: value for key, value in _as_written(options).items() if key not in in_stacks}
     facts |= _stack_facts(stacks[0])

@@ -75,7 +75,8 @@ def special_keys(options: Family) -> dict[str, str]:
 def _interpret(checkpoint: Checkpoint, head_chosen: bool) -> Trained:
     place, values = f"{checkpoint}/config.json", checkpoint.json("config.json")
     architecture, head = _identify(place, values)
-    values = {**architecture.defaults, **values}
+    renamed = {own: values[key] for key, own in architecture.synonyms.items() if key in values}
+    values = {**architecture.defaults, **values, **renamed}
     config = Config(place, values, lambda name: name in checkpoint.weights)
     if head is None and not head_chosen:
         known = ", ".join(layout.class_name for layout in architecture.heads.values())

@@ -83,6 +83,12 @@ def _added(token: str | Mapping[str, Any], **flags: bool) -> AddedToken:
     return AddedToken(_content(token), **given | flags)
 
 
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The usual special tokens and a model's own, such as `image_token`."""
+    named = {key: it for key, it in settings.items() if key.endswith("_token")}
+    return {key: it for key, it in named.items() if isinstance(it, str | dict)}
+
+
 def _add_special_tokens(
     backend: tokenizers.Tokenizer,
     settings: Mapping[str, Any],
@@ -96,7 +102,7 @@ def _add_special_tokens(
     settled = in_file | {*map(_content, flagged)}
     lists = (settings.get(key) or () for key in _LISTS)
     further = [it for each in lists for it in (each.values() if isinstance(each, dict) else each)]
-    for token in filter(None, (*named, *further)):
+    for token in filter(None, (*named, *_named_tokens(settings).values(), *further)):
         if _content(token) not in settled and backend.token_to_id(_content(token)) is not None:
             backend.add_special_tokens([_added(token, special=True)])
             settled.add(_content(token))
@@ -190,9 +196,11 @@ def _config(
     length = settings.get("model_max_length", settings.get("max_len"))
     # `transformers` leaves the spaces of a BPE alone, since they are the text's own.
     may_clean = not isinstance(backend.model, models.BPE) or settings.get(_CLEANS_BPE)
-    named = {key: settings[key] for key in settings if key.endswith("_token")}
-    extras = {key: it for key, it in named.items() if isinstance(it, str | dict)}
-    extras = {key: _content(it) for key, it in extras.items() if key not in ROLE_KEYS.values()}
+    extras: dict[str, Any] = {
+        key: _content(token)
+        for key, token in _named_tokens(settings).items()
+        if key not in ROLE_KEYS.values()
+    }
     for key in (*_CHAT_KEYS, *_LISTS, _CLEANS_BPE):
         if value := settings.get(key):
             extras[key] = (

@@ -125,9 +125,6 @@ def _label_texts(model: Model, texts: list[Any], top_k: int, size: int) -> list[
         _judge(model, top_k),
     )
     rows = [encode(model, each, model.reading_length) for each in given]
-    for number, row in enumerate(rows, 1):
-        if not row.ids:
-            raise TzooError(f"input {number}: has no tokens. Give the model some text.")
     found = _each_row(model, rows, size, lambda _, logits: judge(logits))
     return [
         each | {"truncated": row.truncated} | _unknown(model, row.ids, parts)
@@ -175,7 +172,7 @@ def _tag_words(model: Model, texts: list[Any], top_k: int, size: int) -> list[Pr
         tags[number] += found
     results = []
     for (text, ids, spans), own in zip(sentences, tags, strict=True):
-        words = []
+        words: list[Prediction] = []
         for start, end, token in spans:
             label, share = (None, 0.0) if token is None else own[token]
             place = {"start": start, "end": end}

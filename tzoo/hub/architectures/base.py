@@ -78,6 +78,8 @@ class Architecture:
     """Our options, each with its key in the config."""
     defaults: ClassVar[Mapping[str, Any]]
     """What `transformers` assumes for a key that the config lacks."""
+    synonyms: ClassVar[Mapping[str, str]] = {}
+    """Keys that `transformers` takes in place of the architecture's own."""
     fixed: ClassVar[Mapping[str, Any]] = {}
     """Keys of which we honour only this value."""
     keys: ClassVar[Keys]
@@ -179,6 +181,10 @@ def layers(ours: str, theirs: str, table: Keys) -> Keys:
 
 def each(template: str, *words: str) -> tuple[str, ...]:
     return tuple(template.replace("*", word) for word in words)
+
+
+def size_synonyms(width: str, depth: str, heads: str) -> dict[str, str]:
+    return {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": heads}
 
 
 STANDARD_FIELDS = {

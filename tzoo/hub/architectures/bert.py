@@ -10,6 +10,7 @@ from tzoo.hub.architectures.base import (
     HeadLayout,
     each,
     layers,
+    size_synonyms,
 )
 
 CLASSIFIER = {"head.output": "classifier"}
@@ -114,6 +115,7 @@ class DistilBert(Bert):
         "dropout": "dropout",
         "attention_dropout": "attention_dropout",
     }
+    synonyms = size_synonyms("dim", "n_layers", "n_heads")
     defaults = {
         "activation": "gelu",
         "dropout": 0.1,

@@ -10,6 +10,7 @@ from tzoo.hub.architectures.base import (
     Facts,
     HeadLayout,
     layers,
+    size_synonyms,
 )
 
 
@@ -37,6 +38,9 @@ class Gpt2(Architecture):
         "tie_word_embeddings": True,
         **dict.fromkeys(("resid_pdrop", "attn_pdrop", "embd_pdrop", "classifier_dropout"), 0.1),
         **dict.fromkeys(("bos_token_id", "eos_token_id"), 50256),
+    }
+    synonyms = size_synonyms("n_embd", "n_layer", "n_head") | {
+        "max_position_embeddings": "n_positions"
     }
     fixed = {"scale_attn_by_inverse_layer_idx": False, "is_causal": True}
     keys = {

@@ -108,7 +108,10 @@ class Mistral(Llama):
 
     def options(self, config: Config) -> dict[str, Any]:
         options = super().options(config) | {"bias": False}
-        if options["attention.window"] is None:
+        windowed = options["attention.window"] is not None
+        if windowed and set(config.get("layer_types", ())) - {"sliding_attention"}:
+            config.refuse("layer_types", "one window for all layers")
+        if not windowed:
             del options["attention.window"]
             options["attention.type"] = "dense"
         return options

@@ -11,6 +11,7 @@ from tzoo.hub.architectures.base import (
     Keys,
     each,
     layers,
+    size_synonyms,
 )
 
 
@@ -71,6 +72,7 @@ class T5Encoder(Architecture):
         "tie_word_embeddings": True,
         **{"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0},
     }
+    synonyms = size_synonyms("d_model", "num_layers", "num_heads") | {"head_dim": "d_kv"}
     keys = _stack("stack", "encoder")
     heads = {
         "none": HeadLayout("T5EncoderModel"),
