@@ -165,7 +165,7 @@ def test_an_answer_may_be_as_long_as_in_training_and_a_cut_one_is_said(command, 
     model.special = SpecialIds(
         *(model.tokenizer.id_of(f"[{it}]") for it in ("PAD", "START", "END"))
     )
-    model.trained_length, model.generation = 50, {"suppress_tokens": [0, 1, 2, 3, 4]}
+    model.longest_target, model.generation = 25, {"suppress_tokens": [0, 1, 2, 3, 4]}
     with pytest.warns(tzoo.CutOff, match="cut off result 0"):
         assert len(complete(model, ["a"])[0]) == 50
     ids = torch.tensor([model.tokenizer.encode("a")])

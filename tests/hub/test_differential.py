@@ -183,8 +183,7 @@ def writing(ours, theirs, tokenizer, source):
         pairs = zip(texts, expected, strict=True)
         rows = [{"text": a, "label": b} for a, b in pairs if a == a.strip() and b.strip()]
         ask = {"task": {"type": "seq2seq", "metrics": ["exact_match"], "generation": length}}
-        ask["data"] = {"type": "table", "test": table(rows)}
-        assert tzoo.evaluate(source, ask)["test/exact_match"] == 1
+        assert tzoo.evaluate(source, ask | {"data.test": table(rows)})["test/exact_match"] == 1
     else:
         text = "".join(texts[1:3] + texts[-1:])
         Path("test.txt").write_text(text, "utf-8")

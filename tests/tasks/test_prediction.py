@@ -31,8 +31,9 @@ def test_texts_get_the_probabilities_that_training_saw(case, name):
 def test_pairs_are_framed_typed_and_cut_as_in_training(case, tmp_path, limit, name):
     pairs = [("the cat sat", "a"), ("a", "the dog ran on"), ("the mat", "a cat ran"), ("a", "on")]
     lines = [f"{a},{b},{index % 2}" for index, (a, b) in enumerate(pairs)]
-    (tmp_path / "pairs.csv").write_text("\n".join(["text,other,label", *lines]))
-    files = dict.fromkeys(["data.train", "data.val"], str(tmp_path / "pairs.csv"))
+    files = {f"data.{split}": str(tmp_path / f"{split}.csv") for split in ("train", "val")}
+    for file in files.values():
+        Path(file).write_text("\n".join(["text,other,label", *lines]))
     it = case(name, files | {"model.position": "learned", "model.max_length": limit})
     found = tzoo.predict(it.model, pairs)
     expected = outputs_in_training(it)[1].softmax(-1)[:, 1].tolist()

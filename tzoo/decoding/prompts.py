@@ -112,7 +112,9 @@ def _start(model: Model, options: Generation) -> int:
 
 
 def _usual_length(model: Model) -> int:
-    """The longest text that the model was made for; 0 if nothing tells."""
+    """Room for any answer that the model was made to write; 0 if nothing tells."""
+    if model.longest_target:
+        return 2 * model.longest_target
     stated = model.tokenizer and model.tokenizer.config.model_max_length
     return model.trained_length or stated or 0
 

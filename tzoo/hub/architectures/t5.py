@@ -73,6 +73,7 @@ class T5Encoder(Architecture):
         **{"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0},
     }
     synonyms = size_synonyms("d_model", "num_layers", "num_heads") | {"head_dim": "d_kv"}
+    fixed = {"is_causal": None}
     keys = _stack("stack", "encoder")
     heads = {
         "none": HeadLayout("T5EncoderModel"),
@@ -92,11 +93,14 @@ class T5Encoder(Architecture):
 
     def options(self, config: Config) -> dict[str, Any]:
         kind = config["feed_forward_proj"]
+        gated = kind.startswith("gated-")
+        if config.get("is_gated_act", gated) != gated:
+            config.refuse("is_gated_act", f"{gated}, as feed_forward_proj says")
         named = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
         if (activation := config.get("dense_act_fn", named)) not in ACTIVATIONS:
             config.activation("dense_act_fn" if activation != named else "feed_forward_proj")
         return {
-            "feedforward.type": "gated" if kind.startswith("gated-") else "mlp",
+            "feedforward.type": "gated" if gated else "mlp",
             "feedforward.activation": ACTIVATIONS[activation],
             "feedforward.dropout": config["dropout_rate"],
         } | super().options(config)
@@ -117,6 +121,7 @@ class T5Encoder(Architecture):
 class T5(T5Encoder):
     prefix = ""
     constants = {**T5Encoder.constants, "type": "seq2seq"}
+    fixed = {**T5Encoder.fixed, "is_encoder_decoder": True}
     keys = {**_stack("encoder", "encoder"), **_stack("decoder", "decoder")}
     heads = {
         "lm": HeadLayout("T5ForConditionalGeneration", {"head.output": "lm_head"}),

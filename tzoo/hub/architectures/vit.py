@@ -34,7 +34,7 @@ class Vit(Architecture):
         "hidden_dropout_prob": 0.0,
         "attention_probs_dropout_prob": 0.0,
     }
-    fixed = {"qkv_bias": True}
+    fixed = {"qkv_bias": True, "is_causal": False}
     keys = {
         "cls.weight": "embeddings.cls_token",
         "stem.projection": "embeddings.patch_embeddings.projection",
