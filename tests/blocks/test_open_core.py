@@ -156,6 +156,15 @@ def test_a_modifier_is_added_to_trained_weights(tmp_path):
     assert list(model.changes) == ["stack.blocks.0.attention.modifiers.heads.gate.gate.weight"]
 
 
+@pytest.mark.parametrize("shift", [False, True])
+@torch.no_grad()
+def test_a_feedforward_is_reread_only_if_it_mixes_tokens(shift):
+    model, cache = build(feedforward={"type": "undeclared", "shift": shift}), Cache()
+    steps = [model(token, cache=cache) for token in IDS.split(1, 1)]
+    torch.testing.assert_close(torch.cat(steps, 1), model(IDS))
+    assert bool(cache.states) == shift
+
+
 def test_a_compressed_cache_holds_the_latents_alone():
     cache = Cache(19)
     torch.no_grad()(build(projection="low_rank"))(IDS, cache=cache)

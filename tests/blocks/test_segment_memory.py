@@ -81,7 +81,8 @@ def test_generation_carries_the_memory():
 def test_evaluation_carries_the_memory_from_window_to_window(tmp_path):
     text = "".join("abcdefg"[n] for n in torch.randint(7, (101,)))
     (file := tmp_path / "text.txt").write_text(text)
-    data = {"type": "text", "train": file, "val": file, "length": 8}
+    (copy := tmp_path / "copy.txt").write_text(text)
+    data = {"type": "text", "train": file, "val": copy, "length": 8}
     setup = prepare(read_run({"model": options(4, 6), "task": "causal_lm", "data": data}))
     model, ids = setup.build_model(), torch.tensor([setup.data.tokenizer.encode(text)])
     found = score(model, setup, "val", "64-true").values["loss"]

@@ -20,6 +20,8 @@ from tzoo.ops.rotation import Rotation
 
 T = TypeVar("T")
 
+_PROBE_LENGTH = 32
+
 
 class AuxLoss(NamedTuple):
     """A loss that depends on statistics of the whole batch, such as the balance of experts."""
@@ -134,31 +136,42 @@ class Context:
         whole = some.new_zeros(len(rows), some.shape[-1]).index_copy_(0, chosen, some)
         return whole.unflatten(0, x.shape[:2])
 
-    def decode(self, module: nn.Module, x: Tensor) -> Tensor:
+    def decode(self, module: nn.Module, x: Tensor, may_be_tokenwise: bool = False) -> Tensor:
         """`module(x, self)` with a cache, whether or not the module keeps anything in it.
 
         If the first call leaves nothing there, the module's inputs are kept in its stead, and it
-        reads them all again in each later call.
+        reads them all again in each later call. One that `may_be_tokenwise` is tried first, and
+        spared that if other tokens do not move its output.
         """
         assert self.cache
         rereads, name = (self.layer, ("rereads", module)), f"input {id(module)}"
         if rereads in self.cache.states:
             (inputs,) = self.remember(None, x[:, None], name=name)
-            return self._reread(module, inputs[:, 0])[:, -x.shape[1] :]
+            seen = self.planned.kv_cache(None).tokens
+            return self._without_cache(module, inputs[:, 0], seen)[:, -x.shape[1] :]
         entries, output = self.cache.entries, module(x, self)
-        if self.cache.length == self.tokens.length and self.cache.entries == entries:
+        kept_nothing = self.cache.length == self.tokens.length and self.cache.entries == entries
+        if kept_nothing and (not may_be_tokenwise or self._mixes_tokens(module, x)):
             self.cache.states[rereads] = ()
             self.remember(None, x[:, None], name=name)
         return output
 
-    def _reread(self, module: nn.Module, inputs: Tensor) -> Tensor:
-        tokens, lost = self.planned.kv_cache(None).tokens, _LostState(module)
+    def _mixes_tokens(self, module: nn.Module, like: Tensor) -> bool:
+        shape, generator = (2, _PROBE_LENGTH, like.shape[-1]), torch.Generator().manual_seed(0)
+        rows = torch.randn(shape, generator=generator, device="cpu").to(like)
+        rows[1, -1] = rows[0, -1]  # the same last token after two other texts
+        last = self._without_cache(module, rows, Tokens.run(_PROBE_LENGTH, like.device))[:, -1]
+        return not torch.allclose(last[0], last[1], rtol=1e-4, atol=1e-6)
+
+    def _without_cache(self, module: nn.Module, inputs: Tensor, tokens: Tokens) -> Tensor:
+        lost = _LostState(module)
         whole = self.replace(
             tokens=tokens,
             cache=None,
             planned=CallPlan(tokens, self.causal, None, self.memory),
             rotation=self.position.rotation(tokens, compute_dtype(inputs)),
             hooks={},
+            aux_losses=None,
             real_rows=None,
             read_rows=None,
             state=lost if self.state else self.state,

@@ -64,3 +64,21 @@ class OneHead(nn.Module):
         sees = segment[..., None] == segment[..., None, :]
         scores = (k @ k.mT).where(sees.tril() if context.causal else sees, -torch.inf)
         return self.output(scores.softmax(-1)[:, 0] @ x) / (1 + context.layer)
+
+
+class Undeclared(FeedForward):
+    """Does not say whether it treats each token alone."""
+
+    shift: bool = False
+
+    def build(self, stack):
+        return Shifted(stack.dim, self.shift)
+
+
+class Shifted(nn.Module):
+    def __init__(self, dim, shift):
+        super().__init__()
+        self.map, self.shift = nn.Linear(dim, dim), shift
+
+    def forward(self, x, context):
+        return self.map(x + self.shift * F.pad(x, (0, 0, 1, -1)))

@@ -12,3 +12,4 @@ attention:
   cacheless: {target: "mixers:Cacheless"}
 feedforward:
   recurrent: {target: "mixers:WrappedFeedForward"}
+  undeclared: {target: "mixers:Undeclared"}

@@ -43,11 +43,10 @@ class Layer(nn.Module, ABC):
         self.after = {name: at[f"{name}_output"] for name in self.branch_names}
         self._tokenwise_feedforward = declares(self.feedforward, "tokenwise")
         self._mixer_skips_unread = declares(self.attention, "ends_tokenwise")
-        # These may mix tokens and keep no cache. A feed-forward mixes none unless it says so.
         self._may_reread = {
             "attention": not getattr(self.attention, "keeps_cache", False),
             "cross_attention": False,
-            "feedforward": declares(self.feedforward, "mixes_tokens"),
+            "feedforward": not self._tokenwise_feedforward,
         }
 
     @abstractmethod
@@ -75,7 +74,8 @@ class Layer(nn.Module, ABC):
         if name == "feedforward" and self._tokenwise_feedforward:
             x = context.tokenwise(module, x, context, mixed=True)
         elif context.cache and self._may_reread[name]:
-            x = context.decode(module, x)
+            undeclared = name == "feedforward" and not declares(module, "mixes_tokens")
+            x = context.decode(module, x, may_be_tokenwise=undeclared)
         else:
             x = module(x, context)
         for modifier in self.after[name]:
