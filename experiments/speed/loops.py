@@ -71,7 +71,7 @@ def tzoo_train(run: Run, overrides: Mapping[str, Any], scratch: Path, ticks: Tic
 
     class Pace(Callback):
         def on_train_start(self, trainer: Any, learner: Any) -> None:
-            learner.announces = False  # as in a run without callbacks
+            learner.logs_to_lightning = False  # as in a run without callbacks
             _note(ticks, learner.model, "16" in trainer.precision, learner.compiles)
 
         def on_train_batch_start(self, trainer: Any, learner: Any, piece: Any, _: int) -> None:
