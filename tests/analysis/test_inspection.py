@@ -191,3 +191,11 @@ def test_a_browser_draws_the_recorded_weights(hostile_page, tmp_path):
     share, key = re.search(r"gives ([\d.]+)% to “(.+?)”", "".join(page.texts)).groups()
     assert float(share) == pytest.approx(100 * first.max().item(), rel=0.02, abs=0.06)
     assert key in {cross.keys[index].strip() or "␣" for index in first.topk(3).indices}
+
+
+def test_a_model_without_maps_and_a_text_without_end_are_refused(data):
+    tzoo.register("attention", "gru", torch.nn.GRU)
+    with pytest.raises(TzooError, match="no attention maps"):
+        tzoo.inspect(built(data, "causal_lm", model__attention="gru"), "a text")
+    with pytest.raises(TzooError, match="the most that can be shown"):
+        tzoo.inspect(built(data, "causal_lm"), "a" * 10**6)

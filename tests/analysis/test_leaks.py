@@ -81,13 +81,14 @@ def check(type="decoder", **options):
         ({"feedforward": ["harmless"] * 7 + ["convolved"], "depth": 8}, "feedforward 'convolved'"),
         ({"feedforward": {"type": "convolved", "only_dim": 48}, "dim": 48}, "feedforward"),
         ({"norm": "convolved_norm", "feedforward": "harmless"}, "norm 'convolved_norm'"),
+        ({"attention": {"type": "prefix", "length": 200}, "norm": "convolved_norm"}, "norm"),
         ({"attention": ["dense", "peeks_ahead"]}, "attention 'peeks_ahead'"),
         ({"type": "seq2seq", "decoder": {"feedforward": "convolved"}}, "feedforward"),
         ({"type": "convolved_decoder", "feedforward": "harmless"}, "model 'convolved_decoder'"),
     ],
 )
 def test_whatever_sees_the_future_is_named(options, culprit):
-    with pytest.raises(tzoo.TzooError, match=f"^{culprit}[ '\\w]{{0,13}} sees later tokens"):
+    with pytest.raises(tzoo.TzooError, match=f"^{culprit}[ '\\w]{{0,17}} sees later tokens"):
         check(**options)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import tzoo
 from tzoo.analysis.reference.entries import describe_entry
+from tzoo.blocks.adapters import unread_positions
 from tzoo.blocks.norms import RmsNorm
 from tzoo.core import handover, registry
 from tzoo.core.options import choose
@@ -102,6 +103,19 @@ def test_running_a_cell_again_replaces_the_entry_and_older_models_still_save(tmp
     assert choose("norm", "own").eps == 0.2
     tzoo.save(older, tmp_path / "model")
     assert tzoo.load(tmp_path / "model").options.norm.eps == 0.1
+
+
+def test_positions_that_a_plain_attention_misses_are_named():
+    tzoo.register("attention", "spy", Spy)
+    tzoo.register("attention", "gru", nn.GRU)
+
+    def said(attention, position):
+        options = {"type": "decoder", "attention": attention, "position": position}
+        return unread_positions(choose("model", options))
+
+    assert "'spy' is a plain module, which alibi" in said(["dense", "spy"], ["rotary", "alibi"])
+    assert said("spy", "rotary")
+    assert not any([said("spy", "learned"), said("spy", "none"), said("gru", "rotary")])
 
 
 def test_a_mapping_makes_a_preset():

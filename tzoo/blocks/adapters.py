@@ -4,11 +4,14 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from tzoo.blocks.declarations import overrides
 from tzoo.blocks.feedforward import FeedForward
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.mixer import Mixer
 from tzoo.blocks.norms import Norm
+from tzoo.blocks.options import StackOptions
 from tzoo.blocks.plain import as_feedforward, as_mixer
+from tzoo.blocks.positions.base import Position
 from tzoo.blocks.stems import Stem
 from tzoo.core.plain import Plain
 
@@ -47,6 +50,20 @@ class PlainStem(Plain, Stem):
 
     def build(self, channels: int, patch_size: int, dim: int) -> nn.Module:
         return self.construct(channels=channels, patch_size=patch_size, dim=dim)
+
+
+def unread_positions(stack: StackOptions) -> str | None:
+    """Says so if a plain attention misses the positions that a built-in one would get."""
+    for layer in map(stack.at_layer, range(stack.depth)):
+        mixer, scheme = layer.mixer, layer.position
+        acts_inside = scheme.biases_scores or overrides(scheme, Position, "angles")
+        if acts_inside and isinstance(mixer, PlainMixer) and mixer.takes("heads"):
+            return (
+                f"'{mixer.entry().name}' is a plain module, which {scheme.entry().name} positions "
+                "do not reach. Compare it with built-in attention under position: learned, or "
+                "set position: none if it has positions of its own."
+            )
+    return None
 
 
 def _facts(stack: LayerOptions) -> dict[str, Any]:

@@ -67,7 +67,8 @@ def is_installed(module: ModuleType) -> bool:
     """Whether it is part of Python, of tzoo or of a package that pip has put in place."""
     file = _file_of(module)
     places = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return not file or any(map(file.is_relative_to, [*places, Path(__file__).parent.parent]))
+    places.append(str(Path(__file__).parent.parent))
+    return not file or any(file.is_relative_to(place) for place in places)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 from typing import get_overloads as overloads_of
 
-from pydantic import Field, JsonValue, create_model
+from pydantic import Field, JsonValue, TypeAdapter, ValidationError, create_model
 
 from tzoo.core import registry
 from tzoo.core.errors import TzooError
@@ -29,10 +29,11 @@ FACTS = {
 }
 # These have other meanings too, so the model fills them only where they have no default.
 FACTS_IF_REQUIRED = ("bias", "dropout", "depth")
-# torch.nn's words for the width. Beside a `dim` they mean some inner width, and are options.
+# Other words for the width. Beside a `dim` they mean some inner width, and are options.
 WIDTHS = (
     *("input_size", "hidden_size", "in_features", "out_features"),
-    *("normalized_shape", "num_features", "features"),
+    *("normalized_shape", "num_features", "features", "channels", "width", "d"),
+    *("input_dim", "hidden_dim", "embedding_dim"),
 )
 FIXED = {"batch_first": True}
 _LEFT_OUT = ("device", "dtype")
@@ -136,10 +137,11 @@ def _parameters(target: Callable[..., Any], place: str) -> list[Parameter]:
 
 
 def _facts_for(parameters: list[Parameter], provided: tuple[str, ...]) -> dict[str, str]:
-    facts = {each.name: fact for each in parameters for fact in FACTS if each.name in FACTS[fact]}
+    named = {name: fact for fact in provided for name in FACTS.get(fact, ())}
+    facts = {each.name: named[each.name] for each in parameters if each.name in named}
     required = [each.name for each in parameters if each.default is each.empty]
     if "dim" not in facts.values():
-        facts |= {name: "dim" for name in required if name in WIDTHS}
+        facts |= {name: "dim" for name in required if name in WIDTHS and name not in facts}
     facts |= {name: name for name in required if name in FACTS_IF_REQUIRED}
     return {name: fact for name, fact in facts.items() if fact in provided}
 
@@ -154,13 +156,17 @@ def _type_of(parameter: Parameter, target: Any) -> Any:
         shape = parameter.empty
         with suppress(Exception):  # it may name what is imported only for type checkers
             shape = eval(parameter.annotation, dict(scope))
-    if shape in (parameter.empty, Any):
-        # `dropout=0` is often meant to take 0.1 as well.
-        guesses = {bool: bool, int: int | float, float: float, str: str, tuple: tuple}
-        return guesses.get(type(default), JsonValue)
-    if not _is_plain_type(shape):
-        return None
-    return shape | None if default is None else shape
+    if shape not in (parameter.empty, Any):
+        if not _is_plain_type(shape):
+            return None
+        shape = shape | None if default is None else shape
+        with suppress(ValidationError):  # as in `dropout: int = 0.1`, which Python allows
+            if default is not parameter.empty:
+                TypeAdapter(shape).validate_python(default, strict=True)
+            return shape
+    # `dropout=0` is often meant to take 0.1 as well.
+    guesses = {bool: bool, int: int | float, float: float, str: str, tuple: tuple}
+    return guesses.get(type(default), JsonValue)
 
 
 def _is_plain(value: Any) -> bool:

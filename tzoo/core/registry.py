@@ -204,7 +204,9 @@ def _entry(kind: str, name: Any, fields: Any, file: Path) -> Entry:
     options = fields.get("options")
     if "options" in fields and not (isinstance(options, dict) and "type" in options):
         raise TzooError(f"{name.place}: the options of '{name}' must be a mapping with a 'type'.")
-    words = {str(key): str(value) for key, value in fields.items() if key != "options"}
+    words: dict[str, Any] = {
+        str(key): str(value) for key, value in fields.items() if key != "options"
+    }
     return Entry(kind, str(name), file, name.place, options=options, **words)
 
 

@@ -111,7 +111,7 @@ class _Counting(TorchDispatchMode):
             q, k = args[1:3] if "backward" in func.__name__ else args[:2]
             self.work["FLOPs"] += 4 * q.numel() * k.shape[-2]
         elif known := formula_of(func.overloadpacket):
-            self.work["FLOPs"] += known[0](*args, **kwargs or {}, out_val=output)
+            self.work["FLOPs"] += int(known[0](*args, **kwargs or {}, out_val=output))
         if not any(result.alias_info for result in func._schema.returns):
             new = (leaf.numel() for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
             self.work["allocated values"] += sum(new)

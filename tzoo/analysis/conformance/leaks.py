@@ -22,7 +22,7 @@ LEAKS: dict[str, tuple[Test, str]] = {
     "padding": (partial(isolation.padding, scoring=True), "depends on padding or on other rows"),
     "packing": (partial(isolation.packing, scoring=True), "sees other documents of its row"),
 }
-NARROW = {"dim": 32, "heads": 2, "kv_heads": 1, "head_dim": 16, "embedding_dim": 16}
+NARROW = {"dim": 32, "heads": 2, "kv_heads": 2, "head_dim": 16, "embedding_dim": 16}
 MOST_LAYERS = 4
 LONG = 150  # more than a chunk of 128
 # The keys under which a family keeps the options of one of its stacks.
@@ -52,7 +52,9 @@ def refuse_leaks(options: Family) -> None:
 
 def _try(own: list[Part], subject: Subject) -> Violation | None:
     """Raises at a leak. It returns what kept the model from running, if anything did."""
-    for length in [SHORT] if subject.options.images else sorted({SHORT, subject.longest}):
+    past_prefix = (subject.options.prefix_length or 0) + SHORT
+    lengths = sorted({past_prefix, max(past_prefix, subject.longest)})
+    for length in [SHORT] if subject.options.images else lengths:
         for name, (test, _) in LEAKS.items():
             if violation := _violation(test, subject, length):
                 if violation.__cause__:

@@ -1,6 +1,7 @@
 """Tries each property of each block, and searches for the smallest input that fails."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest import SkipTest
@@ -27,6 +28,7 @@ class Property:
     """It holds at every length, so short ones are tried too."""
     once: bool = False
     """It is slow, so one family and one short input must do."""
+    on_gpu: bool = False
 
 
 PROPERTIES = {
@@ -42,7 +44,7 @@ PROPERTIES = {
     "bf16": Property(agreement.bf16),
     "subquadratic": Property(claims.subquadratic),
     "compile": Property(agreement.compilation, once=True),
-    "cuda": Property(agreement.cuda),
+    "cuda": Property(agreement.cuda, on_gpu=True),
 }
 
 
@@ -67,7 +69,8 @@ class Case:
         limited = within_memory(
             f"{self.block} cannot be checked", "Try a smaller --length or size."
         )
-        with preserved(), torch.enable_grad(), limited:
+        # CUDA reserves more address space than any cap allows.
+        with preserved(), torch.enable_grad(), nullcontext() if wanted.on_gpu else limited:
             for subject in self.subjects:
                 try:
                     if found := _smallest_violation(wanted, subject):

@@ -70,12 +70,12 @@ class Bench:
 def bench(
     models: Mapping[str, Family], lengths: Sequence[int] = LENGTHS, batch_size: int = 1
 ) -> Bench:
-    """Times each model with random weights, and beside each sparse one its dense twin."""
+    """Times each model with random weights, and each sparse one made dense too."""
     if not lengths or min(*lengths, batch_size) < 1:
         raise TzooError("lengths and the batch size must be at least 1.")
     if max(lengths) > MAX_LENGTH:
         raise TzooError(f"--lengths: expected at most {MAX_LENGTH:,}; got {max(lengths):,}.")
-    device, (models, twins) = pick_device(Train()), _with_twins(models)
+    device, (models, rivals) = pick_device(Train()), _with_dense_rivals(models)
     precision = "bf16-mixed" if has_fast_bf16(device) else "32-true"
     measured: list[Measurement] = []
     skipped: dict[str, str] = {}
@@ -102,7 +102,7 @@ def bench(
         times[each.name, each.phase][each.length] = each.seconds
     crossovers = [
         Crossover(name, dense, phase, overtakes_at(times[name, phase], times[dense, phase]))
-        for name, dense in twins.items()
+        for name, dense in rivals.items()
         for phase in PHASES
         if (name, phase) in times and (dense, phase) in times
     ]
@@ -122,9 +122,9 @@ def overtakes_at(seconds: Mapping[int, float], rival: Mapping[int, float]) -> in
     return round(short * (long / short) ** share)
 
 
-def _with_twins(models: Mapping[str, Family]) -> tuple[dict[str, Family], dict[str, str]]:
-    """All models to time, and the name of each sparse one's dense twin."""
-    everything, twins = dict(models), {}
+def _with_dense_rivals(models: Mapping[str, Family]) -> tuple[dict[str, Family], dict[str, str]]:
+    """All models to time, and the name of the dense rival of each sparse one."""
+    everything, rivals = dict(models), {}
     for name, options in models.items():
         if any(mixer.subquadratic for stack in options.stacks for mixer in stack.attention):
             sides = [
@@ -135,9 +135,9 @@ def _with_twins(models: Mapping[str, Family]) -> tuple[dict[str, Family], dict[s
             keys = ["attention", *(f"{side}.attention" for side in sides)]
             dense = options.changed(dict.fromkeys(keys, "dense"))
             known = (other for other, it in everything.items() if it == dense)
-            twins[name] = next(known, f"{name}, made dense")
-            everything[twins[name]] = dense
-    return everything, twins
+            rivals[name] = next(known, f"{name}, made dense")
+            everything[rivals[name]] = dense
+    return everything, rivals
 
 
 def _sized(options: Family, length: int) -> Family:

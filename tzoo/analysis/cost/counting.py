@@ -76,7 +76,8 @@ def run_cost(setup: "Setup") -> Cost:
 
     examples = _examples(setup)
     doubled = {key: torch.cat([value] * 2) for key, value in examples[0].items()}
-    longest, uncounted = max(_longest(model, it) for it in examples), set()
+    longest = max(_longest(model, it) for it in examples)
+    uncounted: set[str] = set()
 
     def per_token(backward: bool) -> tuple[np.ndarray, list[AttentionPlan]]:
         with torch.set_grad_enabled(backward):

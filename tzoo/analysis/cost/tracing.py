@@ -219,7 +219,7 @@ class _Tracer(TorchDispatchMode):
 
     def attended(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """A tensor of the shape of attention's output, whose gradient reaches all three."""
-        first = (..., *[slice(1)] * min(q.ndim - 1, 2), slice(None))
+        first: Any = (..., *[slice(1)] * min(q.ndim - 1, 2), slice(None))
         output = q[..., :1] + k[first][..., :1] + v[first]
         for tensor in (q, k, v, output) if output.requires_grad else ():
             self.keep(tensor)

@@ -11,7 +11,7 @@ from tzoo.data.batching import evaluation_batches
 from tzoo.data.cache import progress
 from tzoo.models import recording
 from tzoo.models.base import Model
-from tzoo.training.feed import MicroBatch
+from tzoo.training.loaders import MicroBatch
 from tzoo.training.scoring import Scorer
 from tzoo.training.setup import Setup
 
@@ -37,12 +37,14 @@ def ablate_heads(model: Model, setup: Setup, metric: str | None, examples: int) 
     if examples < 1:
         raise TzooError(f"examples: must be at least 1; got {examples}.")
     split = "val" if "val" in setup.data.splits else "test"
-    pieces = [it.to(next(model.parameters()).device) for it in _pieces(setup, split, examples)]
+    micro_batches = [
+        it.to(next(model.parameters()).device) for it in _micro_batches(setup, split, examples)
+    ]
 
     def score() -> float:
         scorer = Scorer(model, setup, split, "32-true", final=metrics[name].costly)
-        for piece in pieces:
-            scorer.add(piece)
+        for micro_batch in micro_batches:
+            scorer.add(micro_batch)
         return scorer.scores().values[name]
 
     with recording.record(model, "heads") as outputs:
@@ -55,11 +57,11 @@ def ablate_heads(model: Model, setup: Setup, metric: str | None, examples: int) 
                 with recording.ablate(model, {layer: head}):
                     changes[layer].append(score() - whole)
                 advance(1)
-    scored = sum(len(piece.rows) for piece in pieces)
+    scored = sum(len(micro_batch.rows) for micro_batch in micro_batches)
     return Ablation(name, metrics[name].higher_is_better, split, scored, whole, changes)
 
 
-def _pieces(setup: Setup, split: str, examples: int) -> list[MicroBatch]:
+def _micro_batches(setup: Setup, split: str, examples: int) -> list[MicroBatch]:
     held, train = setup.data.splits[split], setup.run.train
     ((rows, seeds),) = evaluation_batches(held, len(held))
     chosen = np.linspace(0, len(rows) - 1, min(examples, len(rows))).round().astype(int)

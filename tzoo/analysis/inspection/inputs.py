@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, field
 from os.path import isfile  # unlike pathlib's, it takes a text of any length
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,10 +16,6 @@ from tzoo.data.base import Batch
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.data.tokenizer_types import ROLES
 from tzoo.models.base import Model
-from tzoo.models.decoder import Decoder
-from tzoo.models.dual_encoder import DualEncoderModel
-from tzoo.models.encoder import Encoder
-from tzoo.models.seq2seq import Seq2Seq
 from tzoo.models.vit import Vit
 from tzoo.tasks.prediction import encode, encode_masked, strings
 
@@ -42,7 +38,7 @@ class Shown:
 
 def reader_of(model: Model, given: Any) -> tuple[Model, str]:
     """The model, or the tower of it that takes such an input, and what its names begin with."""
-    if not isinstance(model, DualEncoderModel):
+    if model.options.interface != "dual_encoder":
         return model, ""
     pictured = isinstance(given, Image | Path) or (isinstance(given, str) and isfile(given))  # noqa: PTH113
     side = "image" if pictured else "text"
@@ -53,11 +49,11 @@ def reader_of(model: Model, given: Any) -> tuple[Model, str]:
 
 def read_input(model: Model, given: Any, target: str | None) -> Shown:
     options = model.options
-    writes = isinstance(options, Seq2Seq) and isinstance(options.head, LanguageModel)
+    writes = options.interface == "seq2seq" and isinstance(options.head, LanguageModel)
     if target is not None and not writes:
         raise TzooError("target: only a seq2seq model that writes text has one. Leave it out.")
-    if isinstance(options, Vit) and model.preprocess:
-        return _image(model, options, given)
+    if options.interface == "vit" and model.preprocess:
+        return _image(model, cast(Vit, options), given)
     if not (tokenizer := model.tokenizer):
         raise TzooError(
             "this model has no tokenizer or preprocessing. Train it or load one, or pass it "
@@ -74,9 +70,9 @@ def read_input(model: Model, given: Any, target: str | None) -> Shown:
     _refuse_long(model, len(row.ids) + row.truncated, "input")
     shown = Shown({"input_ids": torch.tensor([row.ids])}, names_of(tokenizer, row.ids))
     shown.text = "\n".join(texts)
-    if row.types and isinstance(options, Encoder | Decoder) and options.token_types:
+    if row.types and options.interface != "seq2seq" and getattr(options, "token_types", None):
         shown.arguments["token_type_ids"] = torch.tensor([row.types])
-    if isinstance(options, Seq2Seq):
+    if options.interface == "seq2seq":
         writer, start = model.target_tokenizer or tokenizer, model.special.start or 0
         ids = _target(model, writer, shown, target) if writes else [start, start]
         _refuse_long(model, len(ids) - 1, "target")

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from tzoo.analysis.inspection.inputs import Shown
+from tzoo.core.errors import TzooError
 from tzoo.models import recording
 from tzoo.models.base import Model
 from tzoo.models.vit import Vit
@@ -37,6 +39,8 @@ class Maps:
 
 def record_maps(model: Model, shown: Shown, prefix: str) -> list[Maps]:
     """Cross-attention comes first, then each stack's self-attention."""
+    if not any(name.endswith(".weights") for name in recording.names(model)):
+        raise TzooError("this model has no attention maps to show: its mixers record none.")
     device = next(model.parameters()).device
     with recording.record(model, "weights") as values:
         model(**{key: value.to(device) for key, value in shown.arguments.items()})
@@ -84,7 +88,8 @@ def patch_rollout(options: Vit, weights: Tensor) -> Tensor:
 
 
 def _distance(model: Model, weights: Tensor) -> Tensor:
-    if isinstance(options := model.options, Vit):  # the CLS token is nowhere, so it is left out
+    if model.options.interface == "vit":  # the CLS token is nowhere, so it is left out
+        options = cast(Vit, model.options)
         places = torch.cartesian_prod(*map(torch.arange, options.grid)) * options.patch_size
     else:
         places = torch.arange(weights.shape[-1])[:, None]

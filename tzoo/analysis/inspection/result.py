@@ -71,8 +71,6 @@ def inspect(
         reader, prefix = reader_of(model, given)
         shown = read_input(reader, given, target)
         maps = record_maps(reader, shown, prefix)
-        if not maps:
-            raise TzooError("this model has no attention maps to show: its mixers record none.")
         options, prediction, ablation = reader.options, None, None
         if isinstance(model.options.head, Classifier):
             prediction = predict(model, [given], top_k=1)[0]

@@ -7,13 +7,21 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from pydantic import JsonValue
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from tzoo.core import registry
 from tzoo.core.options import Choice, Options, part_class
 
-_WORDS = {bool: "true | false", int: "integer", float: "number", str: "text", Path: "path"}
+_WORDS: dict[Any, str] = {
+    bool: "true | false",
+    int: "integer",
+    float: "number",
+    str: "text",
+    Path: "path",
+}
+_WORDS |= {JsonValue: "any", tuple: "list", list: "list"}
 _BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 
 
