@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["cut", "unknown", "overlap", "trivial", "changed"]
+Kind = Literal["cut", "unknown", "overlap", "trivial", "changed", "unread"]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from tzoo.blocks.adapters import unread_positions
 from tzoo.core.notices import Notice
 from tzoo.tasks import trivial
 from tzoo.training.loaders import EvaluationLoader
@@ -33,6 +34,8 @@ class Assessment:
     @classmethod
     def of(cls, setup: Setup, scores: Mapping[str, Scores]) -> Self:
         whole = cls(notices=list(setup.data.notices))
+        unread = dict.fromkeys(filter(None, map(unread_positions, setup.options.stacks)))
+        whole.notices += [Notice("unread", "", text) for text in unread]
         for split, found in scores.items():
             whole._add(setup, split, found)
         return whole
