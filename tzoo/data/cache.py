@@ -16,7 +16,7 @@ import numpy as np
 from tzoo.core.errors import TzooError
 from tzoo.core.storage import replacing
 
-FORMAT = 1
+FORMAT = 2
 """Part of every key: raise it when the same input would be stored differently."""
 
 _MANIFEST = ".manifest.json"
@@ -110,7 +110,7 @@ def _crc(file: Path) -> int:
 def mapped(path: Path, dtype: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
     """An array in the cache, whose memory is shared by all processes that read it."""
     try:
-        found = np.memmap(path, dtype, "r", shape=shape) if path.stat().st_size else []
+        found: Any = np.memmap(path, dtype, "r", shape=shape) if path.stat().st_size else []
         return np.asarray(found, dtype)
     except (OSError, ValueError):
         raise TzooError(f"{path.parent}: the cache changed during the run. Start again.") from None

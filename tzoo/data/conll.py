@@ -88,8 +88,11 @@ class Conll(LabelNames, UserFiles, PooledSource):
                     f"{file}:{line.number}: has {len(line.cells)} cells, and most lines have "
                     f"{width}. Give each word its tag, on one line."
                 )
-            for line in (line for line in sentence if not line.cells[label]):
-                raise TzooError(f"{file}:{line.number}: has no tag. Give each word its tag.")
+            for line in (line for line in sentence if len(line.cells[label].split()) != 1):
+                raise TzooError(
+                    f"{file}:{line.number}: has {len(line.cells[label].split())} tags. Give each "
+                    "word one, or read a sentence in each row with data.type=table."
+                )
             texts, tags = ([line.cells[column] for line in sentence] for column in (text, label))
             yield Example((one_line(texts),), tuple(tags), f"{file}:{sentence[0].number}")
 

@@ -165,7 +165,7 @@ def wanted_rows(fractions: Mapping[str, float], rows: int, strata: int) -> dict[
 
 def with_drawn(splits: dict[str, list[T]], drawn: Mapping[str, np.ndarray]) -> dict[str, list[T]]:
     """`splits`, with the training rows dealt out by their numbers."""
-    moved = splits | {"train": []}
+    moved: dict[str, list[T]] = {**splits, "train": []}
     for name, rows in drawn.items():
         if len(rows):
             moved[name] = [*moved.get(name, []), *(splits["train"][row] for row in rows)]

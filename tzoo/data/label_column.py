@@ -184,7 +184,7 @@ def _refuse_continuous(labels: Mapping[str, Row], rows: int, asked: set[str]) ->
     fractional = any(re.search(r"\.\d*[1-9]", label) for label in labels)
     many, mostly_once = len(labels) > _MANY_CLASSES, 2 * len(labels) > rows
     if (many and (fractional or mostly_once)) or (fractional and mostly_once and len(labels) > 5):
-        row = next(reversed(labels.values()))
+        row = [*labels.values()][-1]
         raise TzooError(
             f"{row.place}: '{row.columns[-1]}' holds {len(labels):,} different numbers in {rows:,} "
             "rows, which look continuous, not like classes. Use task: regression. If they are "

@@ -35,7 +35,7 @@ class Table(LabelColumn, UserFiles, PooledSource):
 
     def pool(self, needs: Needs) -> Pool[Example]:
         files, form = files_by_split(self.files(), needs), needs.form
-        texts = (self.text,) if isinstance(self.text, str) else self.text
+        texts: tuple[str, ...] = (self.text,) if isinstance(self.text, str) else self.text
         if form == "tags" and len(texts) > 1:
             raise TzooError("data.text: token classification reads one column of words, not two.")
         self.refuse_unread_for(files, needs)

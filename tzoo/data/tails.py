@@ -118,7 +118,7 @@ def _divide_running(stream: Stream, fractions: Mapping[str, float], needs: Needs
     if not fractions or not len(survey.hashes):
         return Division(learnt=History(hash_set(survey.hashes)))
     borders = np.append(0, survey.sizes.cumsum(dtype=np.int64))
-    spans, notices = _last(int(borders[-1]), fractions), []
+    spans, notices, counts = _last(int(borders[-1]), fractions), list[Notice](), {}
     key = key_of(by_content(stream)[0].key, fractions)
     if needs.format > 1:
         if key in history.tails:
@@ -127,13 +127,16 @@ def _divide_running(stream: Stream, fractions: Mapping[str, float], needs: Needs
         else:
             held_out, notices = _unseen_tail(survey, borders, spans, history)
         train, removed = _without_copies(survey, borders, held_out)
-        spans, notices = held_out | {"train": train}, notices + removed
+        spans, counts = held_out | {"train": train}, {"train/copies_removed": removed}
+        if removed > _size(train) / 100:
+            text = f"{removed:,} characters are left out, as they are copies of held-out text."
+            notices.append(Notice("changed", "train", text))
     trained = hash_set(survey.hashes[_touched(spans["train"], borders)])
     numbered = np.concatenate([np.insert(spans[n], 0, SPLITS.index(n), 1) for n in fractions])
     own = survey.hashes[_touched(numbered[:, 1:], borders)]
     tail = Tail(numbered, hash_set(own[~among(own, trained) & ~among(own, history.trained)]))
     tails = {key: tail} if needs.format > 1 else {}
-    return Division(spans, History(trained, tails=tails), notices=notices)
+    return Division(spans, History(trained, tails=tails), counts, notices)
 
 
 def _unseen_tail(
@@ -161,8 +164,8 @@ def _unseen_tail(
 
 def _without_copies(
     survey: Survey, borders: np.ndarray, held_out: Mapping[str, Spans]
-) -> tuple[Spans, list[Notice]]:
-    """All that is neither held out nor a copy of what is."""
+) -> tuple[Spans, int]:
+    """All that is neither held out nor a copy of what is, and the size of those copies."""
     taken = np.concatenate(list(held_out.values()))
     touched = _touched(taken, borders)
     copies = survey.copied(among(survey.hashes, hash_set(survey.hashes[touched])) & ~touched)
@@ -174,8 +177,7 @@ def _without_copies(
             f"data.{name}: the text repeats itself, so most of it is a copy of the part that would "
             f"be held out. Remove the repeats, give data.{name} a file, or set it to 0."
         )
-    text = f"{_size(removed):,} characters are left out, as they are copies of held-out text."
-    return train, [Notice("changed", "train", text)] if len(removed) else []
+    return train, _size(removed)
 
 
 def _note_overlap(division: Division, name: str, stream: Stream, history: History) -> None:

@@ -1,6 +1,6 @@
 """A model folder: `config.json`, `model.safetensors` and any tokenizers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -149,17 +149,6 @@ def write_weights(weights: Mapping[str, Tensor], file: Path, place: Path) -> Non
         file.chmod(mode)
     except SafetensorError as error:
         raise TzooError(f"{place}: cannot write the weights: {error}.") from None
-
-
-def refuse_to_destroy(folder: Path, replaceable: Iterable[str], what: str) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise TzooError(f"{folder}: is a file. A model is saved as a folder; choose another name.")
-    present = {file.name for file in folder.iterdir()} if folder.is_dir() else set()
-    if others := sorted(present - set(replaceable)):
-        raise TzooError(
-            f"{folder}: holds '{others[0]}', which is no part of {what}. "
-            "Save to a new or empty folder."
-        )
 
 
 def _read_history(file: Path) -> History:

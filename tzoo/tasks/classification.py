@@ -1,20 +1,18 @@
 """One label for each text or image."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from tzoo.blocks.context import AuxLoss
 from tzoo.core.options import Probability
 from tzoo.data.base import IGNORED, Batch, Form, Split
 from tzoo.data.class_names import distinct
+from tzoo.models.base import Model
 from tzoo.tasks.base import Metrics, Record, by_row, default_metrics
 from tzoo.tasks.supervised import Supervised
-
-if TYPE_CHECKING:
-    from tzoo.blocks.context import AuxLoss
-    from tzoo.models.base import Model
 
 
 class Classification(Supervised):
@@ -29,7 +27,7 @@ class Classification(Supervised):
     metrics: Metrics = default_metrics("accuracy", "macro_f1", "loss")
     """What evaluation reports; the first is the main one."""
 
-    def loss(self, model: "Model", batch: Batch, aux_losses: "list[AuxLoss] | None") -> Tensor:
+    def loss(self, model: Model, batch: Batch, aux_losses: list[AuxLoss] | None) -> Tensor:
         logits = self.outputs(model, batch, aux_losses).flatten(0, -2)
         targets = batch["targets"].flatten()
         return F.cross_entropy(
@@ -37,7 +35,7 @@ class Classification(Supervised):
         )
 
     def records(
-        self, model: "Model", batch: Batch, split: Split, rows: np.ndarray, final: bool
+        self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
         # (rows, places): one place for a whole example, or one for each token.
         targets = batch["targets"].cpu().reshape(len(batch["targets"]), -1)

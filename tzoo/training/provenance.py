@@ -30,7 +30,7 @@ def needs_of(trained: Metadata, needs: Needs, trains: bool) -> Needs:
 
 
 def check_held_out(
-    trained: Metadata, source: DataSource, data: Data, trains: bool, format: int = 1
+    trained: Metadata, source: DataSource, data: Data, trains: bool, format: int
 ) -> None:
     """Holds prepared data against the earlier runs that left no hashes of their rows."""
     if trained.trained_on and (format > 1 or not trains):
