@@ -80,6 +80,9 @@ def test_a_split_with_nothing_to_score_is_an_error():
         ("B-PER I-PER O", "I-PER I-PER O", 1),
         ("B-PER I-LOC", "B-PER B-LOC", 1),
         ("S-PER B-LOC E-LOC", "S-PER S-LOC S-LOC", 0.4),
+        ("U-PER B-LOC L-LOC", "U-PER U-LOC U-LOC", 0.4),  # BILOU
+        ("U-PER U-PER B-X I-X L-X", "S-PER S-PER B-X I-X E-X", 1),
+        ("I-PER I-PER B-PER I-LOC", "I-PER I-PER I-PER I-LOC", 0.4),  # IOB1
         ("O O", "O O", 0),
     ],
 )

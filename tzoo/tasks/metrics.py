@@ -3,102 +3,179 @@
 import math
 import re
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import NonNegativeInt
+from scipy import sparse
 
 from tzoo.core.errors import TzooError
 from tzoo.tasks.base import Metric, Record
 
 
-def _ratio(records: Sequence[Record], top: str, bottom: str) -> float:
-    # fsum is exact, so the order in which processes hand in their records does not matter.
-    above, below = (math.fsum(record[key] for record in records) for key in (top, bottom))
-    if not below:
-        raise TzooError("the evaluation data holds nothing to score. Give longer or more examples.")
-    return above / below
+class SummedMetric(Metric):
+    """A function of sums over the examples, so one pass gives its value on any subset of them."""
+
+    bounds: ClassVar[tuple[float, float]] = (0, math.inf)
+    """The least and the greatest value that it can take."""
+
+    @abstractmethod
+    def statistics(self, records: Sequence[Record]) -> np.ndarray | sparse.csr_array:
+        """What each record adds to the sums: (records, sums)."""
+
+    @abstractmethod
+    def from_sums(self, sums: np.ndarray) -> np.ndarray:
+        """The metric of each row of (subsets, sums)."""
+
+    def decisions(self, sums: np.ndarray) -> float | None:
+        """For a share, how many right-or-wrong answers it counts.
+
+        Their number bounds what a sample can show, also if no answer in it is wrong.
+        """
+        return None
+
+    def compute(self, records: Sequence[Record]) -> float:
+        statistics = self.statistics(records)
+        # fsum is exact, as are sums of counts, so the order of the records does not matter.
+        exact = isinstance(statistics, np.ndarray)
+        sums = np.array([*map(math.fsum, statistics.T)]) if exact else statistics.sum(0)
+        return float(self.from_sums(sums[None])[0])
 
 
-class Loss(Metric):
+class Ratio(SummedMetric):
+    """The sum of the first statistic over the sum of the second."""
+
+    def statistics(self, records: Sequence[Record]) -> np.ndarray:
+        return _columns(records, *self.reads[:2])
+
+    def from_sums(self, sums: np.ndarray) -> np.ndarray:
+        if not sums[:, 1].all():
+            raise TzooError(
+                "the evaluation data holds nothing to score. Give longer or more examples."
+            )
+        return sums[:, 0] / sums[:, 1]
+
+
+class Share(Ratio):
+    """Right answers over all answers."""
+
+    higher_is_better = True
+    bounds = (0, 1)
+
+    def decisions(self, sums: np.ndarray) -> float:
+        return sums[1]
+
+
+def _columns(records: Sequence[Record], *keys: str) -> np.ndarray:
+    return np.array([[record[key] for record in records] for key in keys], np.float64).T
+
+
+def _divide(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """Zero where there is nothing to divide by."""
+    return np.divide(above, below, out=np.zeros(above.shape), where=below != 0)
+
+
+class Loss(Ratio):
     """The mean loss, without label smoothing or penalties."""
 
     higher_is_better = False
     per_token = True
     reads = ("loss", "count")
 
-    def compute(self, records: Sequence[Record]) -> float:
-        return _ratio(records, "loss", "count")
 
-
-class Perplexity(Metric):
+class Perplexity(Ratio):
     """The exponential of the mean cross-entropy."""
 
     higher_is_better = False
     per_token = True
+    bounds = (1, math.inf)
     reads = ("loss", "count", "correct")  # `correct` marks a loss that is a cross-entropy
 
-    def compute(self, records: Sequence[Record]) -> float:
+    def from_sums(self, sums: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
-            return float(np.exp(_ratio(records, "loss", "count")))
+            return np.exp(super().from_sums(sums))
 
 
-class BitsPerByte(Metric):
+class BitsPerByte(Ratio):
     """The loss per byte of UTF-8, comparable across tokenizers."""
 
     higher_is_better = False
     reads = ("loss", "bytes")
 
-    def compute(self, records: Sequence[Record]) -> float:
-        return _ratio(records, "loss", "bytes") / math.log(2)
+    def from_sums(self, sums: np.ndarray) -> np.ndarray:
+        return super().from_sums(sums) / math.log(2)
 
 
-class Accuracy(Metric):
+class Accuracy(Share):
     """The share of labels or tokens predicted exactly, from 0 to 1."""
 
-    higher_is_better = True
     per_token = True
     reads = ("correct", "count")
 
-    def compute(self, records: Sequence[Record]) -> float:
-        return _ratio(records, "correct", "count")
 
-
-class MacroF1(Metric):
+class MacroF1(SummedMetric):
     """F1 averaged over the classes that occur or are predicted, from 0 to 1."""
 
     higher_is_better = True
+    bounds = (0, 1)
     reads = ("labels", "predictions")
 
-    def compute(self, records: Sequence[Record]) -> float:
-        true, predicted = ([name for r in records for name in r[key]] for key in self.reads)
-        hits = Counter(a for a, b in zip(true, predicted, strict=True) if a == b)
-        mentions = Counter(true + predicted)
-        return math.fsum(2 * hits[name] / n for name, n in mentions.items()) / len(mentions)
+    def statistics(self, records: Sequence[Record]) -> sparse.csr_array:
+        """Three blocks with a column for each class: its hits, its labels and its predictions."""
+        names = sorted({name for record in records for key in self.reads for name in record[key]})
+        column = {name: index for index, name in enumerate(names)}
+        places = [
+            (row, block * len(names) + column[name])
+            for row, record in enumerate(records)
+            for block, found in enumerate([self.hits(record), *(record[k] for k in self.reads)])
+            for name in found
+        ]
+        rows, columns = np.array(places, np.int64).reshape(-1, 2).T
+        shape = len(records), 3 * len(names)
+        return sparse.csr_array((np.ones(len(places)), (rows, columns)), shape)
+
+    def hits(self, record: Record) -> list[str]:
+        """The labels of a record that were predicted rightly."""
+        pairs = zip(record["labels"], record["predictions"], strict=True)
+        return [label for label, predicted in pairs if label == predicted]
+
+    def from_sums(self, sums: np.ndarray) -> np.ndarray:
+        hits, labels, predictions = np.split(sums, 3, axis=1)
+        mentions = labels + predictions
+        return _divide(_divide(2 * hits, mentions).sum(1), np.count_nonzero(mentions, axis=1))
+
+    def decisions(self, sums: np.ndarray) -> float:
+        """Every class weighs the same, so the rare ones set the effective size of the sample."""
+        labels = np.split(sums, 3)[1]
+        counts = labels[labels > 0]
+        return len(counts) ** 2 / (1 / counts).sum() if len(counts) else 0
 
 
-class EntityF1(Metric):
-    """F1 of whole entities in BIO or BIOES tags, as CoNLL scores them, from 0 to 1."""
+class EntityF1(Share):
+    """F1 of whole entities in BIO, IOB1, BIOES or BILOU tags, as CoNLL scores them, from 0 to 1."""
 
-    higher_is_better = True
     reads = ("labels", "predictions")
 
-    def compute(self, records: Sequence[Record]) -> float:
-        true, predicted = (
-            {(row, *entity) for row, r in enumerate(records) for entity in _entities(r[key])}
-            for key in self.reads
-        )
-        return 2 * len(true & predicted) / max(len(true) + len(predicted), 1)
+    def statistics(self, records: Sequence[Record]) -> np.ndarray:
+        found = ([set(entities(record[key])) for key in self.reads] for record in records)
+        counts = [(len(true & given), (len(true) + len(given)) / 2) for true, given in found]
+        return np.array(counts, np.float64)
+
+    def from_sums(self, sums: np.ndarray) -> np.ndarray:
+        return _divide(sums[:, 0], sums[:, 1])
 
 
-def _entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
-    """The kind, start and end of each entity. An I- that continues nothing starts one."""
+# BILOU calls an entity's last word L and a one-word entity U, where BIOES has E and S.
+_PLACES = {"B": "B", "I": "I", "O": "O", "E": "E", "S": "S", "L": "E", "U": "S"}
+
+
+def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
+    """The kind, start and end of each entity. As in IOB1, an I- that continues none starts one."""
     start, before, open_kind = 0, "O", ""
     for index, tag in enumerate([*tags, "O"]):
-        place, _, kind = tag.partition("-")
-        if place not in ("B", "I", "O", "E", "S"):
+        prefix, _, kind = tag.partition("-")
+        if not (place := _PLACES.get(prefix)):
             raise TzooError(f"entity_f1 needs tags such as B-PER and O, not '{tag}'. Use macro_f1.")
         if not (place in "IE" and before in "BI" and kind == open_kind):
             if before != "O":
@@ -107,8 +184,9 @@ def _entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
         before, open_kind = place, kind
 
 
-class _Sacrebleu(Metric):
+class _Sacrebleu(SummedMetric):
     higher_is_better = True
+    bounds = (0, 100)
     reads = ("hypothesis", "reference")
 
     lowercase: bool = False
@@ -117,9 +195,14 @@ class _Sacrebleu(Metric):
     @abstractmethod
     def scorer(self, references: list[str]) -> Any: ...
 
-    def compute(self, records: Sequence[Record]) -> float:
+    # sacrebleu's own significance tests resample through these two methods. It has no public ones.
+    def statistics(self, records: Sequence[Record]) -> np.ndarray:
         hypotheses, references = ([record[key] for record in records] for key in self.reads)
-        return self.scorer(references).corpus_score(hypotheses, None).score
+        return np.array(self.scorer(references)._extract_corpus_statistics(hypotheses, None))
+
+    def from_sums(self, sums: np.ndarray) -> np.ndarray:
+        score = self.scorer([""])._compute_score_from_stats
+        return np.array([score(row).score for row in sums.round().astype(int).tolist()])
 
     def signature(self, records: Sequence[Record]) -> str:
         return str(self.scorer([record["reference"] for record in records]).get_signature())
@@ -148,6 +231,9 @@ class Bleu(_Sacrebleu):
                 return name
         return "13a"
 
+    def decisions(self, sums: np.ndarray) -> float:
+        return sums[1]  # the words of the references
+
 
 class Chrf(_Sacrebleu):
     """Character n-gram F-score by sacrebleu, from 0 to 100."""
@@ -160,36 +246,48 @@ class Chrf(_Sacrebleu):
 
         return CHRF(word_order=self.word_order, lowercase=self.lowercase, references=[references])
 
+    def decisions(self, sums: np.ndarray) -> float:
+        return sums[1]  # the characters of the references
 
-class ExactMatch(Metric):
+
+class ExactMatch(Share):
     """The share of generated texts that equal their reference, spaces at the ends aside."""
 
-    higher_is_better = True
     reads = ("hypothesis", "reference")
 
-    def compute(self, records: Sequence[Record]) -> float:
-        return sum(r["hypothesis"].strip() == r["reference"].strip() for r in records) / len(
-            records
-        )
+    def statistics(self, records: Sequence[Record]) -> np.ndarray:
+        equal = [(r["hypothesis"].strip() == r["reference"].strip(), 1) for r in records]
+        return np.array(equal, np.float64)
 
 
-class Rmse(Metric):
+class Rmse(Ratio):
     """The root of the mean squared error."""
 
     higher_is_better = False
     reads = ("value", "estimate")
 
-    def compute(self, records: Sequence[Record]) -> float:
-        squares = math.fsum((record["value"] - record["estimate"]) ** 2 for record in records)
-        return math.sqrt(squares / len(records))
+    def statistics(self, records: Sequence[Record]) -> np.ndarray:
+        values, estimates = _columns(records, *self.reads).T
+        return np.stack([(values - estimates) ** 2, np.ones(len(records))], 1)
+
+    def from_sums(self, sums: np.ndarray) -> np.ndarray:
+        return np.sqrt(super().from_sums(sums).clip(min=0))
 
 
-class Pearson(Metric):
+class Pearson(SummedMetric):
     """The correlation of predictions with their targets; 0 where either is constant."""
 
     higher_is_better = True
+    bounds = (-1, 1)
     reads = ("value", "estimate")
 
-    def compute(self, records: Sequence[Record]) -> float:
-        pairs = np.array(sorted((record["value"], record["estimate"]) for record in records))
-        return float(np.corrcoef(pairs.T)[0, 1]) if np.ptp(pairs, axis=0).all() else 0.0
+    def statistics(self, records: Sequence[Record]) -> np.ndarray:
+        # Centred first, or the squares of large targets, such as dates, would lose every digit.
+        pairs = _columns(records, *self.reads)
+        x, y = (pairs - np.median(pairs, axis=0)).T
+        return np.stack([np.ones(len(x)), x, y, x * x, y * y, x * y], 1)
+
+    def from_sums(self, sums: np.ndarray) -> np.ndarray:
+        x, y, xx, yy, xy = (sums[:, 1:] / sums[:, :1]).T
+        spreads = np.sqrt((xx - x * x).clip(min=0) * (yy - y * y).clip(min=0))
+        return _divide(xy - x * y, spreads).clip(-1, 1)

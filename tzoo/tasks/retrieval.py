@@ -8,7 +8,8 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from tzoo.tasks.base import Metric, Record, by_row
+from tzoo.tasks.base import Record, by_row
+from tzoo.tasks.metrics import Share
 
 _SCORES_AT_ONCE = 2**22
 
@@ -17,7 +18,7 @@ def ranked(records: Sequence[Record]) -> list[Record]:
     """From each pair's embeddings to its loss and ranks, among distinct images and captions.
 
     Only the first pair of an image holds its `caption_rank`, so that each query counts once; and
-    likewise for `image_rank`.
+    likewise for `image_rank`. The captions of one image fare alike, so they form one `group`.
     """
     (images, image), (captions, caption) = (_distinct(records, key) for key in ("image", "caption"))
     caption_ranks, caption_losses = _search(images, captions, image, caption)
@@ -25,6 +26,7 @@ def ranked(records: Sequence[Record]) -> list[Record]:
     return by_row(
         loss=(caption_losses + image_losses) / 2,
         count=[1] * len(records),
+        group=image,
         caption_rank=[caption_ranks.pop(query, None) for query in image.tolist()],
         image_rank=[image_ranks.pop(query, None) for query in caption.tolist()],
     )
@@ -57,18 +59,17 @@ def _search(
     return dict(enumerate(ranks)), torch.cat(losses)[query]
 
 
-class CaptionRecall(Metric):
+class CaptionRecall(Share):
     """The share of images with a right caption among their best `k`, from 0 to 1."""
 
-    higher_is_better = True
     reads: ClassVar[tuple[str, ...]] = ("caption_rank",)
 
     k: PositiveInt = 1
     """How many answers may be tried."""
 
-    def compute(self, records: Sequence[Record]) -> float:
-        ranks = [rank for record in records if (rank := record[self.reads[0]])]
-        return sum(rank <= self.k for rank in ranks) / len(ranks)
+    def statistics(self, records: Sequence[Record]) -> np.ndarray:
+        ranks = np.array([record[self.reads[0]] or 0 for record in records])  # 0 is no query
+        return np.stack([(ranks > 0) & (ranks <= self.k), ranks > 0], 1).astype(np.float64)
 
 
 class CaptionRecall5(CaptionRecall):
