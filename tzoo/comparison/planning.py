@@ -12,7 +12,6 @@ import torch
 from PIL import Image
 
 from tzoo.analysis.cost.counting import Cost, allowed_pairs, count_parameters, run_cost
-from tzoo.blocks.kernels.plan import AttentionPlan
 from tzoo.comparison import identity, levelling
 from tzoo.comparison.changes import Changes, combinations
 from tzoo.comparison.experiment import TOLERANCE, Cell, Experiment, Judging
@@ -20,6 +19,7 @@ from tzoo.comparison.plan import Measure, Picture, Plan, Recipe, Stage, Variant
 from tzoo.core.errors import TzooError
 from tzoo.core.pages import as_png
 from tzoo.models import storage
+from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.training.adaptation import merge_lora
 from tzoo.training.choices import choose, count_devices, pick_device
 from tzoo.training.config import Pretrained, Run, overridden, read_run

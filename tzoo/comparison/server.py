@@ -22,7 +22,6 @@ from typing import TextIO
 from tzoo.comparison.devices import Share, join
 from tzoo.comparison.job import Job
 from tzoo.core import registry
-from tzoo.training.startup import import_lightning
 
 HEARTBEAT_SECONDS = 0.5
 # What a trial would otherwise import on its own. No tensor is touched here: neither OpenMP's
@@ -31,7 +30,6 @@ PRELOADED = ("tzoo.training.fitting", "torch._dynamo")
 
 
 def serve(requests: TextIO, answers: TextIO) -> None:
-    import_lightning()
     for module in PRELOADED:
         importlib.import_module(module)
     entries = (entry for kind in registry.kinds() for entry in registry.entries(kind).values())
