@@ -132,21 +132,22 @@ def compilation(subject: Subject, length: int) -> None:
         raise Unavailable("torch.compile needs a C++ compiler, and none was found.")
     if subject.shrunk:
         raise Inapplicable
-    model, sample = (
-        in_training(subject.model(length, torch.float32)),
-        subject.sample(padded(length)),
-    )
-    torch.manual_seed(0)
-    wanted = sample.differentiate(model)
-    model.compile_blocks()
-    # Past its limit of variants torch would run the blocks uncompiled, and so pass.
-    with (
-        torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
-        torch._inductor.config.patch(fallback_random=True),
-    ):
+    # A user's module may be compiled only where rows have no padding, as a plain one is.
+    built_in = all(part.entry().built_in for part in subject.options.parts())
+    for layout in [padded(length)] if built_in else [padded(length), unpadded(length, 2)]:
+        model, sample = in_training(subject.model(length, torch.float32)), subject.sample(layout)
         torch.manual_seed(0)
-        got = sample.differentiate(model)
-    _expect_same(sample, got, wanted, "Compiled blocks differ from plain ones", FLOAT32_TOLERANCE)
+        wanted = sample.differentiate(model)
+        model.compile_blocks()
+        # Past its limit of variants torch would run the blocks uncompiled, and so pass.
+        with (
+            torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
+            torch._inductor.config.patch(fallback_random=True),
+        ):
+            torch.manual_seed(0)
+            got = sample.differentiate(model)
+        claim = "Compiled blocks differ from plain ones"
+        _expect_same(sample, got, wanted, claim, FLOAT32_TOLERANCE)
 
 
 def _by_kernel(sample: Sample, model: Model, name: KernelName) -> Results:
