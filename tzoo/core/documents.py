@@ -5,15 +5,17 @@ or a relative path still leads back to the file and line that named it.
 """
 
 import io
+import warnings
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any, Self
 
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
-
 from tzoo.core.errors import TzooError
+
+with warnings.catch_warnings():  # importing it adds filters to the caller's process
+    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
