@@ -74,11 +74,14 @@ def test_a_damaged_entry_is_built_again(
 
 
 def test_a_folder_that_cannot_be_entered_is_named(write, monkeypatch):
-    def refuse(path):
-        raise PermissionError(13, "Permission denied", str(path))
+    def scandir(path, original=os.scandir):
+        if str(path).rstrip("/").endswith("closed"):
+            raise PermissionError(13, "Permission denied", str(path))
+        return original(path)
 
+    write("a.txt", "text")
     folder = write("closed/a.txt", "text").parent
-    monkeypatch.setattr(os, "scandir", refuse)  # permissions do not bind root
-    for path in (folder, folder / "*.txt"):
+    monkeypatch.setattr(os, "scandir", scandir)  # permissions do not bind root
+    for path in (folder, folder / "*.txt", folder.parent / "**/*.txt"):
         with pytest.raises(TzooError, match="closed: cannot be read: Permission denied"):
             files.expand(path)

@@ -33,6 +33,7 @@ SAVED = {
         written("{n}\t{word}\t_\t{tag}" + "\t_" * 6, "# sent_id = 1\n1-2\tboth" + "\t_" * 8 + "\n"),
         {},
     ),
+    "quoted.tsv": (written('"{word}"\t"{tag}"').replace('"""', '""""'), {}),
     "sheet.csv": (
         written("{word};{tag}", "word;tag\n").replace('"', '""""').replace("\n\n", "\n;\n"),
         {},

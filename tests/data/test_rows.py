@@ -32,6 +32,7 @@ def labelled(labels):
     [
         ("a.csv", '"1","good, really"\n"2","bad"\n"1","so; so"\n'),
         ("a.csv", '\ufeff1;good, really\r\n\r\n2;bad\r\n1;"so; so"'),
+        ("a.csv", 'Reviews,\n\n1,"good, really"\n2,bad\n1,so; so\n'),
         ("a.txt", "1\tgood, really\tx\n2\tbad\tx\n1\tso; so\tx\n"),
     ],
 )
@@ -132,6 +133,12 @@ def test_regression_targets_keep_every_digit(prepare, write, whole):
     times = range(1_700_000_000, 1_700_000_060)
     data = prepare({"type": "table", "train": write("a.tsv", labelled(times)), "val": 0}, "numbers")
     assert whole(data.splits["train"])["labels"].tolist() == list(times)
+
+
+def test_a_total_is_no_target(write):
+    with pytest.raises(TzooError, match=r"a\.tsv:5: is the total"):
+        read(write("a.tsv", labelled([1, 2, 4]) + "Total\t7\n"), "numbers")
+    assert len(read(write("a.tsv", labelled([1, 2, 4]) + "Total\t3\n"), "numbers")) == 4
 
 
 def test_a_huge_cell_is_read_and_the_limit_of_csv_stays(write):

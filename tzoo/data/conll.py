@@ -124,13 +124,15 @@ def _lines(file: Path, encoding: str) -> tuple[list[_Line], int]:
 
 def _splitter(file: Path, lines: list[str]) -> Callable[[str], list[str]]:
     sample = [line for line in lines[:200] if line.strip() and not line.startswith("#")]
-    separators = "\t;,|" if suffix_of(file) == ".csv" else "\t"
+    separators = "\t;,|" if suffix_of(file) in (".csv", ".tsv") else "\t"
     separator = next((s for s in separators if 2 * sum(s in it for it in sample) > len(sample)), "")
+    # Otherwise a quote is a word like any other.
+    quoted = all(line.startswith('"') and line.rstrip().endswith('"') for line in sample)
 
     def split(line: str) -> list[str]:
         if not separator:
             cells = re.split(r"[ \t]+", line.strip(" \t"))
-        elif separator == "\t":
+        elif separator == "\t" and not quoted:
             cells = line.rstrip("\t ").split("\t")
         else:
             cells = next(csv.reader([line], delimiter=separator), [])

@@ -65,6 +65,11 @@ class Delimited(NamedTuple):
         _, separator, width, first = max(candidates, key=lambda candidate: candidate[0])
         if {"text", "label"} <= {*map(folded, first)}:
             raise TzooError(f"{file}: begins with a header. Remove header: false, or that line.")
+        for line in top[above:] if width > 1 else ():
+            cells = _trimmed(_next_cells(_reader([line], separator)) or [])
+            if len(cells) > 1 or line.count('"') % 2:
+                break
+            above += 1  # a title
         return cls(file, encoding, above, separator, [*map(str, range(width))])
 
     def records(self) -> Iterator[Record]:

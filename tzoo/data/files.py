@@ -21,7 +21,7 @@ from tzoo.data.cache import cached_json
 Files = UserPath | Annotated[tuple[UserPath, ...], Field(min_length=1)]
 """A file, a folder or a glob, or a list of them."""
 
-_SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "icon\r", "__pycache__"}
+_SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "icon\r", "__pycache__", "lost+found"}
 _WORTH_CACHING = 2**20  # bytes
 # Some file systems keep times in steps of two seconds, and a second write within one step leaves
 # them as they were. So the digest of a file that is newer than this is not kept.
@@ -54,8 +54,7 @@ def expand(given: Path | tuple[Path, ...]) -> list[Path]:
         pattern = str(given.relative_to(root)) if root != given else "*"
         if any("**" in part and part != "**" for part in Path(pattern).parts):
             raise TzooError(f"{given}: '**' stands alone, as in folder/**/*.txt.")
-        if root.is_dir():
-            os.scandir(root).close()  # a glob passes over a folder that cannot be listed
+        _enter_folders(root, Path(pattern))
         matches = sorted(root.glob(pattern))
         shown = [path for path in matches if not any(map(is_hidden, path.relative_to(root).parts))]
         found = [file for path in shown for file in _files_at(path)]
@@ -65,6 +64,14 @@ def expand(given: Path | tuple[Path, ...]) -> list[Path]:
         raise TzooError(f"{given}: no files found. Check the path.")
     hint = suggest(given.name, [path.name for path in root.glob("*")])
     raise TzooError(f"{given}: no such file. {hint if hint[0] == 'D' else 'Check the path.'}")
+
+
+def _enter_folders(root: Path, pattern: Path) -> None:
+    """A glob passes over a folder that cannot be listed, which would lose its files unnoticed."""
+    inner = (folder for start in pattern.parents[:-1] for folder in root.glob(str(start)))
+    for folder in (root, *inner):
+        if folder.is_dir() and not any(map(is_hidden, folder.relative_to(root).parts)):
+            os.scandir(folder).close()
 
 
 def _files_at(path: Path) -> list[Path]:

@@ -1,8 +1,10 @@
 """The options by which a table is read, and the checks of its column of labels."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,6 +20,7 @@ from tzoo.data.rows import NO_LABEL, Row, read_rows
 LABELLED: tuple[Use, ...] = ("classes", "tags", "pairs", "next_tokens")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 _MANY_CLASSES = 20
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 class TableOptions(DataOptions):
@@ -138,11 +141,22 @@ class LabelColumn(LabelNames, TableOptions):
         first = {row.text(-1).strip(): row for row in reversed(single)}
         self.refuse_unused_names(first, needs)
         _refuse_swallowed_rows(rows, first, needs.form)
+        if needs.form == "numbers":
+            self._refuse_totals(rows)
         if needs.form == "classes":
             # Whatever the user or the model names as a class is one.
             asked = {*self.label_names, *(needs.labels or ())}
             _refuse_continuous(first, len(single), asked)
             _refuse_several_labels(first, asked)
+
+    def _refuse_totals(self, rows: list[Row]) -> None:
+        """A spreadsheet's last row may sum the others, and would pass for a huge target."""
+        for _, group in groupby(rows, lambda row: row.file):
+            *others, last = group
+            if len(others) > 2 and str(last.cells[0]).strip(" :").casefold() in _TOTALS:
+                total = sum(float(self.answer(row, "numbers")) for row in others)
+                if total and math.isclose(float(self.answer(last, "numbers")), total, rel_tol=1e-3):
+                    raise TzooError(f"{last.place}: is the total of the rows above. Remove it.")
 
 
 def _rejoined(names: Mapping[Any, Any]) -> dict[Any, Any]:
