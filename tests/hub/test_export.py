@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import tzoo
 from tests.hub.checkpoints import VOCABULARY, assert_agree, tiny, with_tokenizer
 from tzoo.cli.main import app
-from tzoo.data.tokenizer_types import Char
+from tzoo.data.tokenizer_types import Bpe, Char
 from tzoo.hub import counterparts
 
 SIZES = {"dim": 16, "depth": 2, "heads": 2, "init": {"std": 0.3}}
@@ -133,6 +133,19 @@ def test_a_regression_gives_its_numbers_through_a_pipeline(tmp_path):
     found = tzoo.predict(model, texts)
     assert [it["score"] for it in pipeline(texts)] == pytest.approx([it["value"] for it in found])
     assert "probability" not in found[0]
+    model.target_scale = 1_700_000_000, 17
+    with pytest.raises(tzoo.TzooError, match="would round away"):
+        tzoo.export(model, tmp_path / "out")
+
+
+def test_a_fitted_tokenizers_mask_hides_its_space_in_a_pipeline_too(tmp_path):
+    tokenizer = Bpe().fit(lambda: ["the cat sat"] * 2).reframed("cls", "sep")
+    head = {"type": "lm", "transform": "gelu", "bias": True}
+    model = tzoo.build(BERT | {"vocab_size": tokenizer.vocab_size, "head": head}).eval()
+    model.tokenizer, text = tokenizer, "the [MASK] sat"
+    expected = transformers.pipeline("fill-mask", tzoo.export(model, tmp_path / "out"))(text)
+    shares = [each["probability"] for each in tzoo.predict(model, text)[0]["masks"][0]]
+    assert shares == pytest.approx([each["score"] for each in expected], abs=1e-5)
 
 
 @pytest.mark.parametrize("in_files", [False, True])

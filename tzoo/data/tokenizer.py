@@ -249,6 +249,11 @@ class Tokenizer:
         return pieces
 
     @cached_property
+    def joins_spaces(self) -> bool:
+        """Whether a word's token holds the space before it, which a mask then hides too."""
+        return any(token[:1] in "Ġ▁" and len(token) > 1 for token in self.backend.get_vocab())
+
+    @cached_property
     def drops_first_space(self) -> bool:
         """Whether words begin with a space that is not shown at the start of a text, as in T5."""
         words = (i for i, piece in enumerate(self.pieces) if re.fullmatch(rb" \w+", piece))

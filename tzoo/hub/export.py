@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
@@ -15,6 +16,7 @@ from tzoo.models.base import Model
 from tzoo.models.storage import WEIGHTS, plain_weights, write_weights
 
 _MANIFEST = "tzoo_export"
+_COARSEST_STEP = 0.01  # of a regression's outputs, in deviations of its targets
 # Options of generation that `transformers` would read and ignore.
 _OURS_ALONE = ("context", "seed", "regex", "json_schema")
 
@@ -74,6 +76,12 @@ def _unscaled_head(state: dict[str, Tensor], mean: float, deviation: float) -> d
         raise TzooError(
             "this regression head has no bias to hold the mean of its targets. Export ONNX, or "
             "train it with task.standardize=false."
+        )
+    if abs(mean) * torch.finfo(torch.float32).eps > deviation * _COARSEST_STEP:
+        raise TzooError(
+            f"this regression's targets lie near {mean:.10g} and differ by about {deviation:.3g}, "
+            "which the float32 of transformers would round away. Export ONNX, or subtract an "
+            "offset from the targets."
         )
     return {weight: state[weight].float() * deviation, bias: state[bias].float() * deviation + mean}
 

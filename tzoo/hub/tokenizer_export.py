@@ -60,6 +60,9 @@ def _backend(model: Model, tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     if tokenizer.strips and model.options.head.entry().name == "classifier":
         own = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([normalizers.Strip(), *own])
+    mask = tokenizer.roles.get("mask")
+    if mask and _fills_masks(model) and not tokenizer.reads_special and tokenizer.joins_spaces:
+        backend.add_special_tokens([tokenizers.AddedToken(mask, lstrip=True, special=True)])
     return backend
 
 

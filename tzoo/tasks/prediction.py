@@ -221,14 +221,13 @@ def encode_masked(tokenizer: Tokenizer, texts: list[str]) -> list[Encoded]:
     if tokenizer.reads_special:
         own = tokenizer.roles["mask"]
         return [Encoded(tokenizer.encode(text.replace(ROLES["mask"], own))) for text in texts]
-    # Where a token begins with its space, the space before a mask is part of what is masked.
-    glued = any(token[:1] in "Ġ▁" and len(token) > 1 for token in tokenizer.backend.get_vocab())
+    space = " " * tokenizer.joins_spaces
     frame, mask, rows = tokenizer.frame(), tokenizer.mask_id, []
     for text in texts:
         *befores, last = text.replace(tokenizer.roles["mask"], ROLES["mask"]).split(ROLES["mask"])
         ids = []
         for before in befores:
-            ids += [*tokenizer.encode(before.removesuffix(" " * glued), framed=False), mask]
+            ids += [*tokenizer.encode(before.removesuffix(space), framed=False), mask]
         ids += tokenizer.encode(last, framed=False)
         rows.append(Encoded([*frame.before, *ids, *frame.after]))
     return rows
