@@ -206,6 +206,13 @@ def test_a_text_of_any_length_goes_through_the_exported_tokenizer_as_through_pre
     expected = [each["probabilities"]["0"] for each in tzoo.predict(model, texts)]
     assert found.tolist() == pytest.approx(expected, abs=1e-5)
 
+    beside = tmp_path / "a.tokenizer.json"
+    written = beside.read_bytes()
+    beside.write_text("the user's own")
+    with pytest.raises(tzoo.TzooError, match=r"a\.tokenizer\.json: exists, and is not"):
+        tzoo.export(model, file)
+    beside.write_bytes(written)
+
     # The next export replaces this one, and leaves no tokenizer of another model behind.
     shutil.copy(file, tmp_path / "copy.onnx")
     model.tokenizer = None

@@ -1,6 +1,7 @@
 """Writes a model as ONNX, with what is needed to use it on raw text or images."""
 
 import copy
+import hashlib
 import json
 import tempfile
 from collections.abc import Sequence
@@ -22,10 +23,13 @@ from tzoo.models.base import Model
 
 FORMAT = 2
 SUFFIX = ".onnx"
-# Format 1 does not list the files beside the model. They had these names.
-_FORMAT_1_FILES = (
-    *("tokenizer.json", "target_tokenizer.json", "preprocessor_config.json", "encoder.onnx"),
-)
+# Format 1 does not list the files beside the model, but its inputs tell which it had.
+_FORMAT_1_FILES = {
+    "input_ids": ("tokenizer.json",),
+    "decoder_input_ids": ("tokenizer.json", "target_tokenizer.json"),
+    "pixel_values": ("preprocessor_config.json",),
+    "cross.0.key": ("encoder.onnx",),
+}
 
 
 def export(
@@ -48,14 +52,15 @@ def export(
     same = {place for place, text in documents.items() if _holds(place, text)}
     for place in {*places, *documents} - same:
         output.check(place)
-    names = [place.name for place in (*places, *documents)]
+    names: dict[str, str | None] = dict.fromkeys(place.name for place in places)
+    names |= {place.name: _digest(text.encode()) for place, text in documents.items()}
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", f".{file.name}.", file.parent) as folder:
             drafts = [Path(folder, place.name) for place in places]
             difference = max(map(partial(_write_checked, names=names), graphs, drafts))
             for place, text in documents.items():
-                Path(folder, place.name).write_text(text, "utf-8")
+                Path(folder, place.name).write_bytes(text.encode())
             # The model's own file comes last, so that whoever sees it finds the others too.
             written = sorted(Path(folder).iterdir(), key=lambda draft: draft.name == file.name)
             for draft in written:
@@ -81,17 +86,27 @@ def _earlier_files(file: Path) -> set[str]:
         facts = json.loads({each.key: each.value for each in content.metadata_props}["tzoo"])
     except (OSError, DecodeError, KeyError, ValueError):
         return set()
-    beside = facts.get("files") or [_beside(file, name).name for name in _FORMAT_1_FILES]
-    names = {file.name}
+    inputs = {each.name for each in content.graph.input}
+    implied = (name for key in inputs & _FORMAT_1_FILES.keys() for name in _FORMAT_1_FILES[key])
+    listed = facts.get("files") or dict.fromkeys(
+        [file.name, *(_beside(file, n).name for n in implied)]
+    )
     # A file that was renamed or copied does not own what lies beside its original.
-    if file.name == facts.get("files", [file.name])[0]:
-        names |= {name for name in beside if Path(name).name == name}
-        if any(weight.external_data for weight in content.graph.initializer):
-            names |= {f"{name}.data" for name in names if name.endswith(SUFFIX)}
+    if next(iter(listed)) != file.name:
+        return {file.name}
+    names = {
+        place.name
+        for place in file.parent.iterdir()
+        if place.name in listed and place.is_file()
+        if listed[place.name] is None or listed[place.name] == _digest(place.read_bytes())
+    }
+    if any(weight.external_data for weight in content.graph.initializer):
+        names |= {f"{name}.data" for name in names if name.lower().endswith(SUFFIX)}
     return names
 
 
-def _write_checked(graph: Graph, file: Path, names: list[str]) -> float:
+def _write_checked(graph: Graph, file: Path, names: dict[str, str | None]) -> float:
+    """`names` lists the files of the export, the main one first, with the hash of each text."""
     from tzoo.deploy.tracing import trace
     from tzoo.deploy.verification import verify
 
@@ -132,6 +147,10 @@ def _documents(model: Model, file: Path) -> dict[Path, str]:
 def _beside(file: Path, name: str) -> Path:
     """Named after `file`, so that several exports can share a folder."""
     return file.with_name(name if file.stem == "model" else f"{file.stem}.{name}")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _holds(file: Path, text: str) -> bool:

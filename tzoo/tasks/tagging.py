@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from tzoo.data.tokenizer import Tokenizer
+from tzoo.tasks import metrics
 
 # Chinese has no spaces, so each of its characters is a word, as for BERT.
 _HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"
@@ -42,15 +43,10 @@ def read(tokenizer: Tokenizer, given: str | Sequence[str]) -> Sentence:
 
 def entities(text: str, words: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Runs of tagged `words`. As in `transformers`, a tag without a prefix counts as `I-`."""
-    runs: list[tuple[str, list[dict[str, Any]]]] = []
-    open_kind = None
-    for word in (word for word in words if word["label"] is not None):
-        prefixed = re.fullmatch("([BIESLU])-(.+)", word["label"])
-        place, kind = prefixed.groups() if prefixed else ("I", word["label"])
-        if kind != open_kind or place in "BSU":
-            runs.append((kind, []))
-        runs[-1][1].append(word)
-        open_kind = kind if place in "BI" else None
+    tagged = [word for word in words if word["label"] is not None]
+    labels = (word["label"] for word in tagged)
+    tags = [it if re.fullmatch("O|[BIESLU]-.+", it) else f"I-{it}" for it in labels]
+    runs = [(kind, tagged[start:end]) for kind, start, end in metrics.entities(tags)]
     return [
         {
             "text": text[run[0]["start"] : run[-1]["end"]],
@@ -60,7 +56,6 @@ def entities(text: str, words: Sequence[dict[str, Any]]) -> list[dict[str, Any]]
             "end": run[-1]["end"],
         }
         for kind, run in runs
-        if kind != "O"
     ]
 
 
