@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 import onnx
 import onnxruntime
@@ -229,6 +230,16 @@ def test_another_programs_file_is_not_replaced(name, content, tmp_path):
     with pytest.raises(tzoo.TzooError, match=f"{name}: exists, and is not"):
         tzoo.export(tiny("seq2seq"), tmp_path / "a.onnx", cache=True)
     assert [it.read_bytes() for it in tmp_path.iterdir()] == [content]
+
+
+@pytest.mark.parametrize(
+    ("blocks", "named"),
+    [({"modifiers": ["conv"]}, "modifier 'conv'"), ({"attention": "cacheless"}, "'cacheless'")],
+)
+def test_a_part_with_a_state_of_its_own_is_refused_a_cache(blocks, named, tmp_path):
+    tzoo.add_registry(Path(__file__).parents[1] / "blocks/outside/registry.yaml")
+    with pytest.raises(tzoo.TzooError, match=f"{named} keeps a state"):
+        tzoo.export(tiny("decoder", **blocks), tmp_path / "a.onnx", cache=True)
 
 
 def fitting(family, attention, turn):
