@@ -74,14 +74,15 @@ def test_a_language_model_is_held_against_the_frequencies_of_tokens(data, tmp_pa
     run = tiny(data, steps=1, optimizer__lr=1e-9)
     result, setup = train(run, tmp_path), prepare(run)
 
-    def targets(split, selections):
-        found = [setup.batch(split, *each)["targets"].flatten().tolist() for each in selections]
-        return [token for tokens in found for token in tokens if token >= 0]
+    def targets(split):
+        rows = np.arange(len(setup.data.splits[split]))
+        return [
+            it for it in setup.batch(split, rows, rows)["targets"].flatten().tolist() if it >= 0
+        ]
 
-    seen = Counter(targets("train", (setup.batches[n] for n in range(setup.batches.per_epoch))))
-    rows = np.arange(len(setup.data.splits["val"]))
+    seen = Counter(targets("train"))
     total = seen.total() + setup.data.tokenizer.vocab_size / 2
-    losses = [-math.log((seen[token] + 0.5) / total) for token in targets("val", [(rows, rows)])]
+    losses = [-math.log((seen[token] + 0.5) / total) for token in targets("val")]
     assert result.baselines["val/loss"] == pytest.approx(np.mean(losses))
     assert "no better than guessing tokens by their frequency" in str(result.notices[-1])
 

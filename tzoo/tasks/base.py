@@ -163,8 +163,13 @@ class Task(Part, ABC):
     ) -> list[Record]:
         """One record per row. Costly keys, such as generated text, are left out unless `final`."""
 
+    def pooled(self, records: Sequence[Record]) -> Sequence[Record]:
+        """The records that metrics read, where an example's score depends on the whole split."""
+        return records
+
     def summarize(self, records: Sequence[Record]) -> dict[str, float]:
         """Each metric that the records allow, by name."""
+        records = self.pooled(records)
         return {name: metric.compute(records) for name, metric in self._known(records).items()}
 
     def notices(self, split: str, records: Sequence[Record]) -> list[Notice]:

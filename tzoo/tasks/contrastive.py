@@ -67,13 +67,16 @@ class Contrastive(Task):
     def records(
         self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
-        """The embeddings, which `summarize` ranks once it has them all."""
+        """The embeddings, which `pooled` ranks once it has them all."""
         images, texts = (list(each.detach().cpu().numpy()) for each in _factors(model, batch))
         ids = {"image_id": batch["image_ids"], "caption_id": batch["caption_ids"]}
         return by_row(image=images, caption=texts, **ids)
 
-    def summarize(self, records: Sequence[Record]) -> dict[str, float]:
-        return super().summarize(ranked(records))
+    def pooled(self, records: Sequence[Record]) -> Sequence[Record]:
+        if "image" not in records[0]:  # they are ranked already
+            return records
+        ids = ({key: record[key] for key in ("image_id", "caption_id")} for record in records)
+        return [ranks | own for ranks, own in zip(ranked(records), ids, strict=True)]
 
 
 def _factors(

@@ -32,7 +32,7 @@ def from_answers(records: Sequence[Record]) -> Trivial | None:
         text = Counter(record["reference"] for record in records).most_common(1)[0][0]
         guesses = [{"reference": record["reference"], "hypothesis": text} for record in records]
         return Trivial("always writing the commonest target", guesses)
-    if "image" in keys:
+    if "image_id" in keys:
         # Embeddings this small rank at random, at the loss of an even guess.
         draws = 1e-3 * np.random.default_rng(0).standard_normal((len(records), 2, 8), np.float32)
         pairs = zip(records, draws, strict=True)

@@ -1,13 +1,18 @@
 """Scores with what is needed to judge them: intervals, the trivial baseline, and notices."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+import numpy as np
+
 from tzoo.blocks.adapters import unread_positions
 from tzoo.core.notices import Notice
+from tzoo.data.base import Batch
 from tzoo.tasks import trivial
+from tzoo.tasks.intervals import intervals
 from tzoo.training.loaders import EvaluationLoader
 from tzoo.training.scoring import Scores
 from tzoo.training.setup import Setup
@@ -15,7 +20,7 @@ from tzoo.training.setup import Setup
 log = logging.getLogger("tzoo")
 
 # Enough training text to tell the frequent tokens, and little beside one evaluation.
-_COUNTED_BATCHES = 32
+_COUNTED_TOKENS, _MOST_ROWS = 2**18, 4096
 
 
 @dataclass
@@ -56,7 +61,7 @@ class Assessment:
 
     def _add(self, setup: Setup, split: str, scores: Scores) -> None:
         task, guesser = setup.run.task.scored, _Guesses(setup, split, scores)
-        bounds: dict[str, tuple[float, float]] = {}
+        bounds = intervals(task.metrics, scores.records, scores.running_text)
         named = (
             (self.metrics, scores.values),
             (self.intervals, bounds),
@@ -105,14 +110,20 @@ def _trivial_models(setup: Setup, split: str, scores: Scores) -> Iterator[trivia
     data = setup.data
     writer = data.target_tokenizer or data.tokenizer
     if setup.run.task.predicts_tokens and writer:
-        steps = range(
-            min(_COUNTED_BATCHES, setup.batches.per_epoch) if "train" in data.splits else 0
-        )
-        training = (setup.batch("train", *setup.batches[step]) for step in steps)
         held_out = (each.batch for each in EvaluationLoader(setup, split, 0, 1))
-        yield trivial.from_token_counts(training, held_out, writer.token_bytes)
+        yield trivial.from_token_counts(_training_sample(setup), held_out, writer.token_bytes)
     if guess := trivial.from_answers(scores.records):
         yield guess
+
+
+def _training_sample(setup: Setup) -> Iterator[Batch]:
+    """Evenly spaced rows, which are the same for every seed and batch size."""
+    if (split := setup.data.splits.get("train")) is None:
+        return
+    width = split.width or (1 if split.lengths is None else max(int(split.lengths.mean()), 1))
+    count = min(len(split), _MOST_ROWS, max(_COUNTED_TOKENS // width, 1))
+    for rows in np.array_split(np.arange(count) * len(split) // count, math.ceil(count / 64)):
+        yield setup.batch("train", rows, rows)
 
 
 def announce(notices: Sequence[Notice]) -> None:

@@ -26,7 +26,7 @@ from tzoo.training.scoring import Scores, score
 from tzoo.training.settings import Train
 from tzoo.training.setup import Setup, prepare
 
-_KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate", "group_by_length", "seed")
+_KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate")
 _LANGUAGE_TASKS = {"decoder": "causal_lm", "encoder": "masked_lm", "seq2seq": "seq2seq"}
 _TASKS = {"classifier": "classification", "token_classifier": "token_classification"}
 _CONLL_SUFFIXES = {".conll", ".conllu", ".iob", ".iob2", ".bio"}

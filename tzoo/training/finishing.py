@@ -13,6 +13,7 @@ from tzoo.core.storage import read_json, write_json
 from tzoo.hub.naming import fingerprint
 from tzoo.models import storage
 from tzoo.models.base import Model
+from tzoo.tasks.records import SUFFIX, save_records
 from tzoo.training import ranks
 from tzoo.training.adaptation import merge_lora
 from tzoo.training.assessment import Assessment
@@ -118,6 +119,8 @@ def finish(
     }
 
     def publish() -> None:
+        for split, found in scores.items():
+            save_records(folder.records / f"{split}{SUFFIX}", found.records, found.running_text)
         write_json(folder.result, result | {"model": fingerprint(str(folder.model))}, FORMAT)
         folder.checkpoints.prune(kept=1)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from tzoo.data.windows import Windows
 from tzoo.models.base import Model
 from tzoo.tasks import by_position
 from tzoo.tasks.base import Record
@@ -22,11 +23,13 @@ class Scores:
     records: list[Record] = field(default_factory=list)
     """One for each example, in the order of the split."""
     by_position: dict[str, list[float]] = field(default_factory=dict)
+    running_text: bool = False
+    """The records are consecutive windows of one text, so neighbours are not independent."""
 
 
 @dataclass
 class Scorer:
-    """Collects the records of this rank's micro_batches."""
+    """Collects the records of this rank's micro-batches."""
 
     model: Model
     setup: Setup
@@ -53,10 +56,12 @@ class Scorer:
 
     def scores(self) -> Scores:
         by_row = {row: it for share in ranks.gathered(self.records) for row, it in share.items()}
-        records, task = [by_row[row] for row in sorted(by_row)], self.setup.run.task
+        records, task = [by_row[row] for row in sorted(by_row)], self.setup.run.task.scored
         curve = by_position.curve(records)
         records = [{k: v for k, v in each.items() if k != by_position.KEY} for each in records]
-        return Scores(task.summarize(records), task.signatures(records), records, curve)
+        records = list(task.pooled(records))
+        running = isinstance(self.setup.data.splits[self.split], Windows)
+        return Scores(task.summarize(records), task.signatures(records), records, curve, running)
 
 
 def score(model: Model, setup: Setup, split: str, precision: str = "32-true") -> Scores:
