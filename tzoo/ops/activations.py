@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tzoo.ops.gradients import written_out
+from tzoo.ops.gradients import takes_custom_gradient
 
 
 class _SquaredRelu(torch.autograd.Function):
@@ -23,4 +23,4 @@ class _SquaredRelu(torch.autograd.Function):
 
 
 def squared_relu(x: Tensor) -> Tensor:
-    return _SquaredRelu.apply(x) if written_out(x) else x.relu().square()
+    return _SquaredRelu.apply(x) if takes_custom_gradient(x) else x.relu().square()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tzoo.ops.gradients import written_out
+from tzoo.ops.gradients import takes_custom_gradient
 
 _LEVELS = 256  # a byte decides each value
 _THRESHOLDS = 4096  # each is rounded at random, so that any rate is met exactly on average
@@ -66,6 +66,6 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     """`F.dropout` in training."""
     if not x.is_cpu:
         return F.dropout(x, rate)
-    if not written_out(x):
+    if not takes_custom_gradient(x):
         return x * _traceable_keep_bytes(draw_seed(), x.shape, rate) / (1 - rate)
     return _Masked.apply(x, _keep_bytes(int(draw_seed()), x.shape, rate), rate)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tzoo.ops.gradients import written_out
+from tzoo.ops.gradients import takes_custom_gradient
 
 
 class Rotation:
@@ -18,7 +18,7 @@ class Rotation:
     def __call__(self, heads: Tensor) -> Tensor:
         """Takes and gives (batch, heads, length, width). Values beyond the pairs stay."""
         x, width = heads.transpose(1, 2), self.cos.shape[-1]
-        turn = _Turn.apply if written_out(x) and not self.cos.requires_grad else _turned
+        turn = _Turn.apply if takes_custom_gradient(x) and not self.cos.requires_grad else _turned
         if width == x.shape[-1]:
             return turn(x, self.cos, self.sin, 1).transpose(1, 2)
         turned = turn(x[..., :width], self.cos, self.sin, 1)

@@ -1,3 +1,0 @@
-from tzoo.ops.attention.plan import AttentionPlan
-
-__all__ = ["AttentionPlan"]
