@@ -90,7 +90,11 @@ def test_a_word_that_the_tokenizer_erases_keeps_its_label():
     assert ids[labels == 2] == tokenizer.unknown_id and ids[-1] == tokenizer.sep_id
 
 
-FACTS = {"Capital of France?": "Paris", "Capital of Italy?": "Rome", "Capital of Spain?": "Madrid"}
+FACTS = {
+    "Capital of France?\n": "Paris",
+    "Capital of Italy?": " Rome",
+    "Capital of Spain?": "Madrid",
+}
 
 
 @pytest.mark.parametrize(

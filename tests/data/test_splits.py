@@ -166,8 +166,7 @@ def test_a_grown_text_holds_out_only_what_is_new(text, joint, documents, before,
     second = text(grown, first.learnt, documents=documents, **FRACTIONS)
     held_out = text_of(second, "val") + text_of(second, "test")
     leaked = [line for line in old if line in text_of(first, "train") and line in held_out]
-    # Within one long line, a passage at a new joint is partly old.
-    assert len(leaked) <= (0 if joint == "\n" else 12) and len(held_out) > 1000
+    assert not leaked and len(held_out) > 700
     again = text(grown, first.learnt.merged(second.learnt), documents=documents, **FRACTIONS)
     assert again.fingerprints == second.fingerprints
 

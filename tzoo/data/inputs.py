@@ -86,4 +86,4 @@ def _input(row: Row, layout: Layout) -> Any:
     if layout.holds == "words":
         return [str(word).strip() for word in row.items(0)]
     texts = layout.texts(row)
-    return layout.joined(texts) if layout.holds == "joined" or len(texts) == 1 else texts
+    return texts if layout.holds == "text" and len(texts) > 1 else layout.joined(texts)

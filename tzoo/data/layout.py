@@ -11,19 +11,21 @@ class Layout:
     """A model keeps this, so that prediction reads a table as training did."""
 
     columns: tuple[str, ...]
-    holds: Literal["text", "joined", "words", "image", "graph"] = "text"
-    """`text` is one text or a pair; `joined` is one text, with a pair written as T5 does."""
+    holds: Literal["text", "joined", "prompt", "words", "image", "graph"] = "text"
+    """`text` is one text or a pair; `joined` is one text, with a pair written as T5 does. A
+    `prompt` is joined too, and keeps the whitespace around it, which its answer continues."""
     header: bool = True
     encoding: str = "utf-8"
     prefix: str = ""
 
     def texts(self, row: Row) -> tuple[str, ...]:
-        return tuple(row.text(index).strip() for index in range(len(self.columns)))
+        texts = tuple(row.text(index) for index in range(len(self.columns)))
+        return texts if self.holds == "prompt" else tuple(map(str.strip, texts))
 
     def joined(self, texts: tuple[str, ...]) -> str:
         """The one text that a text-to-text model reads."""
         text = " ".join(map("{}: {}".format, self.columns, texts)) if texts[1:] else texts[0]
-        return prefixed(self.prefix, text)
+        return text if self.holds == "prompt" else prefixed(self.prefix, text)
 
 
 def prefixed(prefix: str, text: str) -> str:

@@ -14,25 +14,34 @@ from tzoo.data.hashes import among, hash_of, passages, plain
 TELLING = 32
 """Characters, spaces aside. Anything shorter recurs in any text, so it is no sign of a copy."""
 
-_COLUMNS = {"hashes": "q", "sizes": "i", "weights": "i", "keys": "q", "firsts": "q"}
+_COLUMNS = {"hashes": "q", "sizes": "i", "weights": "i", "ends": "b", "keys": "q", "firsts": "q"}
 
 
 class Survey:
-    """For each passage its hash, its size, and its weight: its characters without spaces.
+    """For each passage its hash, its size, its weight, and whether it ends its line.
 
-    For each document its key, and the number of its first passage.
+    A weight counts characters without spaces. For each document, its key and its first passage.
     """
 
     def __init__(self, stream: Stream) -> None:
-        folder = cached("passages", stream.key, lambda folder: _write(stream, folder))
+        folder = cached("passages", [stream.key, _COLUMNS], lambda folder: _write(stream, folder))
         found = {name: mapped(folder / name, code) for name, code in _COLUMNS.items()}
-        self.hashes, self.sizes, self.weights, self.keys, self.firsts = found.values()
+        self.hashes, self.sizes, self.weights, self.ends, self.keys, self.firsts = found.values()
 
     def copied(self, known: np.ndarray) -> np.ndarray:
         """The passages that lie in a telling stretch of `known` ones. Blank lines end none."""
         known = known | (self.weights == 0)
         stretch = np.cumsum(~known)
         return known & (np.bincount(stretch, self.weights * known)[stretch] >= TELLING)
+
+    def widened(self, chosen: np.ndarray) -> np.ndarray:
+        """With their neighbours in the same line: a passage at an edit is new only in part."""
+        chosen, joined = chosen.copy(), self.ends[:-1] == 0
+        for _ in range(2):  # the cuts after an edit may take a passage to fall into step again
+            before = chosen.copy()
+            chosen[1:] |= before[:-1] & joined
+            chosen[:-1] |= before[1:] & joined
+        return chosen
 
     def documents_in(self, trained: np.ndarray) -> np.ndarray:
         """Whether `trained` holds each document: whole, every line of it, or most of its text."""
@@ -48,7 +57,7 @@ class Survey:
 
 def _write(stream: Stream, folder: Path) -> None:
     columns = {name: array(code) for name, code in _COLUMNS.items()}
-    hashes, sizes, weights, keys, firsts = columns.values()
+    hashes, sizes, weights, ends, keys, firsts = columns.values()
     with progress("Reading", stream.characters):
         for chunks in ([text] for text in stream.read()) if stream.documents else [stream.read()]:
             first = len(hashes)
@@ -57,6 +66,7 @@ def _write(stream: Stream, folder: Path) -> None:
                 hashes.append(hash_of(bare.encode()))
                 sizes.append(len(passage))
                 weights.append(len(bare))
+                ends.append(passage.endswith("\n"))
             if stream.documents and len(hashes) > first:
                 single = len(hashes) == first + 1
                 keys.append(hashes[-1] if single else hash_of(plain("".join(chunks)).encode()))

@@ -1,7 +1,7 @@
 """Tables with a text, and what is to be predicted from it, in each row."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
@@ -14,6 +14,7 @@ from tzoo.data.layout import Layout
 from tzoo.data.pool import Pool
 from tzoo.data.rows import Row, has_columns
 
+_HOLDS: dict[Form, Any] = {"tags": "words", "pairs": "joined", "text": "prompt"}
 _DEFAULT_ANSWERS = Notice(
     "changed",
     "",
@@ -40,8 +41,8 @@ class Table(LabelColumn, UserFiles, PooledSource):
             raise TzooError("data.text: token classification reads one column of words, not two.")
         self.refuse_unread_for(files, needs)
         texts, label = self._columns(texts, files, needs)
-        holds = "words" if form == "tags" else "joined" if form in ("pairs", "text") else "text"
-        layout = Layout(texts, holds, self.header, self.encoding)  # type: ignore[arg-type]
+        holds = _HOLDS.get(form, "text") if label else "text"
+        layout = Layout(texts, holds, self.header, self.encoding)
         if label is None:
             self.refuse_set(needs, ("label_names", "no_label"), "no column of answers is read")
             splits = {
@@ -83,7 +84,9 @@ class Table(LabelColumn, UserFiles, PooledSource):
         texts = layout.texts(row)
         if form in ("classes", "numbers"):
             return Example(texts, self.answer(row, form), row.place)
-        target = self.named(row.text(-1))
+        target = (
+            row.text(-1) if form == "text" and not self.label_names else self.named(row.text(-1))
+        )
         return Example((layout.joined(texts),), target, row.place, Hashes.of(texts, target))
 
     def _tagged(self, row: Row) -> Example:

@@ -150,7 +150,7 @@ def _unseen_tail(
         return tail, []
     # A short line is a copy too, unless it is one that recurs, such as a speaker's name.
     _, group, counts = np.unique(survey.hashes, return_inverse=True, return_counts=True)
-    seen |= known & (counts[group] == 1)
+    seen = survey.widened(seen | known & (counts[group] == 1))
     unseen = _spans_of(~seen, borders)
     end = _size(unseen)
     share = min(1, end / max(1, sum(map(_size, tail.values()))))
