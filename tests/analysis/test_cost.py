@@ -85,6 +85,10 @@ def test_a_causal_stack_is_not_charged_for_the_pairs_that_it_masks(family):
         assert call_cost(model, **inputs).flops == torch_count(model, False, **inputs) - masked
 
 
+def test_dropout_leaves_nothing_uncounted():
+    assert not run_cost(setup_of(model__dropout=0.1, model__dim=256, data__length=512)).uncounted
+
+
 def test_only_active_experts_are_counted():
     def flops(experts):
         feedforward = {"type": "moe", "experts": experts, "top_k": 2}

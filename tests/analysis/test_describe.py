@@ -78,11 +78,19 @@ def test_a_million_tokens_are_described_in_little_memory(attention, seen):
     assert found.layers.shape == [1, 10**6, 50_000]
 
 
-def test_activations_that_take_no_room_are_counted_as_real_ones(monkeypatch):
+@pytest.mark.parametrize(("limit", "value"), [("LONG", 100), ("_MANY_VALUES", 10_000)])
+def test_activations_that_take_no_room_are_counted_as_real_ones(monkeypatch, limit, value):
     model = read_config({"type": "encoder", "vocab_size": 9, "feedforward": ["mlp", "moe"]}, SMALL)
     real = describe(model, 300).figures
-    monkeypatch.setattr(tracing, "LONG", 100)
+    monkeypatch.setattr(tracing, limit, value)
     assert describe(model, 300).figures == pytest.approx(real, rel=0.03)
+
+
+def test_a_recurrence_over_a_million_tokens_is_counted_without_its_loop():
+    tzoo.register("attention", "gru", torch.nn.GRU)
+    model = read_config({"type": "encoder", "vocab_size": 9, "attention": "gru"}, SMALL)
+    flops = describe(model, 10**6).figures["flops_per_token"]
+    assert flops == pytest.approx(3 * 4 * (12 + 16) * 16**2)
 
 
 def test_a_length_past_the_limit_is_refused():

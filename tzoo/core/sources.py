@@ -19,7 +19,7 @@ from tzoo.core.options import Options, Part
 
 # Lists and the like count as they were first seen, since code may keep a cache or a log in one.
 _first_seen: dict[int, tuple[Any, Any]] = {}
-_BOOKKEEPING = ("_abc_", "__pydantic_", "__abstractmethods__", "model_config", "model_post_init")
+_BOOKKEEPING = ("_abc_", "__pydantic_", "__abstractmethods__", "model_config")
 
 
 def source_digests(part: Part | type[Part]) -> dict[str, str]:

@@ -76,7 +76,7 @@ def may_hide_flops(operator: Any) -> bool:
     namespace, _, name = str(operator).partition(".")
     if namespace in ("aten", "prim", "prims", "profiler"):
         return operator not in _LIGHT and not _HEAVY.isdisjoint(name.split("_"))
-    return True
+    return name != "keep_bytes"  # the random bytes of tzoo's dropout
 
 
 def attended_pairs(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> float:

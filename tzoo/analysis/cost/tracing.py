@@ -28,12 +28,13 @@ from tzoo.ops.attention.dispatch import AttentionCall, intercept
 from tzoo.ops.attention.plan import AttentionPlan
 
 LONG = 8192
-"""On inputs of more tokens than this, activations take no room either."""
+"""On inputs of more tokens than this, activations take no room. On others, only large ones."""
 MAX_LENGTH = 2**22
 MOST_OPERATIONS = 30_000  # on a long input; a loop over its tokens would take minutes
 MOST_INDICES = 2**27
-_FEW_VALUES = 2**12
+_FEW_VALUES, _MANY_VALUES = 2**12, 2**22
 
+_RECURRENCES = (torch.gru, torch.lstm, torch.rnn_tanh, torch.rnn_relu)
 _FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
@@ -59,6 +60,10 @@ class Work:
     @property
     def amounts(self) -> np.ndarray:
         return np.array([self.product_flops, self.attention_flops, self.saved_bytes], float)
+
+    @amounts.setter
+    def amounts(self, values: np.ndarray) -> None:
+        self.product_flops, self.attention_flops, self.saved_bytes = values.tolist()
 
 
 def hollowed(model: Model) -> Model:
@@ -149,7 +154,7 @@ class _Tracer(TorchDispatchMode):
         if in_place:
             target = kwargs.get("out", args[0])
             return target if _is_hollow(target) else func(*args, **kwargs)
-        if self.length > LONG:
+        if self.length > LONG or any(isinstance(x, Tensor) and self.is_large(x) for x in args):
             try:
                 shaped = _on_meta(func, args, kwargs)
             except RuntimeError:  # its output's shape depends on values
@@ -163,8 +168,9 @@ class _Tracer(TorchDispatchMode):
 
     def is_large(self, x: Tensor) -> bool:
         """A few values for each token stay real, since patterns and routers choose by them."""
-        few = x.numel() <= (4 * self.length if self.length in x.shape else _FEW_VALUES)
-        return self.length > LONG and not few and (x.is_floating_point() or x.is_complex())
+        most = 4 * self.length if self.length in x.shape else _FEW_VALUES
+        most = most if self.length > LONG else _MANY_VALUES
+        return x.numel() > most and (x.is_floating_point() or x.is_complex())
 
     def stand_in(self, shaped: Tensor) -> Tensor:
         if self.is_large(shaped):
@@ -221,6 +227,8 @@ class _Tracer(TorchDispatchMode):
         """A tensor of the shape of attention's output, whose gradient reaches all three."""
         first: Any = (..., *[slice(1)] * min(q.ndim - 1, 2), slice(None))
         output = q[..., :1] + k[first][..., :1] + v[first]
+        if output.ndim == 4:  # laid out as fused kernels leave it
+            output = output.transpose(1, 2).contiguous().transpose(1, 2)
         for tensor in (q, k, v, output) if output.requires_grad else ():
             self.keep(tensor)
         return output
@@ -243,8 +251,7 @@ class _Tracer(TorchDispatchMode):
             kind = kind, x.requires_grad, *((p.shape, p.requires_grad) for p in block.parameters())
             work = self.work
             if skip_alike and kind in known:
-                totals = work.amounts + known[kind]
-                work.product_flops, work.attention_flops, work.saved_bytes = totals
+                work.amounts += known[kind]
                 return x
             before, self.in_stack = work.amounts, True
             x = block.branches(x, *more)
@@ -254,7 +261,10 @@ class _Tracer(TorchDispatchMode):
         for index, block in enumerate(stack.blocks):
             kind = index % len(own.attention), index % len(own.feedforward)
             block.forward = partial(run, kind, block)
-        yield
+        # A hook makes the stack compute every token. Which ones it could skip depends on the device
+        # and the batch, and must not decide a budget.
+        with stack.register_forward_hook(lambda *_: None):
+            yield
         for block in stack.blocks:
             del block.forward
 
@@ -269,10 +279,26 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
             return self.attend(*args, **kwargs or {})
+        if func in _RECURRENCES and isinstance(args[2], list):  # and so not a PackedSequence
+            return self.recur(func, *args)
         leaves_torch = func in (Tensor.numpy, Tensor.__array__) and self.tracer.in_stack
         if leaves_torch and args[0].is_floating_point() and args[0].numel() > 1:
             self.tracer.work.uncounted.add("NumPy")
         return func(*args, **kwargs or {})
+
+    def recur(self, func: Any, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        """Runs one step and then two, since every further step costs what the second does."""
+        work, axis = self.tracer.work, int(rest[-1])  # the last argument is `batch_first`
+        if (steps := x.shape[axis]) <= 2:
+            return func(x, *rest)
+        before = work.amounts
+        func(x.narrow(axis, 0, 1).clone(), *rest)
+        one = work.amounts - before
+        output, *states = func(x.narrow(axis, 0, 2).clone(), *rest)
+        two = work.amounts - before - one
+        work.amounts = before + one + (steps - 1) * (two - one)
+        shape = *x.shape[:-1], output.shape[-1]
+        return output.narrow(axis, 0, 1).expand(shape).clone(), *states
 
     def attend(
         self,
