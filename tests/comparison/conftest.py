@@ -8,7 +8,19 @@ from PIL import Image
 
 from tzoo.comparison import runner
 from tzoo.comparison.plan import Measure, Picture, Plan, Recipe, Stage, Variant
-from tzoo.comparison.trials import Outcome
+from tzoo.comparison.trials import Outcome, write_influences
+from tzoo.core.uncertainty import Influence
+
+
+@pytest.fixture
+def drawing():
+    """Asks for the report's PDF and SVG figures, which other tests do without."""
+
+
+@pytest.fixture(autouse=True)
+def _no_figures(request, monkeypatch):
+    if "drawing" not in request.fixturenames:
+        monkeypatch.setattr("tzoo.comparison.report.files.render", lambda *_: {}, raising=False)
 
 
 @pytest.fixture
@@ -86,6 +98,11 @@ def _invent_trial(folder, name, loss, index, threads):
     }
     sample = {"input": name, "output": " </p><script>1</script>", "expected": "", "image": ""}
     Outcome("finished", "", result, {}, [], [sample]).write(folder)
+    parts = 1e-7 * np.random.default_rng(index).normal(size=20)  # a very large held-out sample
+    scores = {key: value for key, value in result["metrics"].items() if key.startswith("val/")}
+    write_influences(
+        folder, {key: Influence(x, parts, 0, (0, np.inf), 20, True) for key, x in scores.items()}
+    )
     with (folder / "metrics.csv").open("w") as file:
         rows = [(1e5 * n, seconds * n / 10, loss + 1 / n - 0.1) for n in range(1, 11)]
         csv.writer(file).writerows([("tokens", "seconds", "val/loss"), *rows])

@@ -1,7 +1,7 @@
 """The experiment file: one run, the ways to vary it, and the rules of the comparison."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -11,6 +11,7 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
+    field_serializer,
     field_validator,
     model_serializer,
     model_validator,
@@ -18,12 +19,13 @@ from pydantic import (
 
 from tzoo.comparison.changes import Changes, combinations, describe, flatten, label
 from tzoo.core.documents import merge, read_yaml
-from tzoo.core.errors import OptionError, TzooError
+from tzoo.core.errors import OptionError, TzooError, suggest
 from tzoo.core.options import Options, parse
 from tzoo.core.shipped import find_config
 
 MAX_TRIALS = 10_000
 TUNING_SEED = 1_000_003
+FIRST_SEEDS = 3
 TOLERANCE = 0.02
 """Amounts this close to the baseline's count as equal."""
 RUN_SECTIONS = ("model", "task", "data", "train")
@@ -72,11 +74,21 @@ class Slurm(Options):
     """Further options of `sbatch`, by their long names."""
 
 
+class AutoSeeds(Options):
+    """Adds seeds to the variants that have no verdict yet."""
+
+    type: Literal["auto"] = "auto"
+    max: Annotated[int, Field(ge=FIRST_SEEDS, le=1000)] = 20
+    """The most seeds that a variant gets."""
+
+
 class Judging(Options):
     """The rules that can change without training again."""
 
     title: str | None = None
     """The report's heading; by default the file's name."""
+    baseline: str | None = None
+    """The variant that the others are held against; by default the first."""
     metric: str | None = None
     """What variants are judged by; by default the task's main metric. `loss@256` is at a length."""
     margin: PositiveFloat | None = None
@@ -95,13 +107,15 @@ class Experiment(Judging):
     grid: Factors = Field(default_factory=dict)
     """Values for keys of the run; every combination is trained."""
     seeds: tuple[Annotated[int, Field(ge=0, lt=2**63)], ...] = (0, 1, 2)
-    """How many seeds, or a list of them."""
+    """How many seeds, a list of them, or `auto` or `{max: 20}` for as many as verdicts need."""
     budget: Budget | None = None
     """`tokens`, `flops` or `seconds`, alone or with an amount: `{flops: 1e12}`."""
     match: Match | None = None
     """`parameters`, or the option to adjust: `{width: model.dim}`."""
     tune: Factors = Field(default_factory=dict)
     """Values to choose among for each variant, on validation data and a seed of its own."""
+    widen: Annotated[int, Field(ge=0, le=100)] = 3
+    """How many values `tune` may add to each key, while the best one lies at an edge."""
     eval_lengths: tuple[PositiveInt, ...] = ()
     """Lengths at which each trained model is also scored."""
     prompts: tuple[str, ...] = ()
@@ -110,14 +124,32 @@ class Experiment(Judging):
     """Also reports each model's size on disk, and its latency, timed once all training is over."""
     slurm: Slurm = Field(default_factory=Slurm)
 
-    @field_validator("seeds", mode="before")
+    @field_validator("seeds", mode="wrap")
     @classmethod
-    def _count_seeds(cls, given: Any) -> Any:
+    def _count_seeds(cls, given: Any, validate: Any) -> Any:
+        if given == "auto" or isinstance(given, Mapping | AutoSeeds):
+            return AutoSeeds.model_validate({} if given == "auto" else given)
         if isinstance(given, list | tuple):
-            return given
+            return validate(given)
         if type(given) is not int or not 1 <= given <= MAX_TRIALS:
-            raise ValueError(f"expected a number of seeds from 1 to {MAX_TRIALS:,}, or a list")
+            raise ValueError(
+                f"expected a number of seeds from 1 to {MAX_TRIALS:,}, a list, auto or {{max: 20}}"
+            )
         return tuple(range(given))
+
+    @field_serializer("seeds")
+    def _dump_seeds(self, seeds: Any) -> Any:
+        return {"max": seeds.max} if isinstance(seeds, AutoSeeds) else list(seeds)
+
+    @property
+    def adaptive(self) -> bool:
+        return isinstance(self.seeds, AutoSeeds)
+
+    @property
+    def all_seeds(self) -> list[int]:
+        """Every seed that may be trained."""
+        seeds: Any = self.seeds
+        return list(range(seeds.max) if self.adaptive else seeds)
 
     @field_validator("budget", mode="before")
     @classmethod
@@ -136,7 +168,8 @@ class Experiment(Judging):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.seeds or len({*self.seeds, TUNING_SEED}) <= len(self.seeds):
+        seeds = self.all_seeds
+        if not seeds or len({*seeds, TUNING_SEED}) <= len(seeds):
             raise OptionError("seeds", f"list different seeds; {TUNING_SEED} is kept for tuning")
         if not (self.variants or self.grid):
             raise OptionError("variants", "nothing to compare; add 'variants' or 'grid'")
@@ -144,7 +177,7 @@ class Experiment(Judging):
             raise OptionError("variants", "give each variant a visible name on one line")
         cells = max(len(self.variants), 1) * math.prod(map(len, self.grid.values()))
         searched = math.prod(map(len, self.tune.values())) if self.tune else 0
-        if (trials := cells * (len(self.seeds) + searched)) > MAX_TRIALS:
+        if (trials := cells * (len(seeds) + searched)) > MAX_TRIALS:
             raise ValueError(f"this makes {trials:,} trials; the most is {MAX_TRIALS:,}")
         for key, values in [*self.grid.items(), *self.tune.items()]:
             if len(set(map(label, values))) < len(values):
@@ -167,11 +200,11 @@ class Experiment(Judging):
 
     def as_written(self) -> dict[str, Any]:
         """Plain values from which the same experiment can be read, without its defaults."""
-        given = {key for key in self.model_fields_set if getattr(self, key)}
+        given = {key for key in self.model_fields_set if getattr(self, key) or key == "widen"}
         return self.model_dump(mode="json", include=given, fallback=repr)
 
     def cells(self) -> list["Cell"]:
-        """Each variant at each point of the grid. The first is the baseline."""
+        """Each variant at each point of the grid."""
         cells = []
         for name, variant in (self.variants or {"": None}).items():
             for point in combinations(self.grid):
@@ -191,6 +224,18 @@ class Cell:
     """Where it stands on each factor."""
     stages: list[Changes]
     """The changes to the base run, for each stage in turn."""
+
+
+def find_baseline(name: str | None, rows: Sequence[tuple[str, Mapping[str, str]]]) -> int:
+    """Among rows' names and levels. A variant's name means its first point of the grid."""
+    names = [each for each, _ in rows]
+    variants = [levels.get("variant") for _, levels in rows]
+    if name is None or name in names or name in variants:
+        return 0 if name is None else (names if name in names else variants).index(name)
+    place = getattr(name, "place", None)
+    raise TzooError(
+        f"{f'{place}: ' if place else ''}baseline: no variant named '{name}'. {suggest(name, names)}"
+    )
 
 
 def read_experiment(

@@ -5,22 +5,23 @@ import sys
 import time
 import traceback
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TextIO
 
-from tzoo.comparison import deployment
+from tzoo.comparison import deployment, identity
+from tzoo.comparison.assessing import assess_trial
 from tzoo.comparison.devices import seconds_queued
 from tzoo.comparison.samples import draw_samples
 from tzoo.comparison.trials import Outcome
+from tzoo.core import handover
 from tzoo.core.errors import TzooError
 from tzoo.core.storage import read_json
-from tzoo.hub import sources
 from tzoo.training import runner
 from tzoo.training.config import Run, read_run
-from tzoo.training.evaluation import evaluate
 from tzoo.training.failures import Diverged
 from tzoo.training.folder import FORMAT, RunFolder
+from tzoo.training.record import RunRecord
 from tzoo.training.setup import prepare
 
 
@@ -37,6 +38,12 @@ class Job:
     """None for no samples; empty for samples from the held-out data."""
     timed: bool = False
     """Measures the model's size and latency too."""
+    steps: int | None = None
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """What the plan rests on. The job is refused if it finds other data, models or code."""
+    follows_a_stage: bool = False
+    registry: str = field(default_factory=handover.pack, repr=False, compare=False)
+    """The user's own parts, which the worker cannot import by their names."""
 
     @property
     def outcome(self) -> Outcome:
@@ -46,7 +53,7 @@ class Job:
     def done(self) -> bool:
         """A run that diverged would diverge again; one that failed may not fail again."""
         outcome = self.outcome
-        scored = all(str(length) in outcome.lengths for length in self.lengths)
+        scored = {"", *map(str, self.lengths)} <= {*outcome.assessed, *outcome.unscored}
         scored = scored and bool(outcome.deployment or not self.timed)
         whole = outcome.status == "finished" and scored and self.prompts in (None, outcome.prompts)
         return whole or outcome.status == "diverged"
@@ -58,42 +65,48 @@ class Job:
     def __call__(self) -> None:
         """Leaves an outcome in the folder, unless the process is stopped."""
         with self.open_log() as log, redirect_stdout(log), redirect_stderr(log):
+            print(f"{self.title}: started")
             try:
+                handover.unpack(self.registry)
                 outcome = self._work()
             except Exception as error:
                 traceback.print_exc()
                 status: Any = "diverged" if isinstance(error, Diverged) else "failed"
                 kind = "" if isinstance(error, TzooError) else f"{type(error).__name__}: "
-                outcome = Outcome(status, f"{kind}{error}"[:1000])
+                outcome = replace(self.outcome, status=status, message=f"{kind}{error}"[:1000], result={})
         outcome.write(Path(self.folder))
 
     def _work(self) -> Outcome:
         run, folder, outcome = read_run(self.config), RunFolder(Path(self.folder)), self.outcome
+        self._refuse_other_inputs(RunRecord.of(prepare(run)))
         if not folder.result.exists():
             began, queued = time.monotonic(), seconds_queued()
             runner.train(run, folder.path, progress=False)
             outcome.queued = (seconds_queued() - queued) / (time.monotonic() - began)
-        outcome.status, outcome.result = "finished", read_json(folder.result, FORMAT)
+        # The run read its files itself, a moment after they were checked.
+        if (trained := folder.record()) and not outcome.inherited and trained.library:
+            self._refuse_other_inputs(trained)
+        outcome.status, outcome.message = "finished", ""
+        outcome.result = outcome.result or read_json(folder.result, FORMAT)
         if not math.isfinite(outcome.result["metrics"].get("val/loss", 0)):
             raise Diverged("the validation loss is not finite.")
-        for length in self.lengths:
-            if str(length) not in outcome.lengths:
-                outcome.lengths[str(length)] = self._score_at(run, length)
         if self.prompts not in (None, outcome.prompts):
             outcome.prompts, outcome.samples = self.prompts, self._samples(run)
         if self.timed and not outcome.deployment:
             outcome.deployment = deployment.measure(prepare(self._scoring(run)), folder.model)
+        assess_trial(folder.path, outcome, self.lengths)
+        if self.lengths:  # each of which read the data again
+            self._refuse_other_inputs(RunRecord.of(prepare(run)), outcome)
         return outcome
 
-    def _score_at(self, run: Run, length: int) -> dict[str, float]:
-        if length > (sources.options_of(self.folder).length_limit or length):
-            return {}
-        changes = {"data.length": length}
-        if size := run.train.eval_batch_size or run.train.batch_size:
-            # As many tokens at once as in training, so that a long row still fits in memory.
-            trained_at = prepare(self._scoring(run)).data.length or length
-            changes["train.eval_batch_size"] = max(1, min(size, size * trained_at // length))
-        return evaluate(self.folder, changes)
+    def _refuse_other_inputs(self, now: RunRecord, scored: Outcome | None = None) -> None:
+        if changes := identity.changed_inputs(self.inputs, now, self.follows_a_stage):
+            if scored:
+                replace(scored, lengths={}, assessed=[]).write(Path(self.folder))
+            raise TzooError(
+                f"since the comparison began, {'; '.join(changes)}. Run the command again: it "
+                "uses only trials of the inputs as they are then."
+            )
 
     def _samples(self, run: Run) -> list[dict[str, str]]:
         try:

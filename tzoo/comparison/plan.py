@@ -1,16 +1,17 @@
 """A resolved experiment, stored as plan.json: with the trials' folders, all that a report needs."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from tzoo.comparison.experiment import Judging
+from tzoo.comparison.experiment import Judging, find_baseline
+from tzoo.comparison.looks import Look
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.options import parse
-from tzoo.core.storage import read_json, write_json
+from tzoo.core.storage import read_versioned, write_json
 
 FILE = "plan.json"
-FORMAT = 1
+FORMAT = 2
 NEUTRAL_METRIC = "bits_per_byte"
 
 
@@ -24,6 +25,9 @@ class Stage:
     flops_per_token: float
     memory_bytes: int
     """An estimate, for deciding how many trials fit at once."""
+    steps: int | None = None
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """Hashes of the data, models and code that were planned with, as in a `RunRecord`."""
 
     @property
     def devices(self) -> int:
@@ -64,6 +68,8 @@ class Recipe:
     context: str
     """How much of a text the model is shown when it is scored."""
     patterns: list[Picture]
+    trained: bool = True
+    """False if it only scores a model whose weights are all given, so that no seed matters."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,22 @@ class Variant:
     levels: dict[str, str]
     recipes: list[Recipe]
     """One, unless there is tuning."""
+
+    def tried(self, key: str) -> list[Any]:
+        """The distinct values of a tuned key."""
+        values = [recipe.point[key] for recipe in self.recipes]
+        return [value for index, value in enumerate(values) if value not in values[:index]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The seeds that one command asked of a folder."""
+
+    seeds: list[int]
+    first: int
+    """How many of them every variant gets. Fewer than all under `seeds: auto`."""
+    stages: list[str]
+    """The last stage of each recipe, by which a later command knows the same question."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +121,40 @@ class Plan:
     variants: list[Variant]
     shares: int = 0
     """Into how many parts this machine was divided, so that later trials are timed alike."""
+    request: Request | None = None
+    """Of the command that made this plan. None stands for all of `seeds` at once."""
+    earlier: list[Request] = field(default_factory=list)
+    """What commands before it asked. Each has used up some of the rate of false verdicts."""
+    inherited: dict[str, str] | None = None
+    """In a folder of release 0.1, the names that it gave to stages, by their key of today."""
+
+    @property
+    def asked(self) -> Request:
+        stages = [recipe.stages[-1].name for recipe in self.recipes]
+        return self.request or Request(self.seeds, len(self.seeds), stages)
+
+    @property
+    def adaptive(self) -> bool:
+        return self.asked.first < len(self.seeds)
+
+    @property
+    def looks(self) -> list[Look]:
+        """Those of the earlier commands whose seeds these continue, and then this command's."""
+        now, looks = self.asked, []
+        related = (each for each in self.earlier if len({*each.stages} & {*now.stages}) > 1)
+        asked = list(dict.fromkeys((tuple(it.seeds), it.first) for it in (*related, now)))
+        # The same seeds again are the same look, and one seed gives a trained model no verdict.
+        asked = asked[: asked.index((tuple(now.seeds), now.first)) + 1]
+        asked = [each for each in asked[:-1] if len(each[0]) > 1] + asked[-1:]
+        for number, (seeds, first) in enumerate(asked, 1):
+            shared = min(len(seeds), len(now.seeds))
+            if list(seeds[:shared]) == now.seeds[:shared]:
+                seen = max((look.last for look in looks), default=0)
+                looks.append(Look(max(first, seen + 1) if seen < len(seeds) else first, len(seeds), number))
+        return looks
+
+    def baseline(self, judging: Judging) -> int:
+        return find_baseline(judging.baseline, [(it.name, it.levels) for it in self.variants])
 
     @property
     def recipes(self) -> list[Recipe]:
@@ -136,4 +192,16 @@ class Plan:
     def read(cls, folder: Path) -> Self:
         if not (folder / FILE).is_file():
             raise TzooError(f"{folder}: holds no {FILE}. Name a folder that 'tzoo compare' wrote.")
-        return parse(cls, read_json(folder / FILE, FORMAT), folder / FILE)
+        version, content = read_versioned(folder / FILE, FORMAT)
+        plan = parse(cls, content, folder / FILE)
+        if version == 1:
+            plan.inherited = {}
+            for variant in plan.variants:
+                variant.recipes[:] = [replace(it, trained=trains(it.stages)) for it in variant.recipes]
+        return plan
+
+
+def trains(stages: list[Stage]) -> bool:
+    """Whether any weight is learnt, or the model is built from its seed."""
+    configs = [stage.config for stage in stages]
+    return any(it["train"]["steps"] != 0 or "from" not in it["model"] for it in configs)

@@ -3,19 +3,28 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from PIL import Image
 
-from tzoo.analysis.cost.counting import Cost, allowed_pairs, count_parameters, run_cost
+from tzoo.analysis.conformance import refuse_leaks
+from tzoo.analysis.cost.pairs import allowed_pairs
+from tzoo.blocks.patterns.base import Pattern
+from tzoo.comparison.inheriting import inherited_name
+from tzoo.comparison.trials import Search
+from tzoo.comparison.widening import beyond
+from tzoo.hub import sources
+from tzoo.training.record import RunRecord
+from tzoo.analysis.cost.counting import Cost, count_parameters, run_cost
 from tzoo.comparison import identity, levelling
 from tzoo.comparison.changes import Changes, combinations
-from tzoo.comparison.experiment import TOLERANCE, Cell, Experiment, Judging
-from tzoo.comparison.plan import Measure, Picture, Plan, Recipe, Stage, Variant
+from tzoo.comparison.experiment import FIRST_SEEDS, TOLERANCE, Cell, Experiment, Judging, find_baseline
+from tzoo.comparison.plan import Measure, Picture, Plan, Recipe, Request, Stage, Variant, trains
 from tzoo.core.errors import TzooError
 from tzoo.core.pages import as_png
 from tzoo.models import storage
@@ -31,8 +40,15 @@ EARLIER_STAGE = "the stage before"
 
 
 class Planner:
-    def __init__(self, experiment: Experiment, out: Path | None, local: bool) -> None:
-        """If `local`, the runs are also checked against this machine."""
+    def __init__(self, experiment: Experiment, out: Path | None, local: bool, released: Plan | None = None) -> None:
+        """If `local`, the runs are also checked against this machine.
+
+        `released` is the plan of a folder that release 0.1 began, whose runs keep their format.
+        """
+        self.out, self.released = out, released
+        self.inherited: dict[str, str] = {}
+        self.checked: set[str] = set()
+        """The models that have passed the checks for leaks."""
         self.experiment, self.local = experiment, local
         # Runs are found by their hash, so renaming a variant trains nothing.
         folders = sorted(out.glob("trials/*-seed*")) if out else []
@@ -48,29 +64,60 @@ class Planner:
         written = experiment.as_written()
         tune = written.get("tune", {})
         points = list(zip(combinations(experiment.tune), combinations(tune), strict=True))
-        self.trains = self._check_configs(cells)
+        # The baseline goes first, since it sets the size and the budget of the others.
+        baseline = find_baseline(experiment.baseline, [(it.name, it.levels) for it in cells])
+        ordered = [cells[baseline], *cells[:baseline], *cells[baseline + 1 :]]
+        self.trains = self._check_configs(ordered)
         variants = []
-        for cell in cells:
+        for cell in ordered:
             with _blaming(cell):
                 recipes = [self._recipe(cell, point, plain) for point, plain in points]
             variants.append(Variant(cell.name, cell.levels, recipes))
+        variants.insert(baseline, variants.pop(0))
+        seeds = experiment.all_seeds
+        if experiment.adaptive and not any(it.recipes[0].trained for it in variants):
+            seeds = seeds[:1]
         plan = Plan(
             experiment=written,
             judging=experiment.model_dump(mode="json", include=set(Judging.model_fields)),
-            seeds=list(experiment.seeds),
+            seeds=seeds,
             tune=tune,
             tuned_by=None,
             eval_lengths=sorted(set(experiment.eval_lengths)),
             prompts=list(experiment.prompts),
             measures=self._measures(variants),
             variants=variants,
+            inherited=self.inherited if self.released else None,
         )
+        if experiment.adaptive:
+            plan.request = Request(seeds, min(FIRST_SEEDS, len(seeds)), plan.asked.stages)
         for variant in variants:
             for split in {plan.split, *["val"] * bool(tune)} - variant.recipes[0].scoring.keys():
                 raise TzooError(f"{variant.name}: data.{split}: a comparison needs it. Set it.")
         measure, _ = plan.measure(experiment)
         plan.tuned_by = measure.name if tune else None
         return plan
+
+    def widen(self, plan: Plan) -> bool:
+        """Adds a recipe past each edge at which a finished search ends. Tells whether it did."""
+        assert self.out
+        before = len(plan.recipes)
+        # Release 0.1 did not widen, and another choice would set its finished trials aside.
+        most = 0 if self.released else self.experiment.widen
+        for cell, variant in zip(self.experiment.cells(), plan.variants, strict=True):
+            search = Search.read(self.out, plan, variant)
+            for key in search.edges:
+                assert search.chosen
+                value = beyond(search.chosen.point[key], variant.tried(key))
+                if value is not None and len(search.widened.get(key, [])) < most:
+                    plain = search.chosen.point | {key: value}
+                    written = {  # as the file has them, with the folder that a path is found in
+                        k: values[plan.tune[k].index(plain[k])] if plain[k] in plan.tune[k] else plain[k]
+                        for k, values in self.experiment.tune.items()
+                    }
+                    with suppress(TzooError):  # the option's own limit ends the search
+                        variant.recipes.append(self._recipe(cell, written, plain))
+        return len(plan.recipes) > before
 
     def _check_configs(self, cells: list[Cell]) -> bool:
         """Finds the faults that need no data. Tells whether any variant's last stage trains."""
@@ -92,7 +139,7 @@ class Planner:
 
     def _run(self, changes: Changes, start: str) -> Run:
         base = self.experiment.base | ({"model": {"from": start}} if start else {})
-        return read_run(overridden(base, changes))
+        return read_run(overridden(base | ({"format": 1} if self.released else {}), changes))
 
     def _chain(self, stages: list[Changes]) -> list[Setup]:
         """Each stage is checked against the one before, saved untrained."""
@@ -111,25 +158,44 @@ class Planner:
     def _recipe(self, cell: Cell, point: Changes, plain: dict[str, Any]) -> Recipe:
         setups = self._matched([*cell.stages[:-1], cell.stages[-1] | point])
         costs = [run_cost(setup) for setup in setups]
+        if self.experiment.budget and self.experiment.budget.unit == "flops":
+            for cost in costs:
+                cost.require_counted()
         setups[-1] = self._levelled(setups, costs)
         stages: list[Stage] = []
+        key = None
         for setup, cost in zip(setups, costs, strict=True):
             if self.local:
                 device = pick_device(setup.run.train)
                 choose(setup, device)
                 count_devices(setup.run.train)
                 refuse_if_too_big(setup, device, setup.run.train.steps != 0)
-            key = identity.run_key(setup, stages[-1].name.rpartition("-")[2] if stages else None)
-            name = self.names.setdefault(key, f"{_slug(cell.name)}-{key}")
+            if (model := repr(setup.options.dump())) not in self.checked:
+                refuse_leaks(setup.options)
+                self.checked.add(model)
+            record = RunRecord.of(setup, key)
+            key = identity.run_key(record)
+            name = self._name(cell, key, record, stages)
             config = setup.run.dump()
             if stages:
                 config["model"]["from"] = EARLIER_STAGE
-            stages.append(Stage(name, config, cost.flops_per_token, cost.memory_bytes))
+            steps = setup.steps if setup.run.train.steps != 0 else 0
+            sizes = cost.flops_per_token, cost.memory_bytes, steps
+            stages.append(Stage(name, config, *sizes, identity.inputs(record)))
             self.setups[name] = setup
         last, cost = setups[-1], costs[-1]
         pictures = list(dict.fromkeys(map(_picture, cost.plans)))
         keys = identity.scoring_keys(last), identity.order_key(last), identity.context(last)
-        return Recipe(plain, stages, cost.parameters, cost.forward_flops_per_token, *keys, pictures)
+        trained = trains(stages) or _draws_weights(setups[0])
+        costs_of_use = cost.parameters, cost.forward_flops_per_token
+        return Recipe(plain, stages, *costs_of_use, *keys, pictures, trained)
+
+    def _name(self, cell: Cell, key: str, record: RunRecord, before: list[Stage]) -> str:
+        if self.released and self.out:
+            if name := inherited_name(self.out, self.released, key, record, before):
+                self.inherited[key] = name
+                return name
+        return self.names.setdefault(key, f"{_slug(cell.name)}-{key}")
 
     def _matched(self, stages: list[Changes]) -> list[Setup]:
         setups = self._chain(stages)
@@ -154,7 +220,10 @@ class Planner:
             stages = list(zip(setups, costs, strict=True))
             before = sum(levelling.planned(budget.unit, *stage) for stage in stages[:-1])
             self.budget = self.budget or before + levelling.planned(budget.unit, *stages[-1])
-            return _changed(last, levelling.spending(budget.unit, self.budget - before, costs[-1]))
+            spending = levelling.spending(budget.unit, self.budget - before, costs[-1])
+            last = _changed(last, spending)
+            last.run.train.schedule.check(last.steps)
+            return last
         if self.trains and last.run.train.steps == 0:  # on its own it would be scored in float32
             trained = _changed(last, {"train.steps": 1, "train.compile": False})
             precision = choose(trained, pick_device(last.run.train)).precision
@@ -192,7 +261,14 @@ def _blaming(cell: Cell) -> Iterator[None]:
 
 
 def _changed(setup: Setup, changes: dict[str, Any]) -> Setup:
-    return Setup(read_run(setup.run, changes), setup.data, setup.options)
+    return replace(setup, run=read_run(setup.run, changes))
+
+
+def _draws_weights(setup: Setup) -> bool:
+    """Whether a trained model gets parts that it has no weights for, which follow the seed."""
+    start = setup.run.model
+    assert isinstance(start, Pretrained)
+    return bool(sources.outline(start.source, **start.changes).changes)
 
 
 def _slug(name: str) -> str:
@@ -210,4 +286,4 @@ def _picture(plan: AttentionPlan) -> Picture:
     ink = np.array([38, 62, 110])
     pixels = (255 - density[..., None] * (255 - ink)).astype(np.uint8)
     png = as_png(Image.fromarray(pixels))
-    return Picture(plan.pattern.entry().name, length, allowed_pairs(plan) / length**2, png)
+    return Picture(cast(Pattern, plan.pattern).entry().name, length, allowed_pairs(plan) / length**2, png)

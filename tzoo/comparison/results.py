@@ -1,26 +1,32 @@
 """Figures and verdicts, from a plan and the folders of its trials."""
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
-
-import numpy as np
+from typing import Any
 
 from tzoo.comparison.changes import flatten, label
 from tzoo.comparison.experiment import TUNING_SEED, Judging
 from tzoo.comparison.plan import Measure, Plan, Recipe, Variant
-from tzoo.comparison.statistics import MOST_SEEDS, Estimate, Judge, Verdict, estimate
-from tzoo.comparison.trials import Search, Trial
+from tzoo.comparison.statistics import Estimate, Evidence, Noise
+from tzoo.comparison.trials import Search, Trial, read_influences, records_file
+from tzoo.comparison.verdicts import Finding, Judge, Stop, Verdict
+from tzoo.core.notices import Notice
+
+MOST_PAIRED = 30
+"""With more variants than this, pairs are not judged."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Row:
     """One variant's figures. Whatever is None was not measured, and `note` says why."""
 
     variant: Variant
     search: Search
     trials: list[Trial]
+    """One for each seed that it has, or is still due."""
     scores: dict[int, float]
     """The judged metric, by seed."""
     score: Estimate | None = None
@@ -29,8 +35,24 @@ class Row:
     differences: dict[int, float] = field(default_factory=dict)
     difference: Estimate | None = None
     verdict: Verdict | None = None
+    noise: Noise | None = None
     seeds_needed: int | None = None
+    """How many seeds in all would probably settle an inconclusive difference."""
+    sample_needed: float | None = None
+    """If no number of seeds would: how many times the held-out data."""
+    stopped: Stop | None = None
+    """Under `seeds: auto`, why it has no more seeds."""
+    lengths: dict[int, Estimate] = field(default_factory=dict)
+    """The judged metric at each of `eval_lengths` at which all its seeds were scored."""
     note: str = ""
+
+    @property
+    def seeds(self) -> list[int]:
+        return [trial.seed for trial in self.trials]
+
+    @property
+    def complete(self) -> bool:
+        return bool(self.trials) and len(self.scores) == len(self.trials)
 
     @property
     def name(self) -> str:
@@ -57,6 +79,7 @@ class Row:
 
         return {
             "parameters": self.recipe.parameters,
+            "flops_per_token": self.recipe.stages[-1].flops_per_token,
             "forward_flops_per_token": self.recipe.forward_flops_per_token,
             "tokens": mean(lambda t: t.spent("tokens")),
             "flops": mean(lambda t: t.spent("flops")),
@@ -80,6 +103,18 @@ class Effect:
 
 
 @dataclass(frozen=True)
+class Pair:
+    """Two variants, the one with the better score first."""
+
+    first: str
+    second: str
+    seeds: int
+    difference: Estimate
+    verdict: Verdict | None
+    noise: Noise | None
+
+
+@dataclass(frozen=True)
 class Results:
     folder: Path
     plan: Plan
@@ -88,8 +123,62 @@ class Results:
     substitution: str | None
     """Why the metric is not the one that was asked for."""
     rows: list[Row]
-    """The first is the baseline."""
-    effects: list[Effect]
+    """In the experiment's order."""
+    effects: list[Effect] = field(default_factory=list)
+    pairs: list[Pair] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    """About the comparison as a whole. Each trial's own are in its result."""
+
+    @property
+    def baseline(self) -> Row:
+        return self.rows[self.plan.baseline(self.judging)]
+
+    @property
+    def adaptive(self) -> bool:
+        return self.plan.adaptive
+
+    @property
+    def look(self) -> int:
+        return self.plan.looks[-1].number
+
+    @property
+    def method(self) -> str:
+        """How the intervals and the verdicts were made, in sentences."""
+        others, level = len(self.rows) - 1, f"{100 * self.judging.confidence:g}%"
+        if not any(row.recipe.trained for row in self.rows):
+            words = [f"Nothing is trained, so {level} intervals cover the held-out sample's luck."]
+        elif len(self.plan.seeds) == 1:
+            return (
+                f"With one seed, {level} intervals cover only the luck of the held-out sample, and "
+                "a trained model gets no verdict."
+            )
+        else:
+            words = [
+                f"Means over seeds, with {level} intervals that cover the luck of training and of "
+                "the held-out sample; differences are paired on both."
+            ]
+        if others > 1:
+            words.append(f"Verdicts are corrected for {others} comparisons (Holm).")
+        if self.adaptive:
+            words.append(
+                f"Seeds were added as needed, up to {len(self.plan.seeds)} (Pocock's boundary)."
+            )
+        if self.look > 1:
+            words.append(f"Intervals are widened for look {self.look} at these variants.")
+        if self.judging.baseline != self.plan.judging.get("baseline"):
+            words.append("If the scores led to this baseline, go by the verdicts of all pairs.")
+        if self.judging.margin:
+            words.append(f"Within ±{self.judging.margin:g} counts as equivalent.")
+        return " ".join(words)
+
+    def records(
+        self, trial: Trial, split: str | None = None, length: int | None = None
+    ) -> list[dict[str, Any]] | None:
+        """What evaluation kept of each held-out example, if the trial has it."""
+        from tzoo.tasks.records import load_records
+
+        file = records_file(self.folder / trial.folder, split or self.plan.split, length)
+        return load_records(file).records if file.exists() else None
 
     @property
     def title(self) -> str:
@@ -102,7 +191,13 @@ class Results:
     @property
     def ranked(self) -> list[Row]:
         """The rows whose scores are whole and can stand beside the baseline's."""
-        return [r for r in self.rows if not r.obstacle and len(r.scores) == len(self.plan.seeds)]
+        return [row for row in self.rows if not row.obstacle and row.complete]
+
+    @property
+    def ranking(self) -> list[Row]:
+        """`ranked`, the best first."""
+        best_is_high = self.measure.higher_is_better
+        return sorted(self.ranked, key=lambda row: fmean(row.scores.values()), reverse=best_is_high)
 
     @property
     def failures(self) -> list[tuple[Row, Trial]]:
@@ -117,7 +212,7 @@ class Results:
 
     def changes(self, row: Row) -> dict[str, tuple[str | None, str | None]]:
         """Each key of the resolved config that differs: the baseline's value, and the row's."""
-        before, after = _settings(self.rows[0].recipe), _settings(row.recipe)
+        before, after = _settings(self.baseline.recipe), _settings(row.recipe)
         pairs = {key: (before.get(key), after.get(key)) for key in after | before}
         changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
         # The options of a block that was swapped out go without saying.
@@ -126,55 +221,201 @@ class Results:
 
 
 def gather(folder: Path, plan: Plan, judging: Judging) -> Results:
-    measure, substitution = plan.measure(judging)
-    metric = f"{plan.split}/{measure.name}"
-    rows = []
-    for variant in plan.variants:
-        search = Search.read(folder, plan, variant)
-        trials = [Trial.read(folder, search.chosen, s) for s in plan.seeds if search.chosen]
-        scores = {t.seed: t.outcome.metrics[metric] for t in trials if metric in t.outcome.metrics}
-        score = estimate(list(scores.values()), judging.confidence) if scores else None
-        rows.append(Row(variant, search, trials, scores, score))
-    judge = Judge(measure.higher_is_better, judging.confidence, len(rows) - 1, judging.margin)
-    rows[0].note = _shortfall(rows[0], plan)
-    for row in rows[1:]:
-        row.obstacle = _obstacle(row.recipe, rows[0].recipe, plan.split, measure)
-        _compare(row, rows[0], judge, plan)
-    return Results(
-        folder, plan, judging, measure, substitution, rows, _effects(rows, plan, judging)
+    scoring = _Scoring(folder, plan, judging)
+    results = scoring.results
+    for row in results.rows:
+        scoring.describe(row)
+    for row, finding in zip(scoring.challengers, scoring.findings, strict=True):
+        scoring.compare(row, finding)
+    results.baseline.note = _shortfall(results.baseline)
+    return replace(
+        results, effects=scoring.effects(), pairs=scoring.pairs(), notices=_notices(results)
     )
 
 
-def _compare(row: Row, baseline: Row, judge: Judge, plan: Plan) -> None:
-    if row.obstacle:
-        row.note = f"not comparable: {row.obstacle}"
-        return
-    shared = [seed for seed in row.scores if seed in baseline.scores]
-    row.differences = {seed: row.scores[seed] - baseline.scores[seed] for seed in shared}
-    differences = list(row.differences.values())
-    row.difference = judge.difference(differences) if shared else None
-    if row.difference is None or len(shared) < len(plan.seeds):
-        # The seeds that survive are the lucky ones, so they decide nothing.
-        row.note = _shortfall(row, plan) or "the baseline is incomplete"
-        return
-    row.verdict = judge.verdict(row.difference)
-    if row.verdict is None:
-        row.note = "one seed"
-    elif row.verdict == "inconclusive":
-        row.seeds_needed = judge.seeds_needed(differences)
-        amount = f"about {row.seeds_needed}" if row.seeds_needed else f"over {MOST_SEEDS:,}"
-        row.note = f"needs {amount} seeds"
-    elif len(set(differences)) == 1:
-        row.note = "the same on every seed"
+def seeds_wanted(folder: Path, plan: Plan, judging: Judging) -> list[int]:
+    """Under `seeds: auto`, how many seeds each variant should have after the next round."""
+    scoring = _Scoring(folder, plan, judging)
+    baseline, counts = scoring.results.baseline, dict.fromkeys(scoring.results.rows, 0)
+    wanted = {
+        row: finding.wanted
+        for row, finding in zip(scoring.challengers, scoring.findings, strict=True)
+        if finding.wanted and not (scoring.is_stuck(row) or scoring.is_stuck(baseline))
+    }
+    # Only those that are furthest behind: what they show may decide the others.
+    for row, seeds in wanted.items():
+        if seeds == min(wanted.values()):
+            counts[row] = counts[baseline] = seeds
+    return [max(count, plan.asked.first) for count in counts.values()]
 
 
-def _shortfall(row: Row, plan: Plan) -> str:
+class _Scoring:
+    """Reads each variant's trials once, and judges them against the baseline."""
+
+    def __init__(self, folder: Path, plan: Plan, judging: Judging) -> None:
+        measure, substitution = plan.measure(judging)
+        self.results = results = Results(folder, plan, judging, measure, substitution, [])
+        self.judge = Judge(measure.higher_is_better, plan.looks, judging.confidence, judging.margin)
+        self._known: dict[tuple[str, ...], Evidence] = {}
+        results.rows.extend(map(self._row, plan.variants))
+        baseline = results.baseline
+        self.challengers = [row for row in results.rows if row is not baseline]
+        for row in self.challengers:
+            row.obstacle = _obstacle(row.recipe, baseline.recipe, plan.split, measure)
+        self.findings = self.judge.decide(
+            [None if row.obstacle else self._between(row, baseline) for row in self.challengers]
+        )
+
+    def _row(self, variant: Variant) -> Row:
+        folder, plan, metric = self.results.folder, self.results.plan, self.results.metric
+        search = Search.read(folder, plan, variant)
+        trials = []
+        for index, seed in enumerate(plan.seeds if search.chosen else []):
+            assert search.chosen
+            trial = Trial.read(folder, search.chosen, seed)
+            if index >= plan.asked.first and trial.outcome.status == "pending":
+                break
+            trials.append(trial)
+        scored = (t for t in trials if t.finished and metric in t.outcome.metrics)
+        return Row(variant, search, trials, {t.seed: t.outcome.metrics[metric] for t in scored})
+
+    def _evidence(self, row: Row, seeds: list[int], metric: str | None = None) -> Evidence:
+        """Variants that share their trials get one object, by which they are known as equal."""
+        metric, trials = metric or self.results.metric, [t for t in row.trials if t.seed in seeds]
+        if (key := (metric, *(trial.folder for trial in trials))) not in self._known:
+            values = [trial.outcome.metrics[metric] for trial in trials]
+            found = [read_influences(self.results.folder / t.folder).get(metric) for t in trials]
+            self._known[key] = Evidence.of(values, found, row.recipe.trained)
+        return self._known[key]
+
+    def _unbroken(self, row: Row) -> list[int]:
+        """Its seeds up to the first without a score."""
+        return list(itertools.takewhile(row.scores.__contains__, row.seeds))
+
+    def _between(self, first: Row, second: Row) -> Evidence | None:
+        terms = [(1.0, first), (-1.0, second)]
+        if not all(self._unbroken(row) for _, row in terms):
+            return None
+        return Evidence.weighted([(w, self._evidence(row, self._unbroken(row))) for w, row in terms])
+
+    def is_stuck(self, row: Row) -> bool:
+        """A trial has ended without a score, so no further seed can complete the row."""
+        ended = (trial for trial in row.trials if trial.outcome.status != "pending")
+        return not row.trials or any(trial.seed not in row.scores for trial in ended)
+
+    def describe(self, row: Row) -> None:
+        results, confidence = self.results, self.results.judging.confidence
+        if row.scores:
+            row.score = self._evidence(row, list(row.scores)).score(confidence)
+        seeds = [trial.seed for trial in row.finished]
+        for length in results.plan.eval_lengths:
+            metric = f"{results.metric.partition('@')[0]}@{length}"
+            if seeds and len(row.values(metric)) == len(seeds):
+                row.lengths[length] = self._evidence(row, seeds, metric).score(confidence)
+
+    def compare(self, row: Row, finding: Finding) -> None:
+        baseline, family = self.results.baseline, len(self.challengers)
+        if row.obstacle:
+            row.note = f"not comparable: {row.obstacle}"
+            return
+        shared = [seed for seed in row.scores if seed in baseline.scores]
+        row.differences = {seed: row.scores[seed] - baseline.scores[seed] for seed in shared}
+        lacking = [seed for seed in row.seeds if seed in baseline.seeds and seed not in shared]
+        if lacking or not shared:
+            # The seeds that survive are the lucky ones, so they decide nothing.
+            row.note = _shortfall(row) or "the baseline is incomplete"
+            row.difference = Estimate(fmean(row.differences.values())) if shared else None
+            stuck = self.is_stuck(row) or self.is_stuck(baseline)
+            row.stopped = ("failed" if stuck else "pending") if self.results.adaptive else None
+            return
+        row.difference = finding.difference or Estimate(fmean(row.differences.values()))
+        row.verdict, row.noise = finding.verdict, finding.noise or Noise(None, None)
+        if not finding.difference:
+            row.note = "the held-out sample's luck is unknown"
+            return
+        if self.results.adaptive:
+            stuck = finding.stopped == "pending" and (self.is_stuck(row) or self.is_stuck(baseline))
+            row.stopped = "failed" if stuck else finding.stopped
+        if row.verdict is None:
+            row.note = "one seed"
+        elif row.verdict == "inconclusive":
+            evidence = self._between(row, baseline)
+            assert evidence
+            row.seeds_needed, row.sample_needed = self.judge.remedy(evidence, family)
+            if row.seeds_needed:
+                row.note = f"needs about {row.seeds_needed} seeds"
+            elif row.sample_needed:
+                row.note = f"needs about {row.sample_needed:g} times the held-out data"
+            else:
+                row.note = "too close to tell" + " without a margin" * (not self.judge.margin)
+        elif finding.decided_at != len(shared):
+            row.note = f"decided at {finding.decided_at} seeds"
+
+    def pairs(self) -> list[Pair]:
+        ranking = self.results.ranking
+        rows = list(itertools.combinations(ranking, 2)) if len(ranking) <= MOST_PAIRED else []
+        findings = self.judge.decide([self._between(*pair) for pair in rows])
+        return [
+            Pair(a.name, b.name, min(len(a.scores), len(b.scores)), it.difference, it.verdict, it.noise)
+            for (a, b), it in zip(rows, findings, strict=True)
+            if it.difference
+        ]
+
+    def effects(self) -> list[Effect]:
+        rows, plan = self.results.rows, self.results.plan
+        if len(self.results.ranked) < len(rows) or not plan.experiment.get("grid"):
+            return []
+        levels = {
+            factor: list(dict.fromkeys(row.variant.levels[factor] for row in rows))
+            for factor in rows[0].variant.levels
+        }
+        contrasts = [(f, level, found[0]) for f, found in levels.items() for level in found[1:]]
+
+        def mean_at(factor: str, level: str, sign: int) -> list[tuple[float, Evidence]]:
+            chosen = [row for row in rows if row.variant.levels[factor] == level]
+            return [(sign / len(chosen), self._evidence(row, row.seeds)) for row in chosen]
+
+        effects = []
+        for factor, level, reference in contrasts:
+            evidence = Evidence.weighted(mean_at(factor, level, 1) + mean_at(factor, reference, -1))
+            by_seed = dict(zip(plan.seeds, evidence.values.tolist(), strict=False))
+            difference = self.judge.interval(evidence, len(contrasts))
+            effects.append(Effect(factor, level, reference, by_seed, difference))
+        return effects
+
+
+def _shortfall(row: Row) -> str:
     if not row.search.chosen:
         return "tuning chose nothing"
     statuses = [t.outcome.status for t in row.trials if t.seed not in row.scores]
     words = ["unscored" if status == "finished" else status for status in statuses]
-    counts = [f"{words.count(word)} of {len(plan.seeds)} {word}" for word in dict.fromkeys(words)]
+    counts = [f"{words.count(word)} of {len(row.trials)} {word}" for word in dict.fromkeys(words)]
     return ", ".join(counts)
+
+
+def _notices(results: Results) -> list[Notice]:
+    trials = [trial for row in results.rows for trial in row.finished]
+    old = {t.seed for t in trials if any(outcome.inherited for outcome in t.outcomes)}
+    new = {t.seed for t in trials if not all(outcome.inherited for outcome in t.outcomes)}
+    texts = []
+    if mixed := sorted(old & new):
+        texts.append(
+            f"Under seed {', '.join(map(str, mixed))}, some trials were trained by release 0.1 and "
+            "others by this one, so their differences hold that of the releases too. Compare in a "
+            "new folder to rule that out."
+        )
+    starts = [t.recipe.stages[0].inputs for t in trials if t.outcomes[0].inherited]
+    if any(inputs.get("models") or inputs.get("code") for inputs in starts):
+        texts.append(
+            "Trials of release 0.1 were kept by their config and data. If your own blocks or the "
+            "models that they start from have changed since, compare in a new folder."
+        )
+    if reasons := [reason for t in trials if (reason := t.outcome.unscored.get(""))]:
+        texts.append(
+            f"{len(reasons)} stored models could not be scored example by example, so they get no "
+            f"verdict: {reasons[0]}"
+        )
+    return [Notice("changed", "", text) for text in texts]
 
 
 def _obstacle(recipe: Recipe, baseline: Recipe, split: str, measure: Measure) -> str | None:
@@ -183,29 +424,6 @@ def _obstacle(recipe: Recipe, baseline: Recipe, split: str, measure: Measure) ->
         reasons["tokenizer"] = "another tokenizer"
     differing = (key for key in reasons if recipe.scoring[key] != baseline.scoring[key])
     return next((reasons[key] for key in differing), None)
-
-
-def _effects(rows: list[Row], plan: Plan, judging: Judging) -> list[Effect]:
-    levels = {
-        factor: list(dict.fromkeys(row.variant.levels[factor] for row in rows))
-        for factor in rows[0].variant.levels
-    }
-    contrasts = [(f, level, found[0]) for f, found in levels.items() for level in found[1:]]
-    whole = all(len(row.scores) == len(plan.seeds) and not row.obstacle for row in rows)
-    if not whole or not plan.experiment.get("grid"):
-        return []
-
-    def mean_at(factor: str, level: str) -> np.ndarray:
-        chosen = [row for row in rows if row.variant.levels[factor] == level]
-        return np.mean([list(row.scores.values()) for row in chosen], axis=0)
-
-    judge = Judge(False, judging.confidence, len(contrasts))
-    effects = []
-    for factor, level, reference in contrasts:
-        differences = (mean_at(factor, level) - mean_at(factor, reference)).tolist()
-        by_seed = dict(zip(plan.seeds, differences, strict=True))
-        effects.append(Effect(factor, level, reference, by_seed, judge.difference(differences)))
-    return effects
 
 
 def _settings(recipe: Recipe) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Runs a comparison in a folder, or resumes it there."""
 
-import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -8,15 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tzoo.comparison import plan as stored
-from tzoo.comparison.experiment import Judging, read_experiment, with_own_margin
+from tzoo.comparison.experiment import Experiment, Judging, read_experiment, with_own_margin
 from tzoo.comparison.launchers import LocalLauncher, SlurmLauncher
 from tzoo.comparison.plan import Plan
+from tzoo.comparison.progress import Progress
+from tzoo.comparison.report.ownership import shelve
+from tzoo.comparison.trials import Search, Trial
+from tzoo.core.outputs import COMPARISON
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.options import parse
 from tzoo.core.storage import hold
 
 if TYPE_CHECKING:
+    from tzoo.comparison.planning import Planner
     from tzoo.comparison.report.comparison import Comparison
 
 Source = str | Path | Mapping[str, Any]
@@ -54,9 +57,9 @@ def compare(
         local = held.enter_context(closing(LocalLauncher())) if launcher == "local" else None
         # Only now, so that this process and the server import torch side by side.
         from tzoo.comparison import scheduling
-        from tzoo.comparison.planning import Planner
+        from tzoo.comparison.results import seeds_wanted
 
-        plan = Planner(rules, out, local=bool(local)).plan()
+        planner, plan = _plan(rules, out, local=bool(local))
         if local:
             shares = scheduling.share_machine(plan, jobs, _earlier_shares(out))
             plan.shares = len(shares)
@@ -67,15 +70,25 @@ def compare(
         held.callback(hold(out, "another comparison is running").release)
         _keep_earlier(out, plan)
         plan.write(out)
-        shown = f"val/{plan.measure(rules)[0].name}" if progress else None
-        if progress:
-            size = f"variants: {len(plan.variants)}, seeds: {len(plan.seeds)}"
-            print(f"Comparing in {out} ({size})", file=sys.stderr)
-        scheduling.run_chains(scheduling.tuning_chains(plan, out), launch, shown)
-        scheduling.run_chains(scheduling.seed_chains(plan, out), launch, shown)
-        if rules.deployment:  # one at a time, so that no latency includes a neighbour's work
-            alone = partial(launch, at_once=1)
-            scheduling.run_chains(scheduling.timing_chains(plan, out), alone, shown)
+        scheduling.forget_failures(plan, out)
+        with Progress(f"val/{plan.measure(rules)[0].name}" if progress else None) as shown:
+            run = partial(scheduling.run_chains, launch=launch, progress=shown)
+            variants, first, most = len(plan.variants), plan.asked.first, len(plan.seeds)
+            seeds = f"{first} to {most}" if plan.adaptive else most
+            shown.say(f"Comparing in {out} (variants: {variants}, seeds: {seeds})")
+            while chains := scheduling.tuning_chains(plan, out):
+                run(chains, later=variants * first, possible=variants * (most - first))
+                if not planner.widen(plan):
+                    break
+                plan.write(out)
+            counts, tried = [first] * variants, []
+            while counts not in tried:
+                further = sum(most - count for count in counts if count == max(counts))
+                run(scheduling.seed_chains(plan, out, counts), possible=further)
+                tried.append(counts)
+                counts = seeds_wanted(out, plan, rules) if plan.adaptive else counts
+            if rules.deployment:  # one at a time, so that no latency includes a neighbour's work
+                run(scheduling.timing_chains(plan, out), launch=partial(launch, at_once=1))
         return report(out)
 
 
@@ -92,10 +105,8 @@ def preview(
     _check(out, jobs, launcher)
     from tzoo.analysis.cost.timing import estimate_seconds
     from tzoo.comparison import scheduling
-    from tzoo.comparison.planning import Planner
 
-    planner = Planner(rules, out, local=launcher == "local")
-    plan = planner.plan()
+    planner, plan = _plan(rules, out, local=launcher == "local")
     at_once, threads = jobs or 1, rules.slurm.cores
     if planner.local:
         shares = scheduling.share_machine(plan, jobs, _earlier_shares(out))
@@ -103,7 +114,7 @@ def preview(
     seconds: dict[str, float] = {}
     runs: dict[str, dict[str, Any]] = {}
     load = 0.0
-    for chain in [*scheduling.tuning_chains(plan, out), *scheduling.seed_chains(plan, out, True)]:
+    for chain in [*scheduling.tuning_chains(plan, out), *scheduling.seed_chains(plan, out, guess=True)]:
         for job in (job for job in chain if job.folder not in runs):
             stage, done = Path(job.folder).name.rpartition("-seed")[0], job.done
             if not done and stage not in seconds:
@@ -119,8 +130,8 @@ def preview(
     return Preview(list(runs.values()), at_once, max(load, *(r["seconds"] for r in runs.values())))
 
 
-def report(folder: str | Path, overrides: Mapping[str, Any] | None = None) -> "Comparison":
-    """Writes the report again from the trials that are there; `overrides` may judge them anew."""
+def report(folder: str | Path, overrides: Mapping[str, Any] | None = None, write: bool = True) -> "Comparison":
+    """Judges the trials that are there, anew under `overrides`, and writes the report if `write`."""
     folder = Path(folder).expanduser()
     plan = Plan.read(folder)
     judging = parse(Judging, plan.judging | with_own_margin(overrides))
@@ -128,8 +139,13 @@ def report(folder: str | Path, overrides: Mapping[str, Any] | None = None) -> "C
     from tzoo.comparison.report.files import write_report
     from tzoo.comparison.results import gather
 
+    if plan.inherited is not None:
+        from tzoo.comparison.inheriting import score_stored_models
+
+        score_stored_models(folder, plan)
     results = gather(folder, plan, judging)
-    write_report(results)
+    if write:
+        write_report(results)
     return Comparison(results)
 
 
@@ -138,17 +154,37 @@ def _check(out: Path, jobs: int | None, launcher: str) -> None:
         raise TzooError(f"no launcher named '{launcher}'. {suggest(launcher, LAUNCHERS)}")
     if jobs is not None and jobs < 1:
         raise TzooError(f"jobs: expected at least 1 (got {jobs}).")
-    if out.is_file():
-        raise TzooError(f"{out}: is a file. Name a folder with --out.")
-    taken = [*out.glob("report.*"), *out.glob("result*.*"), *out.glob("trials")]
-    if taken and not (out / stored.FILE).exists():
-        raise TzooError(
-            f"{out}: holds {taken[0].name} but no comparison. Choose another folder with --out."
-        )
+    COMPARISON.check(out)
+
+
+def _plan(rules: Experiment, out: Path, local: bool) -> tuple["Planner", Plan]:
+    """The plan, with what earlier commands in the folder have settled."""
+    from tzoo.comparison.planning import Planner
+
+    before = Plan.read(out) if COMPARISON.is_at(out) else None
+    released = before if before and before.inherited is not None else None
+    planner = Planner(rules, out, local, released)
+    plan = planner.plan()
+    if released and not plan.inherited:  # another experiment, which gets today's defaults
+        planner = Planner(rules, out, local)
+        plan = planner.plan()
+    while planner.widen(plan):
+        pass
+    if before:
+        seen = [before.asked] if _was_seen(out, before) else []
+        plan.earlier = before.earlier + [each for each in seen if each not in before.earlier]
+    return planner, plan
+
+
+def _was_seen(out: Path, plan: Plan) -> bool:
+    """A command that was stopped before two variants had their seeds showed no verdict."""
+    chosen = filter(None, (Search.read(out, plan, variant).chosen for variant in plan.variants))
+    seeds = plan.seeds[: plan.asked.first]
+    return sum(all(Trial.read(out, it, seed).finished for seed in seeds) for it in chosen) > 1
 
 
 def _earlier_shares(out: Path) -> int:
-    return Plan.read(out).shares if (out / stored.FILE).exists() else 0
+    return Plan.read(out).shares if COMPARISON.is_at(out) else 0
 
 
 def _keep_earlier(out: Path, plan: Plan) -> None:
@@ -157,10 +193,6 @@ def _keep_earlier(out: Path, plan: Plan) -> None:
     def folders(of: Plan) -> set[str]:
         return {recipe.stages[-1].folder(seed) for recipe in of.recipes for seed in of.seeds}
 
-    written = [*out.glob("report.*"), *out.glob("results.*")]
-    if written and not folders(Plan.read(out)) <= folders(plan):
+    if (out / "results.json").exists() and not folders(Plan.read(out)) <= folders(plan):
         numbers = [int(each.name) for each in out.glob("earlier/*") if each.name.isdigit()]
-        shelf = out / "earlier" / str(max(numbers, default=0) + 1)
-        shelf.mkdir(parents=True)
-        for file in written:
-            file.rename(shelf / file.name)
+        shelve(out, out / "earlier" / str(max(numbers, default=0) + 1))

@@ -1,21 +1,21 @@
 """Which runs of a plan are still to do, in what order, and how many at once."""
 
-import sys
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from tzoo.comparison import trials
 from tzoo.comparison.changes import describe
 from tzoo.comparison.devices import Share, divide, physical_cores, visible_gpus
 from tzoo.comparison.experiment import TUNING_SEED
 from tzoo.comparison.job import Job
 from tzoo.comparison.launchers import Endings
 from tzoo.comparison.plan import Plan, Recipe, Variant
+from tzoo.comparison.progress import Progress
 from tzoo.comparison.trials import Outcome, Search
-from tzoo.data.cache import progress
+from tzoo.core import handover
 from tzoo.training.memory import host_limit
 
 PROCESS_BYTES = 500e6
@@ -26,31 +26,47 @@ Chain = list[Job]
 
 def tuning_chains(plan: Plan, out: Path) -> list[Chain]:
     recipes = [(v, recipe) for v in plan.variants for recipe in v.recipes if plan.tuned_by]
-    return [_chain(plan, out, variant, recipe, TUNING_SEED) for variant, recipe in recipes]
+    registry = handover.pack()
+    return [_chain(plan, out, variant, recipe, TUNING_SEED, registry) for variant, recipe in recipes]
 
 
-def seed_chains(plan: Plan, out: Path, guess: bool = False) -> list[Chain]:
+def seed_chains(
+    plan: Plan, out: Path, counts: Sequence[int] | None = None, guess: bool = False
+) -> list[Chain]:
     """Seed by seed, so that an unfinished comparison is paired and drift in speed hits all alike.
 
-    With `guess`, a variant whose tuning has not ended stands with its first recipe.
+    `counts` holds how many seeds each variant gets; by default, those that all of them get. With
+    `guess`, a variant whose tuning has not ended stands with its first recipe.
     """
-    chosen = [(variant, Search.read(out, plan, variant).chosen) for variant in plan.variants]
+    counts, registry = counts or [plan.asked.first] * len(plan.variants), handover.pack()
+    chosen = [Search.read(out, plan, variant).chosen for variant in plan.variants]
     return [
-        _chain(plan, out, variant, recipe or variant.recipes[0], seed)
-        for seed in plan.seeds
-        for variant, recipe in chosen
-        if recipe or guess
+        _chain(plan, out, variant, recipe or variant.recipes[0], seed, registry)
+        for index, seed in enumerate(plan.seeds)
+        for variant, recipe, count in zip(plan.variants, chosen, counts, strict=True)
+        if (recipe or guess) and index < count
     ]
+
+
+def forget_failures(plan: Plan, out: Path) -> None:
+    """What failed under an earlier command is tried once more."""
+    stages = {stage.name: stage for recipe in plan.recipes for stage in recipe.stages}
+    for stage, seed in itertools.product(stages.values(), [*plan.seeds, TUNING_SEED]):
+        outcome = Outcome.read(folder := out / stage.folder(seed))
+        if outcome.status == "failed":
+            replace(outcome, status="pending", message="", unscored={}).write(folder)
+        elif outcome.unscored:
+            replace(outcome, unscored={}).write(folder)
 
 
 def timing_chains(plan: Plan, out: Path) -> list[Chain]:
     """The last stage of each finished trial again, to time its model on one device."""
-    lasts = (chain[-1] for chain in seed_chains(plan, out))
+    lasts = (chain[-1] for chain in seed_chains(plan, out, [len(plan.seeds)] * len(plan.variants)))
     finished = (job for job in lasts if job.outcome.status == "finished")
     return [[replace(job, title=f"{job.title}, timing", devices=1, timed=True)] for job in finished]
 
 
-def _chain(plan: Plan, out: Path, variant: Variant, recipe: Recipe, seed: int) -> Chain:
+def _chain(plan: Plan, out: Path, variant: Variant, recipe: Recipe, seed: int, registry: str) -> Chain:
     tuning = seed == TUNING_SEED
     title = f"{variant.name}, {f'tuning {describe(recipe.point)}' if tuning else f'seed {seed}'}"
     chain: Chain = []
@@ -68,6 +84,10 @@ def _chain(plan: Plan, out: Path, variant: Variant, recipe: Recipe, seed: int) -
             devices=stage.devices,
             lengths=plan.eval_lengths if scored_further else [],
             prompts=plan.prompts if last and seed == plan.seeds[0] else None,
+            steps=stage.steps,
+            inputs=stage.inputs,
+            follows_a_stage=bool(chain),
+            registry=registry,
         )
         chain.append(job)
     return chain
@@ -83,31 +103,28 @@ def share_machine(plan: Plan, jobs: int | None, earlier: int) -> list[Share]:
         return divide(cores, gpus, jobs * widest)
     each = PROCESS_BYTES + (0 if gpus else max(stage.memory_bytes for stage in stages))
     fitting = int(min(psutil.virtual_memory().available, host_limit()) // each)
-    useful = earlier or min(fitting, len(plan.variants) * len(plan.seeds) * widest)
+    useful = earlier or min(fitting, len(plan.variants) * plan.asked.first * widest)
     return divide(cores, gpus, max(min(useful, len(gpus or cores)), widest))
 
 
 def run_chains(
-    chains: list[Chain], launch: Callable[[list[Job]], Endings], shown: str | None
+    chains: list[Chain],
+    launch: Callable[[list[Job]], Endings],
+    progress: Progress,
+    later: int = 0,
+    possible: int = 0,
 ) -> None:
     """Runs each stage of the trials in turn. A run that several trials share is done once.
 
-    `shown` is the metric to print as each run ends.
+    `later` more trials will follow these, and `possible` more may.
     """
+    chains = [it for it in chains if all(job.outcome.status != "failed" for job in it)]
+    progress.expect((job for chain in chains for job in chain), later, possible)
     for wave in _waves(chains):
-        for job in wave:
-            if job.outcome.status == "failed":
-                Path(job.folder, trials.FILE).unlink()
-        with progress("Trials", len(wave)) as advance:
-            for number, (job, reason) in enumerate(launch(wave), 1):
-                if not job.done and job.outcome.status != "failed":
-                    Outcome("failed", reason).write(Path(job.folder))
-                advance(1)
-                if shown:
-                    print(
-                        f"[{number}/{len(wave)}] {job.title}: {_summary(job, shown)}",
-                        file=sys.stderr,
-                    )
+        for job, reason in launch(wave):
+            if not job.done and job.outcome.status != "failed":
+                replace(job.outcome, status="failed", message=reason, result={}).write(Path(job.folder))
+            progress.ended(job)
 
 
 def _waves(chains: list[Chain]) -> Iterator[list[Job]]:
@@ -120,10 +137,3 @@ def _waves(chains: list[Chain]) -> Iterator[list[Job]]:
                 due[job.folder] = job
         if due:
             yield list(due.values())
-
-
-def _summary(job: Job, metric: str) -> str:
-    outcome = job.outcome
-    if outcome.status != "finished":
-        return f"{outcome.status}: {outcome.message}"
-    return f"{metric} {outcome.metrics[metric]:.5g}" if metric in outcome.metrics else "finished"

@@ -26,7 +26,7 @@ from tzoo.core import registry
 HEARTBEAT_SECONDS = 0.5
 # What a trial would otherwise import on its own. No tensor is touched here: neither OpenMP's
 # threads nor CUDA survive a fork.
-PRELOADED = ("tzoo.training.fitting", "torch._dynamo")
+PRELOADED = ("tzoo.training.fitting", "torch._dynamo", "pandas")
 
 
 def serve(requests: TextIO, answers: TextIO) -> None:

@@ -1,23 +1,18 @@
-"""Intervals and verdicts from scores that are paired by seed."""
+"""Intervals that cover the luck of training and that of the held-out sample, paired on both."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy import stats
 
-Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
-
-POWER = 0.8
-MOST_SEEDS = 1000
+from tzoo.core.uncertainty import Influence, jump, student
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean over seeds with its Student interval, which one seed cannot give."""
+    """A mean over seeds with its interval, if there is one."""
 
     mean: float
     low: float | None = None
@@ -25,58 +20,129 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Judge:
-    """Compares variants with a baseline; `confidence` holds for all `comparisons` together."""
+class Noise:
+    """The half-width that each kind of luck gives alone. The two add in squares."""
 
-    higher_is_better: bool
-    confidence: float = 0.95
-    comparisons: int = 1
-    margin: float | None = None
+    seeds: float | None
+    """None for one seed of a trained model, which cannot show it."""
+    sample: float | None
+    """None without per-example records."""
+    units: int = 0
+    unit: str = "examples"
 
     @property
-    def level(self) -> float:
-        # Bonferroni's correction. Dunnett's is tighter, but only if all variants vary alike.
-        return 1 - (1 - self.confidence) / self.comparisons
-
-    def difference(self, differences: ArrayLike) -> Estimate:
-        """From each seed's score less the baseline's under the same seed."""
-        return estimate(differences, self.level)
-
-    def verdict(self, difference: Estimate) -> Verdict | None:
-        low, high = difference.low, difference.high
-        if low is None or high is None:
+    def dominant(self) -> Literal["seeds", "sample"] | None:
+        if self.seeds is None or self.sample is None or not (self.seeds or self.sample):
             return None
-        # With no margin stated, only a difference of exactly zero lies within every margin.
-        if max(-low, high) <= (self.margin or 0):
-            return "equivalent"
-        if low <= 0 <= high:
-            return "inconclusive"
-        return "better" if (low > 0) == self.higher_is_better else "worse"
-
-    def seeds_needed(self, differences: Sequence[float]) -> int | None:
-        """How many seeds would probably give a verdict, if the mean and spread stay as seen."""
-        size, spread = abs(float(np.mean(differences))), float(np.std(differences, ddof=1))
-        seeds = np.arange(len(differences) + 1, MOST_SEEDS + 1)
-        critical = stats.t.ppf((1 + self.level) / 2, seeds - 1)
-
-        def chance_of_clearing(gap: float) -> np.ndarray:
-            return stats.nct.sf(critical, seeds - 1, gap / spread * np.sqrt(seeds))
-
-        power = chance_of_clearing(size)
-        if self.margin:
-            within = sum(chance_of_clearing(self.margin + shift) for shift in (-size, size)) - 1
-            power = np.fmax(power, within)
-        enough = seeds[power >= POWER]
-        return int(enough[0]) if enough.size else None
+        return "seeds" if self.seeds > self.sample else "sample"
 
 
-def estimate(values: ArrayLike, level: float) -> Estimate:
-    sample = np.asarray(values, dtype=float)
-    mean = float(sample.mean())
-    if len(sample) < 2:
-        return Estimate(mean)
-    half = float(_critical(level, len(sample)) * sample.std(ddof=1) / np.sqrt(len(sample)))
-    return Estimate(mean, mean - half, mean + half)
+@dataclass(frozen=True)
+class Spread:
+    """The variance of a mean over seeds and examples, by source (a two-way random model)."""
+
+    mean: float
+    seeds: int
+    between_seeds: float | None
+    """What the seeds' scores show; None if one seed of a trained model shows nothing."""
+    interaction: float
+    """Of seeds that fail on different examples. `between_seeds` holds it too, but less surely."""
+    sample: float
+    """What no number of seeds removes."""
+    step: float
+    """How far one more rare example would move the mean."""
+    parts: int
+
+    def half_widths(self, seed_critical: float, error: float) -> tuple[float, float]:
+        """Of training, at the given critical value, and of the sample, at the rate `error`.
+
+        Each source has its own critical value (Banerjee, 1961), which holds whatever their ratio.
+        Welch's pooled degrees of freedom do not, with two or three seeds.
+        """
+        critical = student(error, self.parts - 1)
+        training = max(seed_critical**2 * (self.between_seeds or 0), critical**2 * self.interaction)
+        # As Agresti and Coull do, add the rare examples that a sample this small may have missed.
+        sample = critical**2 * (self.sample + (critical * self.step) ** 2)
+        return math.sqrt(training), math.sqrt(sample)
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """The scores of a variant, or of a weighted sum of variants, seed by seed."""
+
+    values: np.ndarray
+    """(seeds,)"""
+    parts: np.ndarray | None
+    """(seeds, parts of the held-out sample), as in `Influence`. None without records."""
+    resolution: float = 0
+    trained: bool = True
+    """False if no seed can change the score."""
+    like: Influence | None = None
+    """One of the scores, for the metric's bounds and the size of the sample."""
+
+    @classmethod
+    def of(cls, values: Sequence[float], found: Sequence[Influence | None], trained: bool) -> Self:
+        known = [each for each in found if each]
+        if not known or len(known) < len(found):
+            return cls(np.array(values), None, trained=trained)
+        parts = np.stack([each.parts for each in known])
+        return cls(np.array(values), parts, known[0].resolution, trained, known[0])
+
+    @classmethod
+    def weighted(cls, terms: Sequence[tuple[float, "Evidence"]]) -> Self:
+        """Over the first seeds that all terms have. Terms that are one object cancel exactly."""
+        seeds = min(len(each.values) for _, each in terms)
+        weights: dict[Evidence, float] = {}
+        for weight, each in terms:
+            weights[each] = weights.get(each, 0) + weight
+        if not (left := {each: w for each, w in weights.items() if abs(w) > 1e-12}):
+            return cls(np.zeros(seeds), np.zeros((seeds, 2)), 0, False, terms[0][1].like)
+        values = np.sum([weight * each.values[:seeds] for each, weight in left.items()], 0)
+        trained = any(each.trained for each in left)
+        known = [w * each.parts[:seeds] for each, w in left.items() if each.parts is not None]
+        if len(known) < len(left):
+            return cls(values, None, trained=trained)
+        count = min(each.shape[1] for each in known)
+        parts = np.sum([_merged(each, count) for each in known], 0)
+        like = min((each.like for each in left if each.like), key=lambda it: it.units, default=None)
+        return cls(values, parts, max(each.resolution for each in left), trained, like)
+
+    def spread(self, seeds: int) -> Spread:
+        """Of the first `seeds`."""
+        assert self.parts is not None
+        values, parts = self.values[:seeds], self.parts[:seeds]
+        mean = parts.mean(0)
+        between, interaction = None if self.trained else 0.0, 0.0
+        if seeds > 1:
+            between = float(values.var(ddof=1)) / seeds
+            interaction = float(((parts - mean) ** 2).sum()) / (seeds * (seeds - 1))
+        sample, step = max(float(mean @ mean) - interaction, 0), max(self.resolution, jump(mean))
+        return Spread(float(values.mean()), seeds, between, interaction, sample, step, len(mean))
+
+    def noise(self, seeds: float | None, sample: float | None) -> Noise:
+        if not self.like:
+            return Noise(seeds, sample)
+        unit = "blocks of text" if self.like.running_text else "examples"
+        return Noise(seeds, sample, self.like.units, unit)
+
+    def score(self, confidence: float) -> Estimate:
+        """One variant's own score. With one seed, the interval is that of this one model."""
+        mean, seeds = float(self.values.mean()), len(self.values)
+        if self.parts is None or not self.like:
+            return Estimate(mean)
+        average = replace(self.like, value=mean, parts=self.parts.mean(0))
+        if not (sample := average.interval(student(1 - confidence, len(average.parts) - 1))):
+            return Estimate(mean)
+        between = self.spread(seeds).between_seeds or 0
+        training = student(1 - confidence, seeds - 1) * math.sqrt(between) if between else 0
+        below, above = (math.hypot(end - mean, training) for end in sample)
+        least, greatest = average.bounds
+        return Estimate(mean, max(mean - below, least), min(mean + above, greatest))
+
+
+def _merged(parts: np.ndarray, count: int) -> np.ndarray:
+    """Neighbours joined, so that a text that was read in longer windows has the same blocks."""
+    return np.add.reduceat(parts, np.arange(count) * parts.shape[1] // count, axis=1)
 
 
 def pareto_front(costs: Sequence[float], losses: Sequence[float]) -> list[int]:
@@ -87,8 +153,3 @@ def pareto_front(costs: Sequence[float], losses: Sequence[float]) -> list[int]:
         if not front or losses[index] < losses[front[-1]] or points[index] == points[front[-1]]:
             front.append(index)
     return front
-
-
-@cache
-def _critical(level: float, seeds: int) -> float:
-    return float(stats.t.ppf((1 + level) / 2, seeds - 1))

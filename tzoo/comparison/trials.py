@@ -1,16 +1,24 @@
 """What the trials of a plan have left in their folders."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
+from zipfile import BadZipFile
+
+import numpy as np
 
 from tzoo.comparison.experiment import TUNING_SEED
 from tzoo.comparison.plan import Plan, Recipe, Variant
-from tzoo.core.storage import read_json, write_json
+from tzoo.comparison.widening import at_edge
+from tzoo.core.errors import TzooError
+from tzoo.core.storage import read_versioned, replacing, write_json
+from tzoo.core.uncertainty import Influence
 
 FILE = "trial.json"
-FORMAT = 1
+INFLUENCES = "influences.npz"
+FORMAT = 2
 
 Status = Literal["finished", "diverged", "failed", "pending"]
 
@@ -32,6 +40,14 @@ class Outcome:
     """The share of its time that it waited for a core that other programs held."""
     deployment: dict[str, float] = field(default_factory=dict)
     """`disk_bytes` and `latency_seconds`, once they are measured."""
+    by_position: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The loss by position at each further length."""
+    assessed: list[str] = field(default_factory=list)
+    """The lengths whose records are kept; the empty one stands for the run's own."""
+    unscored: dict[str, str] = field(default_factory=dict)
+    """Why a length could not be scored."""
+    inherited: bool = False
+    """Release 0.1 trained it."""
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -45,7 +61,37 @@ class Outcome:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls(**read_json(folder / FILE, FORMAT)) if (folder / FILE).exists() else cls()
+        if not (folder / FILE).exists():
+            return cls()
+        version, content = read_versioned(folder / FILE, FORMAT)
+        return cls(**{"inherited": version == 1} | content)
+
+
+def records_file(folder: Path, split: str, length: int | None = None) -> Path:
+    return folder / "records" / f"{split}{f'@{length}' if length else ''}.parquet"
+
+
+def write_influences(folder: Path, influences: dict[str, Influence]) -> None:
+    """By the metric's whole name, such as `val/loss@512`."""
+    facts = {name: vars(each) | {"parts": None} for name, each in influences.items()}
+    with replacing(folder / INFLUENCES) as draft, draft.open("wb") as file:
+        parts = (each.parts for each in influences.values())
+        np.savez(file, *parts, format=FORMAT, facts=json.dumps(facts))
+
+
+def read_influences(folder: Path) -> dict[str, Influence]:
+    if not (path := folder / INFLUENCES).exists():
+        return {}
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            return {
+                name: Influence(**facts | {"parts": stored[f"arr_{index}"]})
+                for index, (name, facts) in enumerate(json.loads(str(stored["facts"])).items())
+            }
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
+        raise TzooError(
+            f"{path}: damaged ({error}). Delete it and {FILE}, and run the comparison again."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -105,6 +151,8 @@ class Search:
     """None while a trial is pending, or if none finished."""
     edges: list[str]
     """The keys whose chosen value is the least or the greatest that was tried."""
+    widened: dict[str, list[Any]] = field(default_factory=dict)
+    """The values that were tried beyond those of the experiment."""
 
     @classmethod
     def read(cls, out: Path, plan: Plan, variant: Variant) -> Self:
@@ -118,11 +166,7 @@ class Search:
         name = plan.tuned_by.partition("@")[0]
         higher = next(measure.higher_is_better for measure in plan.measures if measure.name == name)
         chosen = variant.recipes[(max if higher else min)(scored, key=scored.__getitem__)]
-        edges = [key for key, tried in plan.tune.items() if _at_edge(chosen.point[key], tried)]
-        return cls(trials, scores, chosen, edges)
-
-
-def _at_edge(value: Any, tried: list[Any]) -> bool:
-    """Zero is no edge: nothing lies below no dropout or no decay."""
-    ordered = len(tried) > 1 and all(type(each) in (int, float) for each in tried)
-    return ordered and value != 0 and value in (min(tried), max(tried))
+        tried = {key: variant.tried(key) for key in plan.tune}
+        edges = [key for key, values in tried.items() if at_edge(chosen.point[key], values)]
+        added = {key: [v for v in values if v not in plan.tune[key]] for key, values in tried.items()}
+        return cls(trials, scores, chosen, edges, {key: new for key, new in added.items() if new})

@@ -1,0 +1,163 @@
+"""Verdicts on a family of differences, and which of them need more seeds.
+
+The looks are replayed from the scores each time. Nothing depends on the order in which trials
+ended, so neither the number of jobs nor an interruption can change an outcome.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from scipy import special
+
+from tzoo.comparison.looks import FIRST_SHARE, Look
+from tzoo.comparison.statistics import Estimate, Evidence, Noise, Spread
+from tzoo.core.uncertainty import student
+
+Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
+Stop = Literal["verdict", "limit", "sample", "failed", "pending"]
+
+POWER = 0.8
+MOST_SEEDS = 1000
+_LARGER_SAMPLES = (1.5, 2, 3, 4, 6, 10, 15, 20, 30, 50, 100, 200, 500, 1000)
+
+
+@dataclass
+class Finding:
+    """What is known of one difference. Without enough seeds or without records, nothing."""
+
+    difference: Estimate | None = None
+    verdict: Verdict | None = None
+    noise: Noise | None = None
+    decided_at: int | None = None
+    """The number of seeds that gave the verdict and its interval."""
+    stopped: Stop | None = None
+    wanted: int | None = None
+    """The number of seeds that it must have before the looks can go on."""
+
+
+@dataclass(frozen=True)
+class Judge:
+    """`confidence` holds for all verdicts of a family, over all `looks`, together."""
+
+    higher_is_better: bool
+    looks: Sequence[Look]
+    confidence: float = 0.95
+    margin: float | None = None
+
+    def decide(self, family: Sequence[Evidence | None]) -> list[Finding]:
+        """Holm's step-down: each difference that is found frees its share for the others."""
+        findings, found = [Finding() for _ in family], set[int]()
+        usable = {i: each for i, each in enumerate(family) if each and each.parts is not None}
+        for look in self.looks:
+            for seeds in range(look.first, look.last + 1):
+                spreads = {}
+                for index, evidence in usable.items():
+                    if len(evidence.values) >= seeds:
+                        spreads[index] = evidence.spread(seeds)
+                    elif not findings[index].stopped:
+                        findings[index].wanted = findings[index].wanted or seeds
+                now: dict[int, Finding] = {}
+                before = None
+                while before != len(found):
+                    before = len(found)
+                    sizes = len(family), max(len(family) - before, 1)
+                    for index, spread in spreads.items():
+                        if index not in now or now[index].verdict == "inconclusive":
+                            now[index] = self._finding(usable[index], spread, look, *sizes)
+                    found |= {i for i, each in now.items() if each.verdict in ("better", "worse")}
+                for index, finding in now.items():
+                    findings[index] = _standing(findings[index], finding)
+        for finding in findings:
+            finding.stopped = finding.stopped or ("pending" if finding.wanted else "limit")
+        return findings
+
+    def interval(self, evidence: Evidence, family: int) -> Estimate:
+        """On all its seeds, as one of `family` intervals that hold together."""
+        if evidence.parts is None:
+            return Estimate(float(evidence.values.mean()))
+        spread = evidence.spread(len(evidence.values))
+        return _around(spread.mean, self._half_widths(spread, self.looks[-1], family))
+
+    def verdict(self, difference: Estimate) -> Verdict | None:
+        low, high = difference.low, difference.high
+        if low is None or high is None:
+            return None
+        # With no margin stated, only a difference of exactly zero lies within every margin.
+        if max(-low, high) <= (self.margin or 0):
+            return "equivalent"
+        if low <= 0 <= high:
+            return "inconclusive"
+        return "better" if (low > 0) == self.higher_is_better else "worse"
+
+    def remedy(self, evidence: Evidence, family: int) -> tuple[int | None, float | None]:
+        """The seeds that would probably settle it, or else by what factor the sample must grow.
+
+        Both take the mean and the spreads as they were seen, and the price of one more look.
+        """
+        spread, error = evidence.spread(len(evidence.values)), (1 - self.confidence) / family
+        seeds = np.arange(spread.seeds + 1, max(MOST_SEEDS, spread.seeds + 1) + 1)
+        variance = max(spread.between_seeds or 0, spread.interaction) * spread.seeds / seeds
+        share = Look(0, 0, self.looks[-1].number + 1).share
+        training = special.stdtrit(seeds - 1, error * share / 2) ** 2 * variance
+        size, margin = abs(spread.mean), self.margin or 0
+
+        def settles(factor: float) -> np.ndarray:
+            grown = replace(spread, sample=spread.sample / factor, step=spread.step / factor)
+            half = np.sqrt(training + grown.half_widths(0, error * FIRST_SHARE)[1] ** 2)
+            luck = np.sqrt(variance + (grown.sample if factor > 1 else 0))
+            differs = size - special.ndtri(POWER) * luck > half
+            return differs | (size + special.ndtri((1 + POWER) / 2) * luck + half < margin)
+
+        if (enough := seeds[settles(1)]).size:
+            return int(enough[0]), None
+        return None, next((factor for factor in _LARGER_SAMPLES if settles(factor).any()), None)
+
+    def _half_widths(self, spread: Spread, look: Look, family: int) -> tuple[float, float]:
+        error = (1 - self.confidence) / family
+        # Every look sees the same held-out sample, so its luck is paid for once.
+        return spread.half_widths(look.critical(error, spread.seeds), error * FIRST_SHARE)
+
+    def _finding(
+        self, evidence: Evidence, spread: Spread, look: Look, family: int, undecided: int
+    ) -> Finding:
+        halves = self._half_widths(spread, look, family)
+        if spread.between_seeds is None:
+            return Finding(_around(spread.mean, halves), None, evidence.noise(None, halves[1]))
+        verdict = self.verdict(_around(spread.mean, halves))
+        narrower = self._half_widths(spread, look, undecided)
+        if verdict == "inconclusive":
+            # A freed share is sound for telling a difference from zero, but not from the margin.
+            stepped = self.verdict(_around(spread.mean, narrower))
+            if stepped in ("better", "worse"):
+                verdict, halves = stepped, narrower
+        finding = Finding(_around(spread.mean, halves), verdict, evidence.noise(*halves))
+        if verdict != "inconclusive":
+            finding.stopped, finding.decided_at = "verdict", spread.seeds
+        elif self._is_hopeless(spread, narrower[1]):
+            finding.stopped = "sample"
+        return finding
+
+    def _is_hopeless(self, spread: Spread, sample: float) -> bool:
+        """Wherever endless seeds may take the mean, the sample's luck would leave no verdict."""
+        variance = max(spread.between_seeds or 0, spread.interaction)
+        drift = student(1 - self.confidence, max(spread.seeds - 1, 1)) * math.sqrt(variance)
+        size = abs(spread.mean)
+        return size + drift < sample and max(size - drift, 0) + sample > (self.margin or 0)
+
+
+def _around(mean: float, halves: tuple[float, float]) -> Estimate:
+    half = math.hypot(*halves)
+    return Estimate(mean, mean - half, mean + half)
+
+
+def _standing(earlier: Finding, later: Finding) -> Finding:
+    """The intervals of all looks hold together, so a verdict stands while new seeds agree with it."""
+    old, new = earlier.difference, later.difference
+    if earlier.decided_at and not later.decided_at and old and new:
+        assert old.low is not None and old.high is not None
+        if old.low <= new.mean <= old.high:
+            return replace(earlier, difference=replace(old, mean=new.mean))
+    return later
