@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -11,9 +12,11 @@ import pytest
 from scipy import stats
 
 from tzoo import TzooError
+from tzoo.cli import comparing
 from tzoo.comparison import runner
-from tzoo.comparison.report import charts
+from tzoo.comparison.report import charts, tables
 from tzoo.comparison.report.formats import count
+from tzoo.comparison.statistics import Noise
 
 LUCK = np.array([2.0, 2.3, 1.8])
 NOISE = np.array([0.002, -0.001, -0.001])
@@ -37,6 +40,15 @@ def awkward(variants):
     names = [*AWKWARD, *(f"window (size={2**n})" for n in range(variants))][:variants]
     scores = LUCK / 9 + random.normal(2, 0.1, (variants, 1)) + random.normal(0, 0.01, (variants, 3))
     return dict(zip(names, scores.tolist(), strict=True))
+
+
+def rewritten(found, change):
+    """The report, after `change(row, trial, result)` has edited each trial's result."""
+    for row in found.results.rows:
+        for trial in row.finished:
+            change(row, trial, trial.outcome.result)
+            trial.outcome.write(found.folder / trial.folder)
+    return runner.report(found.folder)
 
 
 def test_pairing_finds_differences_far_smaller_than_the_luck_of_a_seed(invented):
@@ -124,16 +136,197 @@ def test_a_report_can_be_judged_anew(invented):
         runner.report(folder / "trials")
 
 
+def test_another_baseline_turns_the_differences_round_and_is_declared(invented):
+    first = invented(losses(low=-0.05, high=0.05))
+    assert not first.cautions
+    found = runner.report(first.folder, {"baseline": "low"})
+    differences = found.dataframe.set_index("name")["difference"]
+    assert dict(differences.dropna()) == pytest.approx({"base": 0.05, "high": 0.1})
+    assert "Difference from <bdi>low</bdi>" in found.paths["html"].read_text()
+    assert "another baseline than the experiment's" in found.cautions[0]
+    assert "another metric" in runner.report(first.folder, {"metric": "bits_per_byte"}).cautions[0]
+
+
+def test_the_ranking_has_every_pair_both_ways_round(invented):
+    scores = losses(low=-0.05, high=0.05) | {"wild": np.add(LUCK, [0.1, -0.1, 0.03]).tolist()}
+    found = invented(scores)
+    assert [
+        [row[i] for i in (0, 1, 3, 4)] for row in tables.ranking_table(found.results).texts()
+    ] == [
+        ["1", "low", "2, 4", "3"],
+        ["2", "base", "4", "3"],
+        ["3", "wild", "–", "1, 2, 4"],
+        ["4", "high", "–", "3"],
+    ]
+    assert list(found.dataframe["rank"]) == [2, 1, 4, 3]
+    means = {name: np.mean(each) for name, each in scores.items()}
+    for pair in found.pairs.itertuples():
+        assert pair.difference == pytest.approx(means[pair.first] - means[pair.second])
+    cells = tables.pair_cells(found.results)
+    assert len(cells) == 2 * len(found.pairs) == 12
+    there, back = cells["low", "base"], cells["base", "low"]
+    assert (there.style, back.style) == ("better", "worse")
+    assert re.findall(r"[\d.]+", there.interval) == re.findall(r"[\d.]+", back.interval)[::-1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cells"),
+    [
+        (
+            {"noise": Noise(0.3, 0.1), "seeds_needed": 7, "stopped": "limit"},
+            ["seeds", "about 7 seeds in all", "reached the limit (3 seeds)"],
+        ),
+        (
+            {
+                "noise": Noise(0.1, 0.3),
+                "seeds_needed": None,
+                "sample_needed": 4.2,
+                "stopped": "sample",
+            },
+            [
+                "held-out data",
+                "about 4.2 times the held-out data",
+                "too little held-out data (3 seeds)",
+            ],
+        ),
+    ],
+)
+def test_the_report_says_which_noise_dominates_and_what_would_settle_it(invented, fields, cells):
+    results = replace(invented(losses(close=0.002)).results, adaptive=True)
+    vars(results.rows[1]).update(fields)
+    assert tables.noise_table(results).texts()[0][3:] == cells
+
+
+def test_notices_stand_beside_the_scores_once_in_every_format(invented, capsys):
+    first = invented(losses(short=0.1, dull=0.2))
+    overlap = {"kind": "overlap", "split": "val", "text": "12 of 60 examples are in training too."}
+    cut = {"kind": "cut", "split": "train", "text": "3 texts were cut to 64 tokens."}
+
+    def add(row, trial, result):
+        dull = {
+            "kind": "trivial",
+            "split": "val",
+            "text": f"Its loss of 2.{trial.seed} is poor (2).",
+        }
+        own = {"short": [cut], "dull": [dull] * (trial.seed < 2)}.get(row.name, [])
+        result |= {"notices": [overlap, *own], "baselines": {"val/loss": 3.25}}
+
+    found = rewritten(first, add)
+    assert found.cautions == [
+        "overlap (every variant, val data): 12 of 60 examples are in training too.",
+        "cut (short, train data): 3 texts were cut to 64 tokens.",
+        "trivial (dull on 2 of 3 seeds, val data): Its loss of 2.0 to 2.1 is poor (2).",
+    ]
+    rows = tables.main_table(found.results).rows
+    assert [row[1].note for row in rows[:3]] == ["overlap", "overlap, cut", "overlap, trivial"]
+    comparing._print_comparison(found, as_json=False)
+    texts = [found.paths[kind].read_text() for kind in ("html", "markdown", "latex")]
+    for text in [*texts, repr(found), capsys.readouterr().out]:
+        assert [text.count(caution) for caution in found.cautions] == [1, 1, 1]
+        assert "trivial baseline" in text and "3.25" in text
+    lines = list(csv.DictReader(found.paths["csv"].read_text().splitlines()))
+    assert [cut["text"] in line["notices"] for line in lines] == [False, True, False]
+    assert {line["trivial_baseline"] for line in lines} == {"3.25"}
+    assert cut | {"variants": ["short"]} in json.loads(found.paths["json"].read_text())["notices"]
+
+
+def test_flops_per_token_are_those_of_training(invented):
+    found = rewritten(invented(losses(wide=0.1)), lambda *it: it[2]["metrics"].pop("train/tokens"))
+    table = tables.cost_table(found.results)
+    assert [row[table.header.index("training FLOPs/token")] for row in table.texts()] == [
+        "1M",
+        "8M",
+    ]
+
+
 def test_charts_put_the_figures_where_their_axes_say(invented):
     results = invented(losses(better=-0.2, worse=0.3)).results
-    chart = charts.learning_curves(results)[0]
-    for (_, line, _), row in zip(chart.lines, results.rows, strict=True):
-        x, y = map(float, line.split()[-1].split(","))
-        assert x == 100
-        height = chart.y.start + (1 - y / 100) * (chart.y.end - chart.y.start)
-        assert height == pytest.approx(row.score.mean, abs=1e-3)
-    by_size = next(it for it in charts.cost_charts(results) if it.x.title == "parameters")
-    assert [on_front for *_, on_front in by_size.marks] == [True, True, False]
+    drawn = {chart.name: chart for chart in charts.of(results).all}
+    for unit in ("tokens", "flops"):
+        chart = drawn[f"curves-{unit}"]
+        for line, row in zip(chart.lines, results.rows, strict=True):
+            x, y = map(float, chart.points(line.x, line.mean).split()[-1].split(","))
+            assert x / 100 * chart.x.end == pytest.approx(row.costs[unit], rel=1e-3)
+            height = chart.y.start + (1 - y / 100) * (chart.y.end - chart.y.start)
+            assert height == pytest.approx(row.score.mean, abs=1e-3)
+    assert [mark.filled for mark in drawn["cost-parameters"].marks] == [True, True, False]
+
+
+def test_a_real_comparison_has_its_figures_and_dataframes(base, launched, tmp_path, drawing):
+    base["train"] |= {"steps": 4, "eval_every": 1}
+    variants = {"one": {}, "two": {"stages": [{"model.depth": 2}, {"model.depth": 2}]}}
+    experiment = {"base": base, "variants": variants, "seeds": 2, "eval_lengths": [16, 32]}
+    (tmp_path / "out").mkdir()
+    written = runner.compare(experiment, tmp_path / "out", progress=False)
+    names = "differences curves-tokens curves-flops curves-time lengths positions positions-32"
+    assert set(written.figures) >= {f"{n}.{kind}" for n in names.split() for kind in ("pdf", "svg")}
+
+    before = {path: path.stat().st_mtime_ns for path in written.paths.values()}
+    found = runner.report(written.folder, {"baseline": "two"}, write=False)
+    assert before == {path: path.stat().st_mtime_ns for path in before}
+    trials = found.trials.set_index(["variant", "seed"]).sort_index()
+    means = trials.groupby("variant")["val/loss"].mean()
+    assert dict(means) == pytest.approx(dict(found.dataframe.set_index("name")["mean"]))
+    assert found.curves.groupby("variant").size().to_dict() == {"one": 2 * 4, "two": 2 * 8}
+    ends = found.curves.groupby(["variant", "seed"]).last()
+    for column in ("tokens", "flops", "val/loss"):
+        assert list(ends[column]) == pytest.approx(list(trials[column]))
+    for length, metric in ((16, "val/loss"), (32, "val/loss@32")):
+        bins = found.positions.query(f"length == {length} and variant == 'two' and seed == 1")
+        assert length / 2 < bins["position"].max() <= length
+        loss = np.average(bins["loss"], weights=bins["count"])
+        assert loss == pytest.approx(trials.loc[("two", 1), metric], rel=1e-5)
+
+
+def test_dataframes_keep_their_columns_when_nothing_has_finished(invented):
+    found = invented({"a": ["pending"] * 2, "b": ["failed"] * 2})
+    assert list(found.trials["status"]) == ["pending", "pending", "failed", "failed"]
+    for frame in (found.curves, found.positions, found.tuning):
+        assert frame.empty and {"variant", "seed"} <= set(frame)
+
+
+def test_a_log_may_end_in_half_a_line_but_a_damaged_one_is_named(invented):
+    found = invented(losses())
+    log = found.folder / found.trials["folder"][0] / "metrics.csv"
+    log.write_text(log.read_text() + "1100000,1")
+    assert len(found.curves) == 30
+    log.write_text("tokens,seconds\nmany,few\n")
+    with pytest.raises(TzooError, match=r"metrics\.csv: damaged"):
+        runner.report(found.folder)
+
+
+def test_a_users_own_figure_stays_and_is_named(invented, drawing, caplog):
+    found = invented({"a": [2.0, 2.1], "b": [1.0, 1.2]})
+    found.figures["differences.pdf"].write_text("mine")
+    again = runner.report(found.folder)
+    assert (found.folder / "figures/differences.pdf").read_text() == "mine"
+    assert "figures/differences.pdf" in again.paths["html"].read_text()
+    assert "figures/differences.pdf" in caplog.text
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+@pytest.mark.parametrize("preamble", ["", r"\twocolumn"])
+def test_the_latex_compiles_whatever_the_names(invented, tmp_path, preamble):
+    names = [
+        *AWKWARD,
+        "[1]*",
+        "naïve Łódź ß",
+        "β=0.9 µ≤½",
+        "окно 🙂",
+        'a--b "c" !`',
+        "\\end{table*}~^#",
+    ]
+    scores = dict(zip(names, awkward(len(names)).values(), strict=True))
+    found = invented(scores | {"shaky\n": [1.0, "failed", 1.1]})
+    (tmp_path / "paper.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{preamble} "
+        rf"Text \input{{{found.folder.name}/results.tex}}\end{{document}}"
+    )
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=90, check=False)
+    log = (tmp_path / "paper.log").read_text(errors="replace")
+    assert ran.returncode == 0, log[-2000:]
+    assert not re.findall(r"Overfull \\hbox.*|Missing character.*", log)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +367,7 @@ def test_the_page_fits_wide_and_narrow_screens(invented, tmp_path):
     (tmp_path / "frames.html").write_text(
         f"""{frames}<script>onload = () => document.title = Array.from(frames, (frame) => {{
             const page = frame.document.documentElement;
-            const table = frame.document.getElementById("results");
+            const table = frame.document.querySelector("#results .scroll");
             return page.scrollWidth - page.clientWidth + table.scrollWidth - table.clientWidth;
         }})</script>"""
     )

@@ -60,7 +60,7 @@ def report(
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KEY=VALUE]...", help="Another metric, margin, confidence or title."
+            metavar="[KEY=VALUE]...", help="Another baseline, metric, margin, confidence or title."
         ),
     ] = None,
     as_json: AsJson = False,
@@ -103,24 +103,22 @@ def bench(
 
 def _print_comparison(comparison: "Comparison", as_json: bool) -> None:
     from tzoo.comparison.report import findings, tables
+    from tzoo.comparison.report.formats import listed, one_line
 
     if as_json:
         return print(comparison.paths["json"].read_text(encoding="utf-8"), end="")
-    main, *others = tables.summary_tables(comparison.results)
-    # In two halves, so that each fits a terminal.
-    lines = [main.header, *main.rows]
-    quality, cost = [line[:4] for line in lines], [line[:1] + line[4:] for line in lines]
-    stacked = [
-        [name, score, difference.replace(" [", "\n["), verdict.replace(" (", "\n(")]
-        for name, score, difference, verdict in quality[1:]
-    ]
-    print_table(quality[0], stacked, "Quality")
-    print_table(cost[0], cost[1:], "Cost")
-    for table in others:
-        print_table(table.header, table.rows, table.title)
-    print(comparison.conclusion, *findings.cautions(comparison.results), sep="\n")
-    if unequal := [it.what for it in findings.conditions(comparison.results) if not it.equal]:
-        print(f"Not equal: {findings.listed(unequal)}.")
+    results = comparison.results
+    # Quality and cost apart, and each interval under its figure, so that they fit a terminal.
+    halves = tables.quality_table(results), tables.cost_table(results)
+    for table in [*halves, *tables.further_tables(results)]:
+        rows = [
+            ["\n".join(filter(None, map(one_line, (it.text, it.interval, it.note)))) for it in row]
+            for row in table.rows
+        ]
+        print_table([name.replace(" ", "\n", 1) for name in table.header], rows, table.title)
+    print(*map(one_line, [comparison.conclusion, *comparison.cautions]), sep="\n")
+    if unequal := [it.what for it in findings.conditions(results) if not it.equal]:
+        print(f"Not equal: {listed(unequal)}.")
     return print(f"The report is {comparison.paths['html']}")
 
 

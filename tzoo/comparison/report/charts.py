@@ -1,183 +1,199 @@
-"""The page's charts in percent, so that they fit any screen with text at one size."""
+"""Which charts a comparison gets, and what is in them."""
 
-import csv
 import itertools
-import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from tzoo.comparison.experiment import TOLERANCE
-from tzoo.comparison.report import findings, tables
+from tzoo.comparison.report import findings, frames
+from tzoo.comparison.report.axes import Axis, Chart, Forest, Interval, Line, Mark
 from tzoo.comparison.report.formats import count, duration, milliseconds, size
 from tzoo.comparison.results import Results, Row
-from tzoo.comparison.statistics import Estimate, pareto_front
+from tzoo.comparison.statistics import pareto_front
 
 MOST_POINTS = 60
 EARLY = 0.2
 """The share of training whose steep fall may leave a chart, so that the end can be read."""
 
-Series = tuple[int, np.ndarray, np.ndarray]
-"""A variant's index, its x values, and its y values of shape (seeds, points)."""
+_SPENT = {"tokens": "training tokens", "flops": "training FLOPs", "seconds": "training time"}
+_COSTS = {
+    "flops": ("flops", "training FLOPs", count),
+    "flops_per_token": ("flops-per-token", "training FLOPs per token", count),
+    "seconds": ("time", "training time", duration),
+    "parameters": ("parameters", "parameters", count),
+    "peak_memory_bytes": ("memory", "peak memory", size),
+    "disk_bytes": ("disk", "size on disk", size),
+    "latency_seconds": ("latency", "latency for one example", milliseconds),
+}
 
 
 @dataclass(frozen=True)
-class Axis:
-    title: str
-    start: float
-    end: float
-    ticks: dict[float, str]
-    logarithmic: bool = False
+class Charts:
+    """Each list is empty where there is nothing to show."""
 
-    @classmethod
-    def over(
-        cls,
-        title: str,
-        values: Iterable[float],
-        show: Callable[[float], str] = "{:g}".format,
-        padding: float = 0.07,
-    ) -> Self:
-        from matplotlib.ticker import MaxNLocator
+    differences: list[Forest]
+    effects: list[Forest]
+    curves: list[Chart]
+    lengths: list[Chart]
+    positions: list[Chart]
+    costs: list[Chart]
 
-        least, most = min(values := list(values)), max(values)
-        room = (most - least) * padding if most > least else abs(most) / 10 or 1
-        start, end = least - room, most + room
-        ticks = np.round(MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(start, end), 12) + 0
-        shown = {t: show(t).replace("-", "−") for t in ticks.tolist() if start <= t <= end}
-        return cls(title, start, end, shown)
-
-    @classmethod
-    def of_ratios(cls, title: str, ticks: dict[float, str], values: Sequence[float]) -> Self:
-        room = max(max(values) / min(values), 2) ** 0.07
-        return cls(title, min(values) / room, max(values) * room, ticks, logarithmic=True)
-
-    def at(self, value: float) -> float:
-        warp: Callable[[float], float] = math.log if self.logarithmic else float
-        share = (warp(value) - warp(self.start)) / (warp(self.end) - warp(self.start))
-        return round(100 * min(max(share, -50), 50), 2)
+    @property
+    def all(self) -> list[Chart | Forest]:
+        return [chart for group in vars(self).values() for chart in group]
 
 
-@dataclass
-class Chart:
-    x: Axis
-    y: Axis
-    lines: list[tuple[int, str, str]] = field(default_factory=list)
-    """A variant's index, the points of its mean, and those of the band around it."""
-    marks: list[tuple[int, float, float, bool]] = field(default_factory=list)
-    """A variant's index, where it is, and whether it is on the front."""
-    front: str = ""
-
-    def path(self, xs: Iterable[float], ys: Iterable[float]) -> str:
-        return " ".join(
-            f"{self.x.at(x)},{100 - self.y.at(y):g}" for x, y in zip(xs, ys, strict=True)
-        )
-
-    def draw(self, series: Iterable[Series]) -> Self:
-        for index, xs, ys in series:
-            band = self.path([*xs, *xs[::-1]], [*ys.min(0), *ys.max(0)[::-1]])
-            self.lines.append((index, self.path(xs, ys.mean(0)), band))
-        return self
-
-
-def interval_axis(results: Results, drawn: Iterable[tuple[Estimate, dict[int, float]]]) -> Axis:
-    margin = results.judging.margin or 0
-    values = [-margin, margin]
-    for difference, by_seed in drawn:
-        values += [*by_seed.values(), difference.low or 0, difference.high or 0]
-    return Axis.over(findings.metric_in_words(results.metric), values, "{:g}".format)
+def of(results: Results) -> Charts:
+    differences = [
+        Interval(row.name, row.difference, row.differences, row.verdict, index)
+        for index, row in enumerate(results.rows)
+        if row is not results.baseline
+    ]
+    effects = [
+        Interval(f"{it.factor}: {it.level} against {it.reference}", it.difference, it.differences)
+        for it in results.effects
+    ]
+    metric = findings.metric_in_words(results.metric)
+    return Charts(
+        _forest(
+            results,
+            "differences",
+            f"difference in {metric} from {results.baseline.name}",
+            differences,
+        ),
+        _forest(results, "effects", f"difference in {metric}", effects),
+        learning_curves(results),
+        _by_length(results),
+        _by_position(results),
+        cost_charts(results),
+    )
 
 
 def learning_curves(results: Results) -> list[Chart]:
     """The judged metric during training, or else the nearest one that training logged."""
-    logs = {
-        index: [_read_log(results, trial.folder) for trial in row.finished]
-        for index, row in enumerate(results.rows)
-        if row.finished and not row.obstacle
-    }
+    rows = _comparable(results)
     names = [f"val/{results.measure.name.partition('@')[0]}"]
-    if len({results.rows[index].recipe.scoring["tokenizer"] for index in logs}) == 1:
+    if len({row.recipe.scoring["tokenizer"] for row in rows.values()}) == 1:
         names += ["val/loss", "train/loss"]
+    logs = {
+        index: [frames.log(results.folder, trial, trial.reached, names) for trial in row.finished]
+        for index, row in rows.items()
+    }
     for fewest, name in itertools.product((4, 2), names):
-        charts: list[Chart] = []
-        for unit, show in (("tokens", count), ("seconds", duration)):
-            series = [_series(results.rows[i], i, runs, unit, name) for i, runs in logs.items()]
-            if not (drawn := [each for each in series if len(each[1]) >= fewest]):
-                break
-            late = np.concatenate([ys[:, int(EARLY * len(xs)) :].ravel() for _, xs, ys in drawn])
-            x = Axis.over(f"training {unit}", [0, *(xs[-1] for _, xs, _ in drawn)], show, 0)
-            charts.append(Chart(x, Axis.over(findings.metric_in_words(name), late)).draw(drawn))
-        if charts:
-            return charts if findings.timings_comparable(results) else charts[:1]
-    return []
-
-
-def length_chart(results: Results) -> Chart | None:
-    series = []
-    for index, row in enumerate(results.rows):
-        scored = tables.by_length(results, row)
-        whole = {n: ys for n, ys in scored.items() if ys and len(ys) == len(row.finished)}
-        if whole and not row.obstacle:
-            series.append((index, np.array(list(whole)), np.array(list(whole.values())).T))
-    if not series:
-        return None
-    lengths = results.plan.eval_lengths
-    x = Axis.of_ratios("length", {length: f"{length:,}" for length in lengths}, lengths)
-    title = findings.metric_in_words(results.metric.partition("@")[0])
-    chart = Chart(x, Axis.over(title, np.concatenate([ys.ravel() for *_, ys in series])))
-    chart.marks = [(i, x.at(xs[-1]), chart.y.at(ys[:, -1].mean()), True) for i, xs, ys in series]
-    return chart.draw(series)
+        points = {index: _side_by_side(seeds, name) for index, seeds in logs.items()}
+        if points := {index: each for index, each in points.items() if each.shape[1] >= fewest}:
+            break
+    else:
+        return []
+    late = [each[:, int(EARLY * each.shape[1]) :, -1].ravel() for each in points.values()]
+    y, charts = Axis.over(findings.metric_in_words(name), np.concatenate(late)), []
+    for column, unit in enumerate(frames.UNITS):
+        if unit != "seconds" or findings.timings_comparable(results):
+            lines = [Line(i, it[..., column].mean(0), it[..., -1]) for i, it in points.items()]
+            show = duration if unit == "seconds" else count
+            x = Axis.over(_SPENT[unit], [0, 1.02 * max(it.x[-1] for it in lines)], show, 0)
+            charts.append(Chart(f"curves-{unit.replace('seconds', 'time')}", x, y, lines))
+    return charts
 
 
 def cost_charts(results: Results) -> list[Chart]:
     """Quality against each cost in which the variants differ."""
-    costs = {
-        "flops": ("training FLOPs", count),
-        "forward_flops_per_token": ("FLOPs to read a token", count),
-        "seconds": ("training time", duration),
-        "parameters": ("parameters", count),
-        "peak_memory_bytes": ("peak memory", size),
-        "disk_bytes": ("size on disk", size),
-        "latency_seconds": ("latency for one example", milliseconds),
-    }
-    if not findings.timings_comparable(results):
-        del costs["seconds"]
-    rows = {results.rows.index(row): row for row in results.ranked}
+    ranked = {row.name for row in results.ranked}
+    rows = {index: row for index, row in enumerate(results.rows) if row.name in ranked}
+    if len(rows) < 2:
+        return []
     scores = [float(np.mean(list(row.scores.values()))) for row in rows.values()]
     losses = [-score if results.measure.higher_is_better else score for score in scores]
+    y = Axis.over(findings.metric_in_words(results.metric), scores, padding=0.12)
+    costs = [row.costs for row in rows.values()]
     charts: list[Chart] = []
-    for key, (title, show) in costs.items():
-        spent = [row.costs[key] or 0 for row in rows.values()]
-        repeats = key == "forward_flops_per_token" and charts  # the training FLOPs say the same
-        if len(rows) < 2 or max(spent) <= min(spent) * (1 + TOLERANCE) or repeats:
+    for key, (name, title, show) in _COSTS.items():
+        spent = [each[key] or 0 for each in costs]
+        repeats = key == "flops_per_token" and charts  # the training FLOPs say the same
+        unfair = key == "seconds" and not findings.timings_comparable(results)
+        if max(spent) <= min(spent) * (1 + TOLERANCE) or repeats or unfair:
             continue
-        x = Axis.over(title, [0, 1.06 * max(spent)], show, 0)
-        chart = Chart(x, Axis.over(findings.metric_in_words(results.metric), scores, padding=0.12))
-        front = pareto_front(spent, losses)
+        x, front = Axis.over(title, [0, 1.06 * max(spent)], show, 0), pareto_front(spent, losses)
         # A staircase: each point is the best to be had until the next one can be afforded.
         steps = np.repeat([*(spent[i] for i in front), x.end], 2)[1:-1]
-        chart.front = chart.path(steps, np.repeat([scores[i] for i in front], 2))
-        for place, index in enumerate(rows):
-            chart.marks.append(
-                (index, x.at(spent[place]), chart.y.at(scores[place]), place in front)
-            )
-        charts.append(chart)
+        stairs = steps.tolist(), np.repeat([scores[i] for i in front], 2).tolist()
+        marks = [Mark(index, spent[i], scores[i], i in front) for i, index in enumerate(rows)]
+        charts.append(Chart(f"cost-{name}", x, y, marks=marks, guide=stairs))
     return charts
 
 
-def _read_log(results: Results, folder: str) -> list[dict[str, str]]:
-    path = results.folder / folder / "metrics.csv"
-    return list(csv.DictReader(path.read_text("utf-8").splitlines())) if path.exists() else []
+def _forest(results: Results, name: str, title: str, intervals: list[Interval]) -> list[Forest]:
+    margin, drawn = results.judging.margin, [it for it in intervals if it.difference]
+    values = [-(margin or 0), margin or 0]
+    for interval in intervals:
+        if found := interval.difference:
+            values += [*interval.by_seed.values(), found.mean, found.low or 0, found.high or 0]
+    x = Axis.over(title, values)
+    return [Forest(name, x, intervals, margin, results.measure.higher_is_better)] if drawn else []
 
 
-def _series(row: Row, index: int, logs: list[list[dict[str, str]]], unit: str, name: str) -> Series:
-    """Seeds side by side for as long as all of them last, after what earlier stages spent."""
-    curves = [[(line[unit], line[name]) for line in log if line.get(name)] for log in logs]
-    length = min(map(len, curves))
-    points = np.array([curve[:length] for curve in curves], float).reshape(len(curves), length, 2)
+def _by_length(results: Results) -> list[Chart]:
+    metric, lengths = results.metric.partition("@")[0], results.plan.eval_lengths
+    lines = []
+    for index, row in _comparable(results).items():
+        scored = {length: row.values(f"{metric}@{length}") for length in sorted(lengths)}
+        if whole := {n: ys for n, ys in scored.items() if len(ys) == len(row.finished)}:
+            lines.append(Line(index, np.array(list(whole)), np.array(list(whole.values())).T))
+    if not lines:
+        return []
+    ends = [Mark(line.variant, line.x[-1], line.mean[-1]) for line in lines]
+    x = Axis.of_ratios("length", lengths, lengths)
+    return [Chart("lengths", x, _over(findings.metric_in_words(metric), lines), lines, ends)]
+
+
+def _by_position(results: Results) -> list[Chart]:
+    """At the training length, and at each of `eval_lengths` that shows something else."""
+    tokenizer = results.baseline.recipe.scoring["tokenizer"]
+    # Under another tokenizer, both a position and a token's loss mean something else.
+    rows = {
+        i: r for i, r in _comparable(results).items() if r.recipe.scoring["tokenizer"] == tokenizer
+    }
+    trained = {row.recipe.stages[-1].config["data"].get("length") for row in rows.values()}
+    trained_at = trained.pop() if len(trained) == 1 else None
+    charts = []
+    for length in [None, *(n for n in results.plan.eval_lengths if n != trained_at)]:
+        lines = []
+        for index, row in rows.items():
+            seeds = [frames.by_position(t, results.plan.split, length) for t in row.finished]
+            if all(seeds) and len({len(curve["loss"]) for curve in seeds}) == 1:
+                losses = np.array([curve["loss"] for curve in seeds], float)
+                finite = np.isfinite(losses).all(0)
+                lines.append(Line(index, np.array(seeds[0]["position"])[finite], losses[:, finite]))
+        if not (lines := [line for line in lines if len(line.x) > 1]):
+            continue
+        last = max(line.x[-1] for line in lines)
+        title = "tokens read" + (f", in rows of {length:,}" if length else "")
+        base = 2 if last < 64 else 4
+        x = Axis.of_ratios(title, [base**n for n in range(16)], [1, last])
+        y = _over(findings.metric_in_words(f"{results.plan.split}/loss"), lines)
+        beyond = trained_at and trained_at < last
+        guide = ([trained_at] * 2, [y.start, y.end]) if beyond else None
+        charts.append(Chart(f"positions{f'-{length}' if length else ''}", x, y, lines, guide=guide))
+    return charts
+
+
+def _comparable(results: Results) -> dict[int, Row]:
+    return {i: row for i, row in enumerate(results.rows) if row.finished and not row.obstacle}
+
+
+def _over(title: str, lines: Iterable[Line]) -> Axis:
+    return Axis.over(title, np.concatenate([line.by_seed.ravel() for line in lines]))
+
+
+def _side_by_side(logs: list[pd.DataFrame], name: str) -> np.ndarray:
+    """(seeds, points, the units and then the metric), for as long as all of the seeds last."""
+    columns = [*frames.UNITS, name]
+    curves = [log.reindex(columns=columns).dropna().to_numpy(float) for log in logs]
+    points = np.stack([curve[: min(map(len, curves))] for curve in curves])
     points = points[:, np.isfinite(points).all((0, 2))]
     if points.shape[1] > MOST_POINTS:
         points = np.stack([part.mean(1) for part in np.array_split(points, MOST_POINTS, 1)], 1)
-    before = np.mean([trial.spent(unit, slice(-1)) for trial in row.finished])
-    return index, before + points[..., 0].mean(0), points[..., 1]
+    return points

@@ -1,19 +1,19 @@
-"""What `tzoo.compare` returns."""
+"""What `tzoo.compare` and `tzoo.report` return."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tzoo.comparison.report import files, findings, tables
+from pandas import DataFrame
+
+from tzoo.comparison.report import document, findings, frames, ownership, tables
+from tzoo.comparison.report.markdown import markdown
 from tzoo.comparison.results import Results
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """A written report. Printing it shows the table and the conclusion."""
+    """A comparison's results. Printing it shows the table and the conclusion."""
 
     results: Results
 
@@ -24,40 +24,71 @@ class Comparison:
     @property
     def paths(self) -> dict[str, Path]:
         """The report's files: `html`, `markdown`, `latex`, `csv` and `json`."""
-        return {kind: self.folder / name for kind, name in files.FILES.items()}
+        return {kind: self.folder / name for kind, name in ownership.FILES.items()}
+
+    @property
+    def figures(self) -> dict[str, Path]:
+        """The report's figures by their files' names, such as `curves-flops.pdf`."""
+        return {path.name: path for path in ownership.written_figures(self.folder)}
 
     @property
     def conclusion(self) -> str:
         return findings.conclusion(self.results)
 
     @property
+    def cautions(self) -> list[str]:
+        """What a reader must know beside the scores, the trials' notices included."""
+        return findings.cautions(self.results)
+
+    @property
     def variants(self) -> list[dict[str, Any]]:
         """As in results.json: each one's figures, verdict and trials."""
-        return tables.document(self.results)["variants"]
+        return document.whole(self.results)["variants"]
 
     @property
     def failures(self) -> list[dict[str, str]]:
         """Each trial that did not finish, with the reason and its log."""
         table = tables.failures_table(self.results)
-        return [dict(zip(table.header, row, strict=True)) for row in table.rows]
+        return [dict(zip(table.header, row, strict=True)) for row in table.texts()]
 
     @property
-    def dataframe(self) -> "DataFrame":
+    def dataframe(self) -> DataFrame:
         """One row of unrounded figures for each variant."""
-        from pandas import DataFrame
+        return DataFrame(document.variants(self.results))
 
-        return DataFrame([tables.figures(self.results, row) for row in self.results.rows])
+    @property
+    def pairs(self) -> DataFrame:
+        """One row for each two variants: the `first`'s score less the `second`'s."""
+        return frames.frame(document.pairs(self.results), ["first", "second", "difference"])
+
+    @property
+    def trials(self) -> DataFrame:
+        """One row for each variant and seed, with its status, metrics and costs."""
+        return frames.trials(self.results)
+
+    @property
+    def tuning(self) -> DataFrame:
+        """One row for each trial of `tune`, with the values that it tried."""
+        return frames.tuning(self.results)
+
+    @property
+    def curves(self) -> DataFrame:
+        """One row for each step of each trial, with the tokens, FLOPs and seconds spent so far."""
+        return frames.curves(self.results)
+
+    @property
+    def positions(self) -> DataFrame:
+        """A language model's loss by position, for each trial and each of `eval_lengths`."""
+        return frames.positions(self.results)
 
     @property
     def table(self) -> str:
         """The main table, rounded, as plain text."""
-        from pandas import DataFrame
-
         table = tables.main_table(self.results)
-        return DataFrame(table.rows, columns=table.header).to_string(index=False)
+        return DataFrame(table.texts(), columns=table.header).to_string(index=False)
 
     def __repr__(self) -> str:
-        return "\n\n".join([self.table, self.conclusion, *findings.cautions(self.results)])
+        return "\n\n".join([self.table, self.conclusion, *self.cautions])
 
     def _repr_markdown_(self) -> str:
-        return files.markdown(self.results)
+        return markdown(self.results)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tzoo.comparison.changes import label
-from tzoo.comparison.experiment import TOLERANCE, TUNING_SEED
+from tzoo.comparison.experiment import TOLERANCE, TUNING_SEED, Judging
+from tzoo.comparison.report import notices
 from tzoo.comparison.report.formats import Scale, count, duration, listed
 from tzoo.comparison.results import Results, Row
+from tzoo.core.options import parse
 
 MOST_NAMED = 3
 MOST_QUEUED = 0.1
@@ -28,9 +30,13 @@ def metric_in_words(metric: str) -> str:
     return words.replace("/", " ").replace("_", " ").replace("@", " at length ")
 
 
+def challengers(results: Results) -> list[Row]:
+    return [row for row in results.rows if row is not results.baseline]
+
+
 def conclusion(results: Results, mark: Callable[[str], str] = str) -> str:
     """One sentence. Every word of the user's passes through `mark`."""
-    baseline, *others = results.rows
+    baseline, others = results.baseline, challengers(results)
     metric, scale = mark(metric_in_words(results.metric)), Scale.of(results)
     judged = [row for row in others if row.verdict]
     if not judged:
@@ -58,35 +64,28 @@ def conclusion(results: Results, mark: Callable[[str], str] = str) -> str:
 
 
 def _without_verdicts(results: Results, metric: str, mark: Callable[[str], str]) -> str:
-    baseline, *others = results.rows
+    baseline, others = results.baseline, challengers(results)
     if others and all(row.obstacle for row in others):
         return f"The variants cannot be ranked: {metric} is measured with {others[0].obstacle}."
     if len(results.ranked) < len(results.rows) - sum(bool(row.obstacle) for row in others):
         return "There is no verdict, because scores are missing: see the table."
-    higher = results.measure.higher_is_better
-    best = (max if higher else min)(results.ranked, key=lambda row: sum(row.scores.values()))
-    figure = Scale.of(results).score(best.score)
+    best = results.ranking[0]
+    figure = Scale.of(results).estimate(best.score)
     if not others:
         return f"With nothing to compare it to, {mark(baseline.name)} has a {metric} of {figure}."
-    extreme = "highest" if higher else "lowest"
-    return f"One seed gives no verdict; {mark(best.name)} has the {extreme} {metric}, {figure}."
+    why = "One seed gives no verdict" if len(best.scores) == 1 else "There is no verdict"
+    extreme = "highest" if results.measure.higher_is_better else "lowest"
+    return f"{why}; {mark(best.name)} has the {extreme} {metric}, {figure}."
 
 
 def method(results: Results) -> str:
-    judging, seeds, others = results.judging, len(results.plan.seeds), len(results.rows) - 1
-    direction = "Higher" if results.measure.higher_is_better else "Lower"
-    if seeds == 1:
-        return f"{direction} is better. With one seed there are no intervals."
-    corrected = f" and corrected for {others} comparisons (Bonferroni)" if others > 1 else ""
-    margin = f" Within ±{judging.margin:g} counts as equivalent." if judging.margin else ""
     return (
-        f"{direction} is better. Means over {seeds} seeds with {100 * judging.confidence:g}% "
-        f"Student intervals; differences are paired by seed{corrected}.{margin}"
+        f"{'Higher' if results.measure.higher_is_better else 'Lower'} is better. {results.method}"
     )
 
 
 def conditions(results: Results) -> list[Condition]:
-    rows, plan = results.rows, results.plan
+    rows, plan = [results.baseline, *challengers(results)], results.plan
 
     def amount(what: str, key: str, show: Callable[[float], str]) -> Condition:
         values = [value for row in rows if (value := row.costs[key]) is not None]
@@ -146,16 +145,26 @@ def timings_comparable(results: Results) -> bool:
 
 
 def cautions(results: Results) -> list[str]:
+    """All that a reader must know beside the scores: about the data first, then the comparison."""
     found = [results.substitution] if results.substitution else []
+    found += map(str, [*notices.gather(results), *results.notices])
     if failures := results.failures:
         found.append(
             f"{len(failures)} of the trials did not finish. A variant that lacks a seed shows the "
             "mean of the others and gets no verdict."
         )
+    if changed := _changed_rules(results):
+        found.append(
+            f"Judged with another {listed(changed)} than the experiment's. The confidence holds "
+            "only for rules that were chosen without looking at the results."
+        )
     for key in results.plan.tune:
         if names := [row.name for row in results.rows if key in row.search.edges]:
             who = listed(names) if len(names) <= MOST_NAMED else f"{len(names)} variants"
-            found.append(f"The best {key} is at the edge of the search for {who}: widen it.")
+            found.append(
+                f"The best {key} is at the edge of the search for {who}, so a better one may lie "
+                "beyond it."
+            )
     if not timings_comparable(results):
         found.append("Trials ran on different hardware, so their timings cannot be compared.")
     waits = [trial.outcome.queued for row in results.rows for trial in row.finished]
@@ -166,9 +175,14 @@ def cautions(results: Results) -> list[str]:
         )
     if results.plan.tune and results.plan.split == "val":
         found.append("Tuning and scoring use the same validation data; add data.test to part them.")
-    if any(row.verdict in ("better", "worse") and row.note for row in results.rows):
-        found.append(
-            "Some differences are the same on every seed. Intervals cover the luck of training, "
-            "not that of the held-out sample."
-        )
     return found
+
+
+def _changed_rules(results: Results) -> list[str]:
+    plan, planned = results.plan, parse(Judging, results.plan.judging)
+    rules = {
+        "metric": (plan.measure(planned)[0], results.measure),
+        "baseline": (planned.baseline or plan.variants[0].name, results.baseline.name),
+        "margin": (planned.margin, results.judging.margin or planned.margin),
+    }
+    return [name for name, (before, now) in rules.items() if before != now]

@@ -68,7 +68,8 @@ class Scale:
     def of(cls, results: "Results") -> Self:
         scores = [row.score for row in results.rows if row.score]
         estimates = [row.difference for row in results.rows if row.difference] or scores
-        halves = [e.high - e.mean for e in estimates if e.high is not None and e.high > e.mean]
+        bounds = [(e.low, e.high) for e in estimates if e.low is not None and e.high is not None]
+        halves = [(high - low) / 2 for low, high in bounds if high > low]
         step = median(halves or [abs(score.mean) / 100 for score in scores] or [0]) or 0.01
         return cls(min(max(1 - math.floor(math.log10(step)), 1), 6))
 
@@ -76,16 +77,12 @@ class Scale:
         style = f".{self.decimals}f" if abs(value) < 1e6 else ".2e"
         return f"{value:{sign}z{style}}".replace("-", "−")
 
-    def score(self, found: "Estimate | None") -> str:
-        if found is None:
-            return MISSING
-        spread = "" if found.high is None else f" ± {self.plain(found.high - found.mean)}"
-        return self.plain(found.mean) + spread
+    def interval(self, found: "Estimate | None", sign: str = "") -> str:
+        if found is None or found.low is None or found.high is None:
+            return ""
+        return f"[{self.plain(found.low, sign)}, {self.plain(found.high, sign)}]"
 
-    def difference(self, found: "Estimate | None") -> str:
+    def estimate(self, found: "Estimate | None", sign: str = "") -> str:
         if found is None:
             return MISSING
-        if found.low is None or found.high is None:
-            return self.plain(found.mean, "+")
-        mean, low, high = (self.plain(x, "+") for x in (found.mean, found.low, found.high))
-        return f"{mean} [{low}, {high}]"
+        return f"{self.plain(found.mean, sign)} {self.interval(found, sign)}".strip()

@@ -1,102 +1,272 @@
-"""The tables of a report as cells of text, and the same figures unrounded for programs."""
+"""The report's tables as cells of rounded text, which each format lays out in its own way."""
 
-from dataclasses import asdict, dataclass
-from statistics import fmean
-from typing import Any
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from tzoo.comparison.changes import describe
-from tzoo.comparison.report import findings
-from tzoo.comparison.report.formats import MISSING, Scale, count, duration, milliseconds, size
-from tzoo.comparison.results import Results, Row
-from tzoo.comparison.statistics import Estimate, estimate
-from tzoo.comparison.trials import Trial
+from tzoo.comparison.report import findings, notices
+from tzoo.comparison.report.formats import (
+    MISSING,
+    Scale,
+    count,
+    duration,
+    listed,
+    milliseconds,
+    size,
+)
+from tzoo.comparison.results import Pair, Results, Row
+from tzoo.comparison.statistics import Estimate
 
 COSTS = {
     "parameters": ("parameters", count),
-    "flops": ("FLOPs", count),
-    "forward_flops_per_token": ("FLOPs/token", count),
+    "flops": ("training FLOPs", count),
+    "flops_per_token": ("training FLOPs/token", count),
     "seconds": ("time", duration),
     "tokens_per_second": ("tokens/s", count),
     "peak_memory_bytes": ("peak memory", size),
     "disk_bytes": ("on disk", size),
     "latency_seconds": ("latency", milliseconds),
 }
+STOPS = {
+    "verdict": "has a verdict",
+    "limit": "reached the limit",
+    "sample": "too little held-out data",
+    "failed": "a trial failed",
+    "pending": "still running",
+}
+NOISES = {"seeds": "seeds", "sample": "held-out data", None: MISSING}
+STANDINGS = {
+    "better than ranks": ("better",),
+    "equivalent to": ("equivalent",),
+    "undecided against": ("inconclusive", "none"),
+}
+OPPOSITES = {"better": "worse", "worse": "better"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    interval: str = ""
+    note: str = ""
+    style: str = ""
+    """`chosen`, `warned`, or a verdict."""
+    variant: int | None = None
+    """Which of the results' rows it names."""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.text, self.interval, self.note and f"({self.note})"]))
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
     header: list[str]
-    rows: list[list[str]]
+    rows: list[list[Cell]]
+    figures: frozenset[int] = frozenset()
+    """The columns that hold numbers."""
+    note: str = ""
+
+    def texts(self) -> list[list[str]]:
+        return [[str(cell) for cell in row] for row in self.rows]
+
+
+def quality_table(results: Results) -> Table:
+    scale, shared = Scale.of(results), notices.gather(results)
+    rows = []
+    for row, name in _named(results):
+        kinds = ", ".join(dict.fromkeys(it.notice.kind for it in shared if row.name in it.seeds))
+        verdict = "baseline" if row is results.baseline else row.verdict or "none"
+        rows.append(
+            [
+                name,
+                replace(_estimate(scale, row.score), note=kinds, style="warned" if kinds else ""),
+                _estimate(scale, row.difference, "+"),
+                Cell(verdict, note=row.note, style=verdict),
+            ]
+        )
+    trivial: dict[str, list[str]] = {}
+    for row in results.rows:
+        if (score := notices.trivial_score(results, row)) is not None:
+            trivial.setdefault(scale.plain(score), []).append(row.name)
+    for text, names in trivial.items():
+        whose = f"for {listed(names)}" if len(trivial) > 1 else ""
+        rows.append([Cell("trivial baseline", note=whose), Cell(text), Cell(""), Cell("")])
+    header = ["variant", results.metric, "difference", "verdict"]
+    return Table("Quality", header, rows, frozenset({1, 2}))
+
+
+def cost_table(results: Results) -> Table:
+    costs = [row.costs for row in results.rows]
+    # Models that are only scored have no costs of training.
+    keys = [key for key in COSTS if any(each[key] for each in costs)]
+    if "flops" in keys:
+        keys.remove("flops_per_token")
+    rows = [
+        [name, Cell(str(len(row.scores))), *(Cell(COSTS[key][1](each[key])) for key in keys)]
+        for (row, name), each in zip(_named(results), costs, strict=True)
+    ]
+    return _of_figures("Cost", ["variant", "seeds", *(COSTS[key][0] for key in keys)], rows)
 
 
 def main_table(results: Results) -> Table:
+    """Quality and cost side by side."""
+    quality, cost = quality_table(results), cost_table(results)
+    blank = [Cell("")] * len(cost.header)
+    pairs = itertools.zip_longest(quality.rows, cost.rows, fillvalue=blank)
+    header = quality.header + cost.header[1:]
+    figures = quality.figures | set(range(len(quality.header), len(header)))
+    return Table("Results", header, [left + right[1:] for left, right in pairs], figures)
+
+
+def noise_table(results: Results) -> Table:
     scale = Scale.of(results)
-    # Models that are only scored have no costs of training.
-    costs = [key for key in COSTS if any(row.costs[key] for row in results.rows)]
-    if "flops" in costs:
-        costs.remove("forward_flops_per_token")
-    header = ["variant", results.metric, "difference", "verdict", *(COSTS[k][0] for k in costs)]
+
+    def half_width(value: float | None) -> Cell:
+        return Cell("unknown" if value is None else f"±{scale.plain(value)}")
+
     rows = []
-    for row in results.rows:
-        verdict = "baseline" if row is results.rows[0] else row.verdict or "none"
-        rows.append(
-            [
-                row.name,
-                scale.score(row.score),
-                scale.difference(row.difference),
-                f"{verdict} ({row.note})" if row.note else verdict,
-                *(COSTS[key][1](row.costs[key]) for key in costs),
+    for row, name in _named(results):
+        if row is results.baseline:
+            continue
+        cells = [Cell(MISSING)] * 3
+        if noise := row.noise:
+            cells = [
+                half_width(noise.seeds),
+                half_width(noise.sample),
+                Cell(NOISES[noise.dominant]),
             ]
+        stop = [Cell(STOPS.get(row.stopped or "", MISSING))]
+        rows.append([name, *cells, Cell(_remedy(results, row)), *stop * results.adaptive])
+    header = ["variant", "from seeds", "from held-out data", "dominant", "what would settle it"]
+    note = (
+        f"Half of the interval around each difference from {results.baseline.name}, as each kind "
+        "of luck would give it alone. More seeds narrow the first, and only more held-out data "
+        "the second."
+    )
+    if noise := next((row.noise for row in results.rows if row.noise and row.noise.units), None):
+        note += f" The held-out sample is {noise.units:,} {noise.unit}."
+    if any(row.seeds_needed for row in results.rows):
+        note += (
+            " Add seeds by running this folder again, or with seeds: auto, which both keep the "
+            "stated confidence. Starting afresh until a verdict appears does not."
         )
-    return Table("Results", header, rows)
+    header += ["why it stopped"] * results.adaptive
+    shown = rows if results.adaptive or any(row.noise for row in results.rows) else []
+    return Table("Noise", header, shown, frozenset({1, 2}), note)
+
+
+def pair_cells(results: Results) -> dict[tuple[str, str], Cell]:
+    """For each two names, both ways round: the first's score less the second's, and its verdict."""
+    scale, cells = Scale.of(results), {}
+    for pair in results.pairs:
+        verdict, found = pair.verdict or "none", pair.difference
+        bounds = [None if bound is None else -bound for bound in (found.high, found.low)]
+        there, back = (_estimate(scale, it, "+") for it in (found, Estimate(-found.mean, *bounds)))
+        cells[pair.first, pair.second] = replace(there, style=verdict)
+        cells[pair.second, pair.first] = replace(back, style=OPPOSITES.get(verdict, verdict))
+    return cells
+
+
+def ranking_table(results: Results) -> Table:
+    scale, cells, ranking = Scale.of(results), pair_cells(results), results.ranking
+    styles = {cell.style for cell in cells.values()}
+    kinds = {title: its for title, its in STANDINGS.items() if styles & set(its)}
+
+    def ranks(row: Row, verdicts: tuple[str, ...]) -> Cell:
+        found = {rank: cells.get((row.name, it.name)) for rank, it in enumerate(ranking, 1)}
+        return Cell(_ranges(rank for rank, it in found.items() if it and it.style in verdicts))
+
+    names = {row.name: name for row, name in _named(results)}
+    rows = [
+        [Cell(str(rank)), names[row.name], _estimate(scale, row.score)]
+        + [ranks(row, verdicts) for verdicts in kinds.values()]
+        for rank, row in enumerate(ranking if len(ranking) > 2 else [], 1)
+    ]
+    note = "Ordered by mean; a place in that order is no verdict."
+    if cells:
+        note += (
+            f" Verdicts are corrected for all {len(results.pairs)} pairs, so they are stricter "
+            "than those against the baseline."
+        )
+    return Table("Ranking", ["rank", "variant", results.metric, *kinds], rows, frozenset({2}), note)
+
+
+def pairs_table(results: Results) -> Table:
+    cells, names = pair_cells(results), {row.name: name for row, name in _named(results)}
+
+    def line(pair: Pair) -> list[Cell]:
+        cell = cells[pair.first, pair.second]
+        return [
+            names[pair.first],
+            names[pair.second],
+            replace(cell, style=""),
+            Cell(cell.style, style=cell.style),
+            Cell(str(pair.seeds)),
+            Cell(NOISES[pair.noise.dominant]),
+        ]
+
+    header = ["variant", "against", "difference", "verdict", "seeds", "dominant noise"]
+    rows = [line(pair) for pair in results.pairs] if len(results.pairs) > 1 else []
+    return Table("All pairs", header, rows, frozenset({2, 4}))
 
 
 def effects_table(results: Results) -> Table:
     scale = Scale.of(results)
     rows = [
-        [e.factor, e.level, e.reference, scale.difference(e.difference)] for e in results.effects
+        [Cell(it.factor), Cell(it.level), Cell(it.reference), _estimate(scale, it.difference, "+")]
+        for it in results.effects
     ]
-    return Table("Main effects", ["factor", "level", "against", "difference"], rows)
-
-
-def by_length(results: Results, row: Row) -> dict[int, list[float]]:
-    """The judged metric of each finished seed at each of `eval_lengths`."""
-    metric = results.metric.partition("@")[0]
-    return {length: row.values(f"{metric}@{length}") for length in results.plan.eval_lengths}
+    note = (
+        "Each level against its factor's first, averaged over the other factors. These intervals "
+        "are corrected among themselves."
+    )
+    header = ["factor", "level", "against", "difference"]
+    return Table("Main effects", header, rows, frozenset({3}), note)
 
 
 def lengths_table(results: Results) -> Table:
     scale, lengths = Scale.of(results), results.plan.eval_lengths
 
-    def cell(row: Row, values: list[float]) -> str:
-        if not values:
-            return "too long" if row.finished else MISSING
-        return scale.score(estimate(values, results.judging.confidence))
+    def cell(row: Row, length: int) -> Cell:
+        if length in row.lengths:
+            return _estimate(scale, row.lengths[length])
+        outcomes = [trial.outcome for trial in row.finished]
+        if reasons := [it.unscored[str(length)] for it in outcomes if str(length) in it.unscored]:
+            return Cell(reasons[0])
+        too_long = any(it.lengths.get(str(length)) == {} for it in outcomes)
+        return Cell("too long" if too_long else MISSING)
 
-    rows = [
-        [row.name, *(cell(row, values) for values in by_length(results, row).values())]
-        for row in results.rows
-        if lengths
-    ]
-    return Table("By length", ["variant", *(f"{length:,}" for length in lengths)], rows)
+    rows = [[name, *(cell(row, n) for n in lengths)] for row, name in _named(results) if lengths]
+    metric = findings.metric_in_words(results.metric.partition("@")[0])
+    note = f"The trained models' {metric}, on the same held-out data in rows of each length."
+    return _of_figures("By length", ["variant", *(f"{n:,}" for n in lengths)], rows, note)
 
 
 def tuning_table(results: Results) -> Table:
     scale = Scale.of(results)
+    points = {
+        describe(t.recipe.point): t.recipe.point for r in results.rows for t in r.search.trials
+    }
+    # A search that was widened has its new values at the end.
+    numeric = all(type(v) in (int, float) for point in points.values() for v in point.values())
+    header = sorted(points, key=lambda name: [*points[name].values()]) if numeric else list(points)
 
-    def cell(row: Row, trial: Trial, score: float | None) -> str:
-        edge = ", at the edge" if row.search.edges else ""
-        chosen = f" (chosen{edge})" if trial.recipe is row.search.chosen else ""
-        return trial.outcome.status if score is None else scale.plain(score) + chosen
+    def cells(row: Row) -> list[Cell]:
+        found = dict.fromkeys(header, Cell(MISSING))
+        for trial, score in zip(row.search.trials, row.search.scores, strict=True):
+            cell = Cell(trial.outcome.status if score is None else scale.plain(score))
+            if trial.recipe is row.search.chosen:
+                edge = ", at the edge" if row.search.edges else ""
+                cell = replace(cell, note=f"chosen{edge}", style="chosen")
+            found[describe(trial.recipe.point)] = cell
+        return list(found.values())
 
-    points = [describe(trial.recipe.point) for trial in results.rows[0].search.trials]
-    rows = [
-        [row.name, *(cell(row, *p) for p in zip(row.search.trials, row.search.scores, strict=True))]
-        for row in results.rows
-        if points
-    ]
-    return Table("Tuning", ["variant", *points], rows)
+    rows = [[name, *cells(row)] for row, name in _named(results) if points]
+    note = "Scores on validation data, under a seed that no other figure uses."
+    if any(row.search.widened for row in results.rows):
+        note += " A search whose best value lay at an edge was widened there."
+    return _of_figures("Tuning", ["variant", *header], rows, note)
 
 
 def failures_table(results: Results) -> Table:
@@ -104,77 +274,63 @@ def failures_table(results: Results) -> Table:
         [row.name, str(trial.seed), trial.outcome.status, trial.outcome.message, trial.log]
         for row, trial in results.failures
     ]
-    return Table("Unfinished trials", ["variant", "seed", "state", "why", "log"], rows)
+    header = ["variant", "seed", "state", "why", "log"]
+    return Table("Unfinished trials", header, [list(map(Cell, row)) for row in rows])
 
 
 def fairness_table(results: Results) -> Table:
-    rows = [[c.what, "yes" if c.equal else "no", c.detail] for c in findings.conditions(results)]
+    rows = [
+        [Cell(it.what), Cell("yes" if it.equal else "no"), Cell(it.detail)]
+        for it in findings.conditions(results)
+    ]
     return Table("What was equal", ["what", "equal", "detail"], rows)
 
 
-def summary_tables(results: Results) -> list[Table]:
-    """Those that have anything to show."""
-    makers = (main_table, effects_table, lengths_table, tuning_table, failures_table)
+def further_tables(results: Results) -> list[Table]:
+    """Those after quality and cost that have anything to show."""
+    makers = (
+        failures_table,
+        noise_table,
+        ranking_table,
+        effects_table,
+        lengths_table,
+        tuning_table,
+    )
     return [table for make in makers if (table := make(results)).rows]
 
 
-def figures(results: Results, row: Row) -> dict[str, Any]:
-    """One variant's line of results.csv and of the dataframe."""
-
-    def parts(found: Estimate | None, names: tuple[str, ...]) -> dict[str, float | None]:
-        return dict(zip(names, asdict(found).values() if found else [None] * 3, strict=True))
-
-    names = dict.fromkeys(name for trial in row.finished for name in trial.outcome.metrics)
-    return {
-        "name": row.name,
-        **row.variant.levels,
-        "metric": results.metric,
-        **parts(row.score, ("mean", "low", "high")),
-        **parts(row.difference, ("difference", "difference_low", "difference_high")),
-        "verdict": row.verdict,
-        "note": row.note,
-        "seeds": len(row.scores),
-        "seeds_needed": row.seeds_needed,
-        **row.costs,
-        **{name: fmean(row.values(name)) for name in names if not name.startswith("train/")},
-    }
+def _remedy(results: Results, row: Row) -> str:
+    if row.verdict == "inconclusive":
+        if row.seeds_needed:
+            return f"about {row.seeds_needed:,} seeds in all"
+        if row.sample_needed:
+            return f"about {float(f'{row.sample_needed:.2g}'):,g} times the held-out data"
+        return "a wider margin" if results.judging.margin else "a margin: it is too close to call"
+    if row.verdict:
+        return "it is settled"
+    if row.noise and row.complete and results.baseline.complete and row.noise.seeds is None:
+        return "more seeds"
+    return MISSING
 
 
-def document(results: Results) -> dict[str, Any]:
-    """What results.json holds: every figure, and the trials that each comes from."""
+def _named(results: Results) -> list[tuple[Row, Cell]]:
+    return [(row, Cell(row.name, variant=index)) for index, row in enumerate(results.rows)]
 
-    def trace(trial: Trial) -> dict[str, Any]:
-        outcome = trial.outcome
-        return {
-            "seed": trial.seed,
-            "status": outcome.status,
-            "message": outcome.message,
-            "folder": trial.folder,
-            "stages": [stage.folder(trial.seed) for stage in trial.recipe.stages],
-            "metrics": outcome.metrics,
-            **{key: outcome.result.get(key) for key in ("choices", "data", "versions", "hardware")},
-        }
 
-    variants = [
-        {
-            **figures(results, row),
-            "changes": {key: own for key, (_, own) in results.changes(row).items()},
-            "tuned": row.search.chosen and row.search.chosen.point,
-            "tuned_at_edge": row.search.edges,
-            "tuning": [{"point": t.recipe.point, **trace(t)} for t in row.search.trials],
-            "trials": [trace(trial) for trial in row.trials],
-        }
-        for row in results.rows
-    ]
-    return {
-        **results.judging.dump(),
-        "conclusion": findings.conclusion(results),
-        "metric": results.metric,
-        "higher_is_better": results.measure.higher_is_better,
-        "seeds": results.plan.seeds,
-        "baseline": results.rows[0].name,
-        "variants": variants,
-        "effects": [asdict(effect) for effect in results.effects],
-        "fairness": [asdict(condition) for condition in findings.conditions(results)],
-        "cautions": findings.cautions(results),
-    }
+def _estimate(scale: Scale, found: Estimate | None, sign: str = "") -> Cell:
+    return (
+        Cell(scale.plain(found.mean, sign), scale.interval(found, sign)) if found else Cell(MISSING)
+    )
+
+
+def _of_figures(title: str, header: list[str], rows: list[list[Cell]], note: str = "") -> Table:
+    return Table(title, header, rows, frozenset(range(1, len(header))), note)
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    """1, 3, 4, 5 as `1, 3–5`."""
+    parts = []
+    for _, group in itertools.groupby(enumerate(numbers), lambda it: it[1] - it[0]):
+        run = [str(number) for _, number in group]
+        parts += run if len(run) < 3 else [f"{run[0]}–{run[-1]}"]
+    return ", ".join(parts) or MISSING

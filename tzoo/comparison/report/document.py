@@ -1,0 +1,138 @@
+"""The report's figures unrounded, for programs: results.json, results.csv and the dataframes."""
+
+import csv
+import io
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+from tzoo.comparison.report import findings, notices
+from tzoo.comparison.results import Results, Row
+from tzoo.comparison.statistics import Estimate, Noise
+from tzoo.comparison.trials import Trial
+
+FORMAT = 2
+
+_DIFFERENCE = ("difference", "difference_low", "difference_high")
+
+
+def variants(results: Results) -> list[dict[str, Any]]:
+    """One flat line for each variant."""
+    ranks = {row.name: rank for rank, row in enumerate(results.ranking, 1)}
+    shared = notices.gather(results)
+
+    def line(row: Row) -> dict[str, Any]:
+        names = dict.fromkeys(name for trial in row.finished for name in trial.outcome.metrics)
+        return {
+            "name": row.name,
+            **row.variant.levels,
+            "metric": results.metric,
+            **_parts(row.score, ("mean", "low", "high")),
+            **_parts(row.difference, _DIFFERENCE),
+            "verdict": row.verdict,
+            "note": row.note,
+            "trivial_baseline": notices.trivial_score(results, row),
+            "notices": " ".join(str(it) for it in shared if row.name in it.seeds),
+            "rank": ranks.get(row.name),
+            "seeds": len(row.scores),
+            "stopped": row.stopped,
+            **_noise(row.noise),
+            "seeds_needed": row.seeds_needed,
+            "sample_needed": row.sample_needed,
+            **row.costs,
+            **{name: fmean(row.values(name)) for name in names if not name.startswith("train/")},
+        }
+
+    return [line(row) for row in results.rows]
+
+
+def pairs(results: Results) -> list[dict[str, Any]]:
+    return [
+        {
+            "first": pair.first,
+            "second": pair.second,
+            **_parts(pair.difference, _DIFFERENCE),
+            "verdict": pair.verdict,
+            "seeds": pair.seeds,
+            **_noise(pair.noise),
+        }
+        for pair in results.pairs
+    ]
+
+
+def whole(results: Results) -> dict[str, Any]:
+    """What results.json holds: every figure, and the trials that each comes from."""
+    detailed = [
+        {
+            **line,
+            "changes": {key: own for key, (_, own) in results.changes(row).items()},
+            "tuned": row.search.chosen and row.search.chosen.point,
+            "tuned_at_edge": row.search.edges,
+            "tuning": [{"point": t.recipe.point, **_trace(t)} for t in row.search.trials],
+            "trials": [_trace(trial) for trial in row.trials],
+        }
+        for row, line in zip(results.rows, variants(results), strict=True)
+    ]
+    about_variants = [
+        asdict(it.notice) | {"variants": [*it.seeds]} for it in notices.gather(results)
+    ]
+    names = [row.name for row in results.rows]
+    return {
+        **results.judging.dump(),
+        "conclusion": findings.conclusion(results),
+        "method": findings.method(results),
+        "metric": results.metric,
+        "higher_is_better": results.measure.higher_is_better,
+        "seeds": seeds(results),
+        "baseline": results.baseline.name,
+        "variants": detailed,
+        "ranking": [row.name for row in results.ranking],
+        "pairs": pairs(results),
+        "effects": [asdict(effect) for effect in results.effects],
+        "fairness": [asdict(condition) for condition in findings.conditions(results)],
+        "notices": about_variants + [asdict(it) | {"variants": names} for it in results.notices],
+        "cautions": findings.cautions(results),
+    }
+
+
+def seeds(results: Results) -> list[int]:
+    """Those that any variant was given. Under `seeds: auto` the plan lists more."""
+    used = {seed for row in results.rows for seed in row.seeds}
+    return [seed for seed in results.plan.seeds if seed in used or not results.adaptive]
+
+
+def spreadsheet(results: Results) -> str:
+    def inert(cell: Any) -> Any:
+        # A spreadsheet would run such a cell as a formula.
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if is_formula else cell
+
+    lines = variants(results)
+    columns = list(dict.fromkeys(key for line in lines for key in line))
+    stream = io.StringIO()
+    cells: list[list[Any]] = [columns, *([line.get(key) for key in columns] for line in lines)]
+    csv.writer(stream).writerows([inert(cell) for cell in line] for line in cells)
+    return stream.getvalue()
+
+
+def _parts(found: Estimate | None, names: tuple[str, ...]) -> dict[str, float | None]:
+    values = (found.mean, found.low, found.high) if found else (None,) * 3
+    return dict(zip(names, values, strict=True))
+
+
+def _noise(noise: Noise | None) -> dict[str, Any]:
+    values = (noise.seeds, noise.sample, noise.dominant) if noise else (None,) * 3
+    return dict(zip(("noise_seeds", "noise_sample", "dominant_noise"), values, strict=True))
+
+
+def _trace(trial: Trial) -> dict[str, Any]:
+    outcome = trial.outcome
+    return {
+        "seed": trial.seed,
+        "status": outcome.status,
+        "message": outcome.message,
+        "folder": trial.folder,
+        "stages": [stage.folder(trial.seed) for stage in trial.recipe.stages],
+        "metrics": outcome.metrics,
+        **{key: outcome.result.get(key) for key in ("choices", "data", "versions", "hardware")},
+    }

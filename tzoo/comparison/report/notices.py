@@ -1,0 +1,86 @@
+"""What the trials' results say that a reader of their scores must know, each thing once."""
+
+import re
+from dataclasses import dataclass
+
+from tzoo.comparison.report.formats import listed
+from tzoo.comparison.results import Results, Row
+from tzoo.comparison.trials import Trial
+from tzoo.core.notices import Notice
+
+_NUMBER = re.compile(r"(?<![\w'\"])(-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?)")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A notice, and the trials that gave it."""
+
+    notice: Notice
+    seeds: dict[str, set[int]]
+    """For the name of each variant that it concerns."""
+    who: str
+
+    def __str__(self) -> str:
+        where = f", {self.notice.split} data" if self.notice.split else ""
+        return f"{self.notice.kind} ({self.who}{where}): {self.notice.text}"
+
+
+def gather(results: Results) -> list[Shared]:
+    groups: dict[tuple[object, ...], list[tuple[Row, Trial, Notice]]] = {}
+    for row in results.rows:
+        for trial in row.finished:
+            for notice in _of_trial(trial):
+                # A notice about a score quotes it, so each trial's differs in its numbers.
+                words = tuple(_NUMBER.split(notice.text)[::2])
+                key = notice.kind, notice.split, words if notice.kind == "trivial" else notice.text
+                groups.setdefault(key, []).append((row, trial, notice))
+    found = []
+    for group in groups.values():
+        seeds: dict[str, set[int]] = {}
+        for row, trial, _ in group:
+            seeds.setdefault(row.name, set()).add(trial.seed)
+        first = group[0][2]
+        text = _with_ranges([notice.text for *_, notice in group])
+        found.append(Shared(Notice(first.kind, first.split, text), seeds, _who(results, seeds)))
+    return found
+
+
+def trivial_score(results: Results, row: Row) -> float | None:
+    """What a model that ignores its input gets on the judged metric."""
+    metric = results.metric.partition("@")[0]
+    values = [trial.outcome.result.get("baselines", {}).get(metric) for trial in row.finished]
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def _of_trial(trial: Trial) -> list[Notice]:
+    """An earlier stage's training data shapes the score too. Its held-out data does not."""
+    *earlier, last = ([Notice(**it) for it in o.result.get("notices", [])] for o in trial.outcomes)
+    return last + [
+        Notice(notice.kind, notice.split, f"In stage {number}: {notice.text}")
+        for number, notices in enumerate(earlier, 1)
+        for notice in notices
+        if notice.split == "train" and notice not in last
+    ]
+
+
+def _who(results: Results, seeds: dict[str, set[int]]) -> str:
+    scored = {row.name: len(row.finished) for row in results.rows if row.finished}
+    if len(results.rows) > 1 and {name: len(its) for name, its in seeds.items()} == scored:
+        return "every variant" if len(scored) == len(results.rows) else "every scored variant"
+    return listed(
+        name if len(its) == scored[name] else f"{name} on {len(its)} of {scored[name]} seeds"
+        for name, its in seeds.items()
+    )
+
+
+def _with_ranges(texts: list[str]) -> str:
+    """Texts that differ only in their numbers, as one that gives the least and the greatest."""
+    merged = []
+    for parts in zip(*map(_NUMBER.split, texts), strict=True):
+        if len(set(parts)) == 1:
+            merged.append(parts[0])
+        else:
+            ordered = sorted(parts, key=lambda number: float(number.replace(",", "")))
+            merged.append(f"{ordered[0]} to {ordered[-1]}")
+    return "".join(merged)
