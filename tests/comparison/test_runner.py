@@ -91,7 +91,7 @@ def test_a_failure_stops_nothing_and_is_tried_again_unlike_a_divergence(
 def test_tuning_uses_its_own_seed_and_validation_data_and_flags_an_edge(compare, base, launched):
     base["data"]["test"], base["train"]["steps"] = 0.05, 5
     tune = {"train.optimizer": ["adamw", EXPLOSIVE], "train.clip": [1e-12, 1.0]}
-    found = compare(variants={"a": {}}, tune=tune)
+    found = compare(variants={"a": {}}, tune=tune, widen=0)
     (variant,) = found.variants
     assert [job.config["train"]["seed"] for job in launched] == [TUNING_SEED] * 4 + [0]
     best = min(variant["tuning"], key=lambda trial: trial["metrics"].get("val/loss", 1e99))
@@ -184,7 +184,7 @@ def test_a_folder_in_use_or_holding_other_work_is_left_alone(compare, launched, 
     with FileLock(tmp_path / "out/.lock"), pytest.raises(TzooError, match="another comparison"):
         compare(variants={"a": {}})
     (tmp_path / "out/report.md").write_text("mine")
-    with pytest.raises(TzooError, match=r"holds report\.md but no comparison"):
+    with pytest.raises(TzooError, match=r"would overwrite its report\.md"):
         compare(variants={"a": {}})
     assert not launched
     assert (tmp_path / "out/report.md").read_text() == "mine"

@@ -74,7 +74,9 @@ def _assess_length(folder: Path, outcome: Outcome, length: int) -> None:
     _add_influences(folder, stored, f"@{length}")
     values = {f"{split}/{k}": v for split, it in scores.items() for k, v in it.values.items()}
     outcome.lengths.setdefault(str(length), values)
-    outcome.by_position[str(length)] = {s: it.by_position for s, it in scores.items() if it.by_position}
+    outcome.by_position[str(length)] = {
+        s: it.by_position for s, it in scores.items() if it.by_position
+    }
 
 
 def _add_influences(folder: Path, stored: dict[str, StoredRecords], suffix: str) -> None:

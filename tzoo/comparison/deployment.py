@@ -9,7 +9,7 @@ import torch
 
 from tzoo.analysis.cost.timing import median_seconds
 from tzoo.models.storage import WEIGHTS
-from tzoo.ops.hardware import keep_freed_memory
+from tzoo.ops.hardware import keeping_freed_memory
 from tzoo.training.choices import pick_device
 from tzoo.training.setup import Setup
 
@@ -18,12 +18,11 @@ EXAMPLES = 8
 
 def measure(setup: Setup, folder: Path) -> dict[str, float]:
     """Of the model in `folder`, which `setup` loads. Latency is for one held-out example."""
-    keep_freed_memory()
     device, splits = pick_device(setup.run.train), setup.data.splits
     name = "test" if "test" in splits else "val"
     model, seconds = setup.build_model().to(device).eval(), []
     for row in np.unique(np.linspace(0, len(splits[name]) - 1, EXAMPLES).astype(int))[:, None]:
         batch = {key: value.to(device) for key, value in setup.batch(name, row, row).items()}
-        with torch.inference_mode():
+        with keeping_freed_memory(), torch.inference_mode():
             seconds.append(median_seconds(partial(setup.run.task.loss, model, batch, []), device))
     return {"disk_bytes": (folder / WEIGHTS).stat().st_size, "latency_seconds": fmean(seconds)}

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from tzoo.comparison.changes import Changes, combinations, describe, flatten, label
-from tzoo.core.documents import merge, read_yaml
+from tzoo.core.documents import Text, merge, read_yaml
 from tzoo.core.errors import OptionError, TzooError, suggest
 from tzoo.core.options import Options, parse
 from tzoo.core.shipped import find_config
@@ -232,10 +232,8 @@ def find_baseline(name: str | None, rows: Sequence[tuple[str, Mapping[str, str]]
     variants = [levels.get("variant") for _, levels in rows]
     if name is None or name in names or name in variants:
         return 0 if name is None else (names if name in names else variants).index(name)
-    place = getattr(name, "place", None)
-    raise TzooError(
-        f"{f'{place}: ' if place else ''}baseline: no variant named '{name}'. {suggest(name, names)}"
-    )
+    place = f"{name.place}: " if isinstance(name, Text) else ""
+    raise TzooError(f"{place}baseline: no variant named '{name}'. {suggest(name, names)}")
 
 
 def read_experiment(

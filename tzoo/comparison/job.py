@@ -73,7 +73,9 @@ class Job:
                 traceback.print_exc()
                 status: Any = "diverged" if isinstance(error, Diverged) else "failed"
                 kind = "" if isinstance(error, TzooError) else f"{type(error).__name__}: "
-                outcome = replace(self.outcome, status=status, message=f"{kind}{error}"[:1000], result={})
+                outcome = replace(
+                    self.outcome, status=status, message=f"{kind}{error}"[:1000], result={}
+                )
         outcome.write(Path(self.folder))
 
     def _work(self) -> Outcome:

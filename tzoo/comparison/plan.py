@@ -150,7 +150,9 @@ class Plan:
             shared = min(len(seeds), len(now.seeds))
             if list(seeds[:shared]) == now.seeds[:shared]:
                 seen = max((look.last for look in looks), default=0)
-                looks.append(Look(max(first, seen + 1) if seen < len(seeds) else first, len(seeds), number))
+                looks.append(
+                    Look(max(first, seen + 1) if seen < len(seeds) else first, len(seeds), number)
+                )
         return looks
 
     def baseline(self, judging: Judging) -> int:
@@ -197,7 +199,9 @@ class Plan:
         if version == 1:
             plan.inherited = {}
             for variant in plan.variants:
-                variant.recipes[:] = [replace(it, trained=trains(it.stages)) for it in variant.recipes]
+                variant.recipes[:] = [
+                    replace(it, trained=trains(it.stages)) for it in variant.recipes
+                ]
         return plan
 
 

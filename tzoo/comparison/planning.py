@@ -13,26 +13,33 @@ import torch
 from PIL import Image
 
 from tzoo.analysis.conformance import refuse_leaks
+from tzoo.analysis.cost.counting import Cost, count_parameters, run_cost
 from tzoo.analysis.cost.pairs import allowed_pairs
 from tzoo.blocks.patterns.base import Pattern
-from tzoo.comparison.inheriting import inherited_name
-from tzoo.comparison.trials import Search
-from tzoo.comparison.widening import beyond
-from tzoo.hub import sources
-from tzoo.training.record import RunRecord
-from tzoo.analysis.cost.counting import Cost, count_parameters, run_cost
 from tzoo.comparison import identity, levelling
 from tzoo.comparison.changes import Changes, combinations
-from tzoo.comparison.experiment import FIRST_SEEDS, TOLERANCE, Cell, Experiment, Judging, find_baseline
+from tzoo.comparison.experiment import (
+    FIRST_SEEDS,
+    TOLERANCE,
+    Cell,
+    Experiment,
+    Judging,
+    find_baseline,
+)
+from tzoo.comparison.inheriting import inherited_name
 from tzoo.comparison.plan import Measure, Picture, Plan, Recipe, Request, Stage, Variant, trains
+from tzoo.comparison.trials import Search
+from tzoo.comparison.widening import beyond
 from tzoo.core.errors import TzooError
 from tzoo.core.pages import as_png
+from tzoo.hub import sources
 from tzoo.models import storage
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.training.adaptation import merge_lora
 from tzoo.training.choices import choose, count_devices, pick_device
 from tzoo.training.config import Pretrained, Run, overridden, read_run
 from tzoo.training.memory import refuse_if_too_big
+from tzoo.training.record import RunRecord
 from tzoo.training.setup import Setup, prepare
 
 PICTURE_SIDE = 128
@@ -40,7 +47,9 @@ EARLIER_STAGE = "the stage before"
 
 
 class Planner:
-    def __init__(self, experiment: Experiment, out: Path | None, local: bool, released: Plan | None = None) -> None:
+    def __init__(
+        self, experiment: Experiment, out: Path | None, local: bool, released: Plan | None = None
+    ) -> None:
         """If `local`, the runs are also checked against this machine.
 
         `released` is the plan of a folder that release 0.1 began, whose runs keep their format.
@@ -112,7 +121,9 @@ class Planner:
                 if value is not None and len(search.widened.get(key, [])) < most:
                     plain = search.chosen.point | {key: value}
                     written = {  # as the file has them, with the folder that a path is found in
-                        k: values[plan.tune[k].index(plain[k])] if plain[k] in plan.tune[k] else plain[k]
+                        k: values[plan.tune[k].index(plain[k])]
+                        if plain[k] in plan.tune[k]
+                        else plain[k]
                         for k, values in self.experiment.tune.items()
                     }
                     with suppress(TzooError):  # the option's own limit ends the search
@@ -191,10 +202,10 @@ class Planner:
         return Recipe(plain, stages, *costs_of_use, *keys, pictures, trained)
 
     def _name(self, cell: Cell, key: str, record: RunRecord, before: list[Stage]) -> str:
-        if self.released and self.out:
-            if name := inherited_name(self.out, self.released, key, record, before):
-                self.inherited[key] = name
-                return name
+        released, out = self.released, self.out
+        if released and out and (name := inherited_name(out, released, key, record, before)):
+            self.inherited[key] = name
+            return name
         return self.names.setdefault(key, f"{_slug(cell.name)}-{key}")
 
     def _matched(self, stages: list[Changes]) -> list[Setup]:
@@ -286,4 +297,6 @@ def _picture(plan: AttentionPlan) -> Picture:
     ink = np.array([38, 62, 110])
     pixels = (255 - density[..., None] * (255 - ink)).astype(np.uint8)
     png = as_png(Image.fromarray(pixels))
-    return Picture(cast(Pattern, plan.pattern).entry().name, length, allowed_pairs(plan) / length**2, png)
+    return Picture(
+        cast(Pattern, plan.pattern).entry().name, length, allowed_pairs(plan) / length**2, png
+    )

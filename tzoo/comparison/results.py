@@ -296,7 +296,9 @@ class _Scoring:
         terms = [(1.0, first), (-1.0, second)]
         if not all(self._unbroken(row) for _, row in terms):
             return None
-        return Evidence.weighted([(w, self._evidence(row, self._unbroken(row))) for w, row in terms])
+        return Evidence.weighted(
+            [(w, self._evidence(row, self._unbroken(row))) for w, row in terms]
+        )
 
     def is_stuck(self, row: Row) -> bool:
         """A trial has ended without a score, so no further seed can complete the row."""
@@ -356,7 +358,14 @@ class _Scoring:
         rows = list(itertools.combinations(ranking, 2)) if len(ranking) <= MOST_PAIRED else []
         findings = self.judge.decide([self._between(*pair) for pair in rows])
         return [
-            Pair(a.name, b.name, min(len(a.scores), len(b.scores)), it.difference, it.verdict, it.noise)
+            Pair(
+                a.name,
+                b.name,
+                min(len(a.scores), len(b.scores)),
+                it.difference,
+                it.verdict,
+                it.noise,
+            )
             for (a, b), it in zip(rows, findings, strict=True)
             if it.difference
         ]

@@ -13,9 +13,9 @@ from tzoo.comparison.plan import Plan
 from tzoo.comparison.progress import Progress
 from tzoo.comparison.report.ownership import shelve
 from tzoo.comparison.trials import Search, Trial
-from tzoo.core.outputs import COMPARISON
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.options import parse
+from tzoo.core.outputs import COMPARISON
 from tzoo.core.storage import hold
 
 if TYPE_CHECKING:
@@ -114,7 +114,10 @@ def preview(
     seconds: dict[str, float] = {}
     runs: dict[str, dict[str, Any]] = {}
     load = 0.0
-    for chain in [*scheduling.tuning_chains(plan, out), *scheduling.seed_chains(plan, out, guess=True)]:
+    for chain in [
+        *scheduling.tuning_chains(plan, out),
+        *scheduling.seed_chains(plan, out, guess=True),
+    ]:
         for job in (job for job in chain if job.folder not in runs):
             stage, done = Path(job.folder).name.rpartition("-seed")[0], job.done
             if not done and stage not in seconds:
@@ -130,8 +133,10 @@ def preview(
     return Preview(list(runs.values()), at_once, max(load, *(r["seconds"] for r in runs.values())))
 
 
-def report(folder: str | Path, overrides: Mapping[str, Any] | None = None, write: bool = True) -> "Comparison":
-    """Judges the trials that are there, anew under `overrides`, and writes the report if `write`."""
+def report(
+    folder: str | Path, overrides: Mapping[str, Any] | None = None, write: bool = True
+) -> "Comparison":
+    """Judges the stored trials, anew under `overrides`, and writes the report if `write`."""
     folder = Path(folder).expanduser()
     plan = Plan.read(folder)
     judging = parse(Judging, plan.judging | with_own_margin(overrides))

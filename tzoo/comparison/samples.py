@@ -10,7 +10,7 @@ from torch import Tensor
 from tzoo.core.pages import as_png
 from tzoo.data.base import IGNORED, Batch
 from tzoo.data.captions import Captioned
-from tzoo.decoding.texts import complete
+from tzoo.decoding.texts import completions
 from tzoo.models.base import Model
 from tzoo.tasks.token_prediction import TokenPrediction
 from tzoo.training.setup import Setup
@@ -70,11 +70,11 @@ def _predicted_tokens(
     assert model.tokenizer
     ids, targets = batch["input_ids"][0], batch["targets"][0]
     scored = (targets != IGNORED).nonzero()[:, 0]
-    if setup.options.entry().name == "decoder" and 2 * len(scored) > len(ids):  # running text
+    if setup.options.interface == "decoder" and 2 * len(scored) > len(ids):  # running text
         prompt = model.tokenizer.decode(ids[: min(PROMPT_TOKENS, len(ids) // 2 + 1)])
         prompt = prompt.partition(" ")[2].lstrip() or prompt  # the first word may be cut
         return _sample(prompt, _write(model, setup, prompt))
-    _, predicted = model(**task.inputs(model, batch), score=True)
+    _, predicted = model.score(**task.inputs(model, batch))
     shown = scored[scored < SHOWN_TOKENS]
     writer = model.target_tokenizer or model.tokenizer
     output, expected = (
@@ -84,12 +84,12 @@ def _predicted_tokens(
 
 
 def _write(model: Model, setup: Setup, prompt: str) -> str:
-    if setup.options.entry().name != "decoder":
-        return complete(model, [prompt])[0]
+    if setup.options.interface != "decoder":
+        return completions(model, [prompt])[0].text
     # Sampled, because greedy text from a small model only repeats itself.
     context = max(setup.data.length or 0, 2)
     options: dict[str, Any] = {"temperature": 0.7, "seed": 0, "context": context}
-    return complete(model, [prompt], max_new_tokens=NEW_TOKENS, **options)[0]
+    return completions(model, [prompt], max_new_tokens=NEW_TOKENS, **options)[0].text
 
 
 def _thumbnail(pixels: Tensor) -> str:

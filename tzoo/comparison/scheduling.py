@@ -27,7 +27,9 @@ Chain = list[Job]
 def tuning_chains(plan: Plan, out: Path) -> list[Chain]:
     recipes = [(v, recipe) for v in plan.variants for recipe in v.recipes if plan.tuned_by]
     registry = handover.pack()
-    return [_chain(plan, out, variant, recipe, TUNING_SEED, registry) for variant, recipe in recipes]
+    return [
+        _chain(plan, out, variant, recipe, TUNING_SEED, registry) for variant, recipe in recipes
+    ]
 
 
 def seed_chains(
@@ -66,7 +68,9 @@ def timing_chains(plan: Plan, out: Path) -> list[Chain]:
     return [[replace(job, title=f"{job.title}, timing", devices=1, timed=True)] for job in finished]
 
 
-def _chain(plan: Plan, out: Path, variant: Variant, recipe: Recipe, seed: int, registry: str) -> Chain:
+def _chain(
+    plan: Plan, out: Path, variant: Variant, recipe: Recipe, seed: int, registry: str
+) -> Chain:
     tuning = seed == TUNING_SEED
     title = f"{variant.name}, {f'tuning {describe(recipe.point)}' if tuning else f'seed {seed}'}"
     chain: Chain = []
@@ -123,7 +127,9 @@ def run_chains(
     for wave in _waves(chains):
         for job, reason in launch(wave):
             if not job.done and job.outcome.status != "failed":
-                replace(job.outcome, status="failed", message=reason, result={}).write(Path(job.folder))
+                replace(job.outcome, status="failed", message=reason, result={}).write(
+                    Path(job.folder)
+                )
             progress.ended(job)
 
 

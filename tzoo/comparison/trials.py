@@ -168,5 +168,7 @@ class Search:
         chosen = variant.recipes[(max if higher else min)(scored, key=scored.__getitem__)]
         tried = {key: variant.tried(key) for key in plan.tune}
         edges = [key for key, values in tried.items() if at_edge(chosen.point[key], values)]
-        added = {key: [v for v in values if v not in plan.tune[key]] for key, values in tried.items()}
+        added = {
+            key: [v for v in values if v not in plan.tune[key]] for key, values in tried.items()
+        }
         return cls(trials, scores, chosen, edges, {key: new for key, new in added.items() if new})

@@ -154,7 +154,7 @@ def _around(mean: float, halves: tuple[float, float]) -> Estimate:
 
 
 def _standing(earlier: Finding, later: Finding) -> Finding:
-    """The intervals of all looks hold together, so a verdict stands while new seeds agree with it."""
+    """The intervals of all looks hold together, so a verdict stands while new seeds agree."""
     old, new = earlier.difference, later.difference
     if earlier.decided_at and not later.decided_at and old and new:
         assert old.low is not None and old.high is not None
