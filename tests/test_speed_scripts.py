@@ -88,7 +88,7 @@ def test_figures_are_against_the_best_peer(speed):
 @pytest.mark.slow
 def test_the_command_races_and_writes_its_figures(tmp_path):
     file = tmp_path / "figures.json"
-    options = ["--toy", "--turns", "2", "--only", "short|nn.Transformer default", "--json", file]
+    options = ["--toy", "--turns", "2", "--only", "tzoo$|nn.Transformer default", "--json", file]
     command = [sys.executable, FOLDER / "run.py", "seq2seq", *options]
     subprocess.run(command, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"}, check=True)
     (figure,) = json.loads(file.read_text())

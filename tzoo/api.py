@@ -114,10 +114,13 @@ def predict(
     batch_size: int = 32,
     labels: Sequence[str] | None = None,
     templates: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    prefix: str | None = None,
 ) -> list[dict[str, Any]]:
     """What the model's head says of each text, pair of texts, list of words, image or table row.
 
     A dual encoder chooses among `labels`, each put into the `{}` of the `templates`.
+    A table is read as in training, unless `columns` or `prefix` say otherwise.
     A model that is named by its source is loaded onto a GPU if there is one.
     """
     import torch
@@ -126,7 +129,9 @@ def predict(
 
     if isinstance(model, str | Path):
         model = load(model).to("cuda" if torch.cuda.is_available() else "cpu")
-    return prediction.predict(_plain(model), inputs, top_k, batch_size, labels, templates)
+    return prediction.predict(
+        _plain(model), inputs, top_k, batch_size, labels, templates, columns, prefix
+    )
 
 
 def record(model: "Model", *names: str) -> "AbstractContextManager[dict[str, torch.Tensor]]":

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tzoo.core.errors import TzooError
+from tzoo.core.options import choose
 from tzoo.data.base import IGNORED, Needs
 from tzoo.data.table import Table
 from tzoo.data.tokenizer_types import Byte
@@ -232,3 +233,16 @@ def test_renamed_labels_may_hold_dots():
     table = {"type": "table", "train": "a.csv", "label_names": names}
     run = read_run({"model": "encoder", "task": "classification", "data": table})
     assert run.data.label_names == names
+
+
+def test_a_language_model_reads_the_texts_of_a_table_of_classes_as_before():
+    rows = [(f"review number {n}", "ab"[n % 2]) for n in range(40)]
+    needs = Needs("text", shifted=True)
+    plain = choose("data", {"type": "table", "train": rows, "label": None}).prepare(needs)
+    usual = choose("data", {"type": "table", "train": rows}).prepare(needs)
+    asked = choose("data", {"type": "table", "train": rows, "text": ["text", "label"]}).prepare(
+        needs
+    )
+    assert usual.fingerprints == plain.fingerprints != asked.fingerprints
+    assert "holds classes" in usual.notices[0].text
+    assert not any(notice.kind in ("unread", "changed") for notice in asked.notices)

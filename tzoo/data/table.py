@@ -1,5 +1,6 @@
 """Tables with a text, and what is to be predicted from it, in each row."""
 
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -15,11 +16,18 @@ from tzoo.data.pool import Pool
 from tzoo.data.rows import Row, has_columns
 
 _HOLDS: dict[Form, Any] = {"tags": "words", "pairs": "joined", "text": "prompt"}
+_MOST_CLASSES, _TEXTS_OF_A_CLASS, _SAMPLED_ROWS = 20, 5, 10_000
 _DEFAULT_ANSWERS = Notice(
     "changed",
     "",
     "The column 'label' is learnt as the answer to each text, and only answers are scored. "
     "Set data.label=null to model the texts alone.",
+)
+_CLASSES_LEFT_OUT = Notice(
+    "unread",
+    "",
+    "The column 'label' holds classes, so the texts are modelled without it. To learn it as their "
+    "answer, name it second in data.text; to say that it is not wanted, set data.label=null.",
 )
 
 
@@ -32,7 +40,7 @@ class Table(LabelColumn, UserFiles, PooledSource):
     """The column of the text, or the two of a sentence pair. For tags, it holds the words."""
     label: Annotated[str | None, ReadBy(*LABELLED, "numbers")] = "label"  # type: ignore[assignment]
     """The column to predict: a class, a number, a tag for each word, or a target text. `causal_lm`
-    learns it as the answer to the text, unless it is `null` or the table has no column `label`."""
+    learns it as the answer to the text, unless it is `null`, or a column `label` of classes."""
 
     def pool(self, needs: Needs) -> Pool[Example]:
         files, form = files_by_split(self.files(), needs), needs.form
@@ -40,7 +48,8 @@ class Table(LabelColumn, UserFiles, PooledSource):
         if form == "tags" and len(texts) > 1:
             raise TzooError("data.text: token classification reads one column of words, not two.")
         self.refuse_unread_for(files, needs)
-        texts, label = self._columns(texts, files, needs)
+        classes = self._has_classes_beside_text(texts, files, needs)
+        texts, label = self._columns(texts, None if classes else self.label, files, needs)
         holds = _HOLDS.get(form, "text") if label else "text"
         layout = Layout(texts, holds, self.header, self.encoding)
         if label is None:
@@ -51,17 +60,33 @@ class Table(LabelColumn, UserFiles, PooledSource):
                 ]
                 for name, each in files.items()
             }
-            return Pool(hashed(splits, form), self.fractions())
+            return Pool(
+                hashed(splits, form), self.fractions(), notices=(_CLASSES_LEFT_OUT,) * classes
+            )
         rows, notices = self.labelled_rows(files, [*texts, label], needs)
         splits = {n: [self._example(row, layout, form) for row in each] for n, each in rows.items()}
         if form == "tags" and needs.format > 1:
             _refuse_single_words(splits)
-        if form == "text" and label == "label":
+        if form == "text" and label == "label" and self.text[1:] != (label,):
             notices.append(_DEFAULT_ANSWERS)
         return Pool(hashed(splits, form), self.fractions(), "rows", (layout,), tuple(notices))
 
-    def _columns(
+    def _has_classes_beside_text(
         self, texts: tuple[str, ...], files: dict[str, list[Path]], needs: Needs
+    ) -> bool:
+        """A table for classification, whose texts a language model is to be pretrained on."""
+        usual = self.label == "label" and self.label not in texts and not self.label_names
+        if not (usual and needs.shifted and needs.format > 1 and self._has_label_column(files)):
+            return False
+        rows = [*islice(self.rows(next(iter(files.values())), [texts[0], "label"]), _SAMPLED_ROWS)]
+        inputs, labels = (len({str(row.cells[at]) for row in rows}) for at in (0, 1))
+        return labels <= _MOST_CLASSES and inputs >= _TEXTS_OF_A_CLASS * labels
+
+    def _has_label_column(self, files: dict[str, list[Path]]) -> bool:
+        return self.header and has_columns(next(iter(files.values()))[0], ["label"], self.encoding)
+
+    def _columns(
+        self, texts: tuple[str, ...], label: str | None, files: dict[str, list[Path]], needs: Needs
     ) -> tuple[tuple[str, ...], str | None]:
         """Those of the input, and that of what is predicted from it, if any."""
         if needs.form != "text":
@@ -72,8 +97,7 @@ class Table(LabelColumn, UserFiles, PooledSource):
             return texts, self.label
         if not needs.shifted or needs.format == 1:
             return texts, None
-        label, first = self.label, next(iter(files.values()))[0]
-        if label == "label" and not (self.header and has_columns(first, [label], self.encoding)):
+        if label == "label" and not self._has_label_column(files):
             label = None
         # Two columns alone are a prompt and its answer.
         return (texts[:1], texts[1]) if texts[1:] and label in (None, texts[1]) else (texts, label)

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from tzoo.blocks.cache import Cache
+from tzoo.core.options import Part
 from tzoo.decoding.prompts import PADDING, Prompts
 from tzoo.models.base import Model
+from tzoo.ops.hardware import compute_dtype
 
 _RESERVED = 256  # a generous limit is seldom reached, so the cache grows to it only when needed
 
@@ -22,6 +24,9 @@ class Rows:
         self.written = 0
         self.firsts = (self.ids == PADDING).sum(1)
         """The column at which each row's context begins."""
+        self.unproven = any(map(_may_misuse_cache, model.options.parts()))
+        """Decoding from the cache is yet to be held against reading everything."""
+        self.rereads = False
         self.cache = Cache()
         self.logits = self._read_afresh()
         """What the model expects next in each row."""
@@ -44,7 +49,20 @@ class Rows:
         if self.prompts.grammar:
             self.matchers = self.prompts.grammar.advanced(self.matchers, parents, tokens)
         full = self.context and self.ids.shape[1] - int(self.firsts.min()) > self.context
-        self.logits = self._read_afresh() if full else self._read(new)
+        if full or self.rereads:
+            self.logits = self._read_afresh()
+            return
+        self.logits = self._read(new)
+        if self.unproven:
+            self._try_cache()
+
+    def _try_cache(self) -> None:
+        """A user's part may mix tokens and keep nothing. Then every step reads the whole text."""
+        cached, self.logits = self.logits, self._read_afresh()
+        exact = compute_dtype(next(self.model.parameters())).itemsize >= 4
+        tolerance = 1e-4 if exact and not self.model.options.quantization else 3e-2
+        error = (cached - self.logits).abs().max()
+        self.rereads, self.unproven = bool(error > tolerance * self.logits.abs().max()), False
 
     def prompts_of_rows(self) -> list[int]:
         """Which prompt each row belongs to."""
@@ -80,3 +98,9 @@ class Rows:
         else:
             logits = self.model(ids, real, cache=self.cache, last_only=True, **marks)
         return logits[:, -1].float()
+
+
+def _may_misuse_cache(part: Part) -> bool:
+    """A pattern never sees the cache, and a norm or a head sees one token at a time."""
+    harmless = part.kind in ("norm", "head", "init") or getattr(part, "attention_mask", None)
+    return not (harmless or part.entry().built_in)

@@ -11,6 +11,7 @@ from tzoo.core.documents import merge
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.data.base import IGNORED, Batch, Data
 from tzoo.data.batching import TrainingBatches
+from tzoo.data.class_names import distinct
 from tzoo.hub import sources
 from tzoo.models.base import Family, Model
 from tzoo.models.metadata import Metadata, SpecialIds
@@ -165,6 +166,9 @@ def prepare(run: Run) -> Setup:
         return setup
     if run.format > 1:
         run.train.schedule.check(setup.steps)
+        for teacher in map(sources.outline, run.task.teachers):
+            if teacher.trained_on:  # it was saved without the hashes of its rows
+                provenance.refuse_trained_rows(teacher.trained_on, run.data, setup.data)
     return _with_rate(setup)
 
 
@@ -207,7 +211,7 @@ def _from_trained(run: Run, start: Pretrained) -> Setup:
     data = run.data.prepare(
         replace(needs, labels=labels or None) if run.train.steps == 0 else needs
     )
-    if data.labels and data.labels != labels and set(data.labels) <= set(labels):
+    if data.labels and data.labels != labels and set(data.labels) <= set(distinct(labels)):
         data = run.data.prepare(replace(needs, labels=labels))
     provenance.check_held_out(trained, run.data, data, run.train.steps != 0, run.format)
     asked = run.task.model_options(data, trained.options)
