@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +40,14 @@ def test_a_command_goes_on_when_its_reader_has_left(tmp_path):
     done = subprocess.run(command, stdout=writer, stderr=writer, cwd=tmp_path)
     os.close(writer)
     assert done.returncode == 0 and (tmp_path / "done").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_output_that_cannot_be_stored_is_an_error():
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([*TZOO, "--version"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2
+    assert done.stderr == "No space left on device. Free some disk space.\n"
 
 
 @pytest.mark.parametrize(

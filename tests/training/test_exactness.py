@@ -1,11 +1,14 @@
 """Devices and accumulation change speed and memory, and never the answer."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.training.processes import on_ranks
 from tests.training.runs import TASKS, FirstGradients, log, scores, tiny, train, weights
+from tzoo import add_registry
 from tzoo.core import registry
 from tzoo.core.errors import TzooError
 from tzoo.training.evaluation import evaluate
@@ -103,6 +106,26 @@ def test_recomputed_blocks_equal_stored_ones_with_dropout_and_experts(data, tmp_
     found, expected = (
         outcome(
             data, tmp_path / str(on), "experts", model__dropout=0.2, activation_checkpointing=on
+        )
+        for on in (True, False)
+    )
+    assert_alike(found, expected)
+
+
+def test_recomputed_blocks_see_their_own_layer_and_what_earlier_ones_left(data, tmp_path):
+    add_registry(Path(__file__).parents[1] / "blocks" / "outside" / "registry.yaml")
+    parts = {
+        "model__attention": ["dense", "cacheless", "dense"],
+        "model__modifiers": "first_values",
+    }
+    found, expected = (
+        outcome(
+            data,
+            tmp_path / str(on),
+            "causal_lm",
+            **parts,
+            model__depth=4,
+            activation_checkpointing=on,
         )
         for on in (True, False)
     )

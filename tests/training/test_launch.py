@@ -73,6 +73,22 @@ def test_workers_know_users_classes_and_a_killed_one_is_named(data, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_class_registered_from_python_trains_on_two_devices(data, tmp_path):
+    class Gru(torch.nn.Module):
+        def __init__(self, dim):
+            super().__init__()
+            self.gru = torch.nn.GRU(dim, dim, batch_first=True)
+
+        def forward(self, x):
+            return self.gru(x)[0]
+
+    tzoo.register("attention", "gru", Gru)
+    for devices in (1, 2):
+        train(tiny(data, **SGD, model__attention="gru", devices=devices), tmp_path / str(devices))
+    assert_equals_alone(tmp_path / "2", weights(tmp_path / "1"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_command_ends_its_workers(number, devices, data, tmp_path):

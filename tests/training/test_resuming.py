@@ -43,6 +43,20 @@ def test_sigterm_saves_and_the_rerun_continues_exactly(step, data, tmp_path, unb
     assert_same_run(tmp_path, unbroken)
 
 
+def test_a_closed_terminal_saves_unless_under_nohup(data, tmp_path):
+    def hang_up(handler, out):
+        before = signal.signal(signal.SIGHUP, handler)
+        try:
+            return train(tiny(data), out, After(5, lambda _: signal.raise_signal(signal.SIGHUP)))
+        finally:
+            signal.signal(signal.SIGHUP, before)
+
+    with pytest.raises(SystemExit, match="129"):
+        hang_up(signal.SIG_DFL, tmp_path / "a")
+    assert (tmp_path / "a" / "checkpoints" / "step-00000005").is_dir()
+    assert hang_up(signal.SIG_IGN, tmp_path / "b").metrics["train/steps"] == 8
+
+
 def test_a_second_ctrl_c_stops_at_once(data, tmp_path):
     handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):

@@ -72,9 +72,10 @@ class _Pipe(io.FileIO):
         try:
             return super().write(data)
         except OSError as error:
+            # Replacing the descriptor also protects native code, later child processes, and the
+            # flush at exit. Any other failure, such as a full disk, is still raised once.
+            with io.FileIO(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())
             if error.errno not in (errno.EPIPE, errno.ECONNRESET):
                 raise
-        # Replacing the descriptor also protects native code and later child processes.
-        with io.FileIO(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), self.fileno())
-        return len(data)
+            return len(data)

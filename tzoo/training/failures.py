@@ -57,16 +57,20 @@ def explained() -> Iterator[None]:
 
 
 @contextmanager
-def noting_signals(noted: list[int], *numbers: signal.Signals) -> Iterator[None]:
-    """Appends signals to `noted` instead of dying of them. A second Ctrl-C stops at once."""
+def noting_signals(noted: list[int]) -> Iterator[None]:
+    """Appends to `noted` the signals that ask for a stop. A second Ctrl-C stops at once."""
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT and number in noted:
             raise KeyboardInterrupt
         noted.append(number)
 
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # A closed terminal, unless the process was told to outlive it, as by nohup.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        numbers.append(signal.SIGHUP)
     if threading.current_thread() is not threading.main_thread():
-        numbers = ()
+        numbers = []
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield

@@ -1,7 +1,6 @@
 """The Lightning trainer that `tzoo.train` uses."""
 
 import logging
-import signal
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -61,7 +60,7 @@ def fit(
     signals: list[int] = []
     with ExitStack() as stack:
         stack.enter_context(_quiet())
-        stack.enter_context(noting_signals(signals, signal.SIGINT, signal.SIGTERM))
+        stack.enter_context(noting_signals(signals))
         if bar:
             stack.enter_context(bar)
         if device.type == "cpu":
@@ -75,11 +74,7 @@ def fit(
             max_epochs=1,
             logger=loggers or False,
             log_every_n_steps=1,
-            callbacks=[
-                recorder,
-                *callbacks,
-                pl.callbacks.LambdaCallback(on_train_end=recorder.finish),
-            ],
+            callbacks=recorder.around(callbacks),
             default_root_dir=folder.path,
             num_sanity_val_steps=0,
             limit_val_batches=1.0 if "val" in setup.data.splits else 0,

@@ -3,10 +3,12 @@
 import signal
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 
 from tzoo.core.errors import TzooError
 from tzoo.training import ranks
@@ -19,10 +21,7 @@ _SECONDS_BETWEEN_CHECKPOINTS = 600
 
 
 class RunFolderCallback(Callback):
-    """Goes before all other callbacks, and its `finish` after them, since they may change weights.
-
-    `signals` and `kernels` are lists that fill while training goes on.
-    """
+    """`signals` and `kernels` are lists that fill while training goes on."""
 
     def __init__(
         self,
@@ -36,6 +35,10 @@ class RunFolderCallback(Callback):
         self.memory, self.bar = memory, bar
         self.while_training = ExitStack()
         """Holds what lasts from the first step until the trainer returns."""
+
+    def around(self, others: Sequence[Callback]) -> list[Callback]:
+        """The trainer's callbacks. Others may change weights, so the last save comes after them."""
+        return [self, *others, LambdaCallback(on_train_end=self._finish)] if others else [self]
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         self._handler = signal.getsignal(signal.SIGTERM)
@@ -59,7 +62,11 @@ class RunFolderCallback(Callback):
         if micro_batch.opens_step and module.progress.step != self._logged_step:
             self._between_steps(trainer, module, last=False)
 
-    def finish(self, trainer: Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.callbacks == [self]:  # type: ignore[attr-defined]
+            self._finish(trainer, module)
+
+    def _finish(self, trainer: Trainer, module: Any) -> None:
         progress = module.progress
         progress.stopped = not progress.finished(module.prepared)
         if progress.step != self._saved_step:

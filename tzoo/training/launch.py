@@ -84,7 +84,7 @@ def launch(function: Callable[[], T], count: int, accelerator: str = "cpu") -> T
     noted: list[int] = []
     with (
         tempfile.TemporaryDirectory(prefix="tzoo-") as name,
-        noting_signals(noted, signal.SIGINT, signal.SIGTERM),
+        noting_signals(noted),
     ):
         folder = Path(name)
         (folder / "job").write_bytes(job)

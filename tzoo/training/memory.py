@@ -113,6 +113,3 @@ class PeakMemory:
             return torch.cuda.max_memory_allocated(self.device)
         info = self.process.memory_info()
         return info.rss - getattr(info, "shared", 0)  # without libraries and mapped data
-
-
-Gauge = PeakMemory

@@ -42,7 +42,7 @@ def train(
 ) -> Result:
     """Trains `run` in `out`, from its latest checkpoint if it has one.
 
-    On Ctrl-C or SIGTERM it saves, then raises KeyboardInterrupt or SystemExit.
+    On Ctrl-C, SIGTERM or SIGHUP it saves, then raises KeyboardInterrupt or SystemExit.
     """
     folder = RunFolder(Path(out).absolute())
     try:

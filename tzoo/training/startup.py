@@ -1,7 +1,0 @@
-"""Imports Lightning ahead of its use."""
-
-import importlib
-
-
-def import_lightning() -> None:
-    importlib.import_module("lightning.pytorch")
