@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import tzoo
 from tzoo.comparison import runner
 from tzoo.comparison.plan import Measure, Picture, Plan, Recipe, Stage, Variant
 from tzoo.comparison.trials import Outcome, write_influences
@@ -53,6 +54,15 @@ def launched(monkeypatch):
 
     monkeypatch.setattr(runner, "LocalLauncher", InProcess)
     return jobs
+
+
+@pytest.fixture
+def compare(base, launched, tmp_path):
+    def run(**experiment):
+        launched.clear()
+        return tzoo.compare({"base": base, "seeds": 1, **experiment}, tmp_path / "out")
+
+    return run
 
 
 @pytest.fixture

@@ -118,6 +118,7 @@ def test_a_killed_command_leaves_a_checkpoint_and_no_process_and_then_resumes(
     base["model"]["feedforward"] = "slow"
     (tmp_path / "e.yaml").write_text(to_yaml(experiment))
     command = [sys.executable, "-m", "tzoo.cli.main", "compare", tmp_path / "e.yaml", "--out", out]
+    command += ["--registry", tmp_path / "registry.yaml"]
     with psutil.Popen(command, env=os.environ | {"NAP": "0.2"}) as started:
         while not any(log.read_text().count("\n") > 2 for log in out.glob("trials/*/metrics.csv")):
             assert started.poll() is None

@@ -18,15 +18,6 @@ WINDOW = {"model.attention": {"type": "sliding_window", "window": 2}}
 EXPLOSIVE = {"type": "sgd", "lr": 1e30}
 
 
-@pytest.fixture
-def compare(base, launched, tmp_path):
-    def run(**experiment):
-        launched.clear()
-        return tzoo.compare({"base": base, "seeds": 1, **experiment}, tmp_path / "out")
-
-    return run
-
-
 def test_each_figure_traces_to_a_run_that_can_be_repeated_on_its_own(compare, tmp_path):
     found = compare(variants={"dense": {}, "window": WINDOW}, seeds=[3, 5])
     window = json.loads(found.paths["json"].read_text())["variants"][1]

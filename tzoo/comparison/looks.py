@@ -10,6 +10,8 @@ from tzoo.core.uncertainty import student
 
 FIRST_SHARE = 0.8
 """Of the error rate, for a folder's first number of seeds. The rest pays for all its reruns."""
+FIRST_SHARE_IF_AUTO = 0.9
+"""`seeds: auto` adds seeds itself, so less is kept for reruns."""
 _PATHS = 4000
 
 
@@ -21,12 +23,14 @@ class Look:
     last: int
     number: int = 1
     """1 for a folder's first command, and one more for each rerun with other seeds."""
+    began_auto: bool = False
+    """The folder's first command had `seeds: auto`."""
 
     @property
     def share(self) -> float:
         """Of the error rate. The shares of all numbers sum to 1."""
-        n = self.number
-        return FIRST_SHARE if n == 1 else (1 - FIRST_SHARE) / (n * (n - 1))
+        n, first = self.number, FIRST_SHARE_IF_AUTO if self.began_auto else FIRST_SHARE
+        return first if n == 1 else (1 - first) / (n * (n - 1))
 
     def critical(self, error: float, seeds: int) -> float:
         """The t that a mean over `seeds` must pass, if all looks together may err at `error`."""

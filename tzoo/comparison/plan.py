@@ -146,13 +146,13 @@ class Plan:
         # The same seeds again are the same look, and one seed gives a trained model no verdict.
         asked = asked[: asked.index((tuple(now.seeds), now.first)) + 1]
         asked = [each for each in asked[:-1] if len(each[0]) > 1] + asked[-1:]
+        began_auto = asked[0][1] < len(asked[0][0])
         for number, (seeds, first) in enumerate(asked, 1):
             shared = min(len(seeds), len(now.seeds))
             if list(seeds[:shared]) == now.seeds[:shared]:
                 seen = max((look.last for look in looks), default=0)
-                looks.append(
-                    Look(max(first, seen + 1) if seen < len(seeds) else first, len(seeds), number)
-                )
+                start = max(first, seen + 1) if seen < len(seeds) else first
+                looks.append(Look(start, len(seeds), number, began_auto))
         return looks
 
     def baseline(self, judging: Judging) -> int:

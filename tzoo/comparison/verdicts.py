@@ -36,6 +36,8 @@ class Finding:
     stopped: Stop | None = None
     wanted: int | None = None
     """The number of seeds that it must have before the looks can go on."""
+    first_found: tuple[int, Verdict] | None = None
+    """The number of seeds at which it was first called better or worse, and which."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Judge:
 
     def decide(self, family: Sequence[Evidence | None]) -> list[Finding]:
         """Holm's step-down: each difference that is found frees its share for the others."""
-        findings, found = [Finding() for _ in family], set[int]()
+        findings, found = [Finding() for _ in family], dict[int, tuple[int, Verdict]]()
         usable = {i: each for i, each in enumerate(family) if each and each.parts is not None}
         for look in self.looks:
             for seeds in range(look.first, look.last + 1):
@@ -67,10 +69,12 @@ class Judge:
                     for index, spread in spreads.items():
                         if index not in now or now[index].verdict == "inconclusive":
                             now[index] = self._finding(usable[index], spread, look, *sizes)
-                    found |= {i for i, each in now.items() if each.verdict in ("better", "worse")}
+                        if (verdict := now[index].verdict) in ("better", "worse"):
+                            found.setdefault(index, (seeds, verdict))
                 for index, finding in now.items():
                     findings[index] = _standing(findings[index], finding)
-        for finding in findings:
+        for index, finding in enumerate(findings):
+            finding.first_found = found.get(index)
             finding.stopped = finding.stopped or ("pending" if finding.wanted else "limit")
         return findings
 
@@ -100,7 +104,7 @@ class Judge:
         spread, error = evidence.spread(len(evidence.values)), (1 - self.confidence) / family
         seeds = np.arange(spread.seeds + 1, max(MOST_SEEDS, spread.seeds + 1) + 1)
         variance = max(spread.between_seeds or 0, spread.interaction) * spread.seeds / seeds
-        share = Look(0, 0, self.looks[-1].number + 1).share
+        share = replace(self.looks[-1], number=self.looks[-1].number + 1).share
         training = special.stdtrit(seeds - 1, error * share / 2) ** 2 * variance
         size, margin = abs(spread.mean), self.margin or 0
 

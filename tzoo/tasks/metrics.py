@@ -4,14 +4,16 @@ import math
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import NonNegativeInt
-from scipy import sparse
 
 from tzoo.core.errors import TzooError
 from tzoo.tasks.base import Metric, Record
+
+if TYPE_CHECKING:
+    from scipy import sparse
 
 
 class SummedMetric(Metric):
@@ -21,7 +23,7 @@ class SummedMetric(Metric):
     """The least and the greatest value that it can take."""
 
     @abstractmethod
-    def statistics(self, records: Sequence[Record]) -> np.ndarray | sparse.csr_array:
+    def statistics(self, records: Sequence[Record]) -> "np.ndarray | sparse.csr_array":
         """What each record adds to the sums: (records, sums)."""
 
     @abstractmethod
@@ -121,8 +123,10 @@ class MacroF1(SummedMetric):
     bounds = (0, 1)
     reads = ("labels", "predictions")
 
-    def statistics(self, records: Sequence[Record]) -> sparse.csr_array:
+    def statistics(self, records: Sequence[Record]) -> "sparse.csr_array":
         """Three blocks with a column for each class: its hits, its labels and its predictions."""
+        from scipy import sparse
+
         names = sorted({name for record in records for key in self.reads for name in record[key]})
         column = {name: index for index, name in enumerate(names)}
         places = [
