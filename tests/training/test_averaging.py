@@ -116,26 +116,31 @@ CASES = {
 }
 
 
-def on_every_strategy(data, folder):
-    for strategy in ("ddp", "fsdp"):
-        for case, changes in CASES.items():
-            run = tiny(data, **SGD | changes, strategy=strategy)
-            train(run, folder / f"{strategy}-{case}")
-            train_until(5, run, folder / f"{strategy}-{case}-resumed")
-            train(run, folder / f"{strategy}-{case}-resumed")
-    train_until(5, tiny(data, **SGD | CASES["ema"], strategy="fsdp"), folder / "moved")
+def whole_and_resumed(run, folder):
+    train(run, folder / "whole")
+    for name in ("resumed", "moved"):
+        train_until(5, run, folder / name)
+    train(run, folder / "resumed")
 
 
-def test_devices_change_no_average(data, tmp_path):
-    on_ranks(2, on_every_strategy, data, tmp_path)
-    for case, changes in CASES.items():
-        alone = weights(train(tiny(data, **SGD | changes), tmp_path / case).folder)
-        for name in (f"ddp-{case}", f"fsdp-{case}"):
-            assert_same_run(tmp_path / f"{name}-resumed", tmp_path / name)
-            tolerance = 0.02 if case == "bf16" else 1e-5
-            torch.testing.assert_close(weights(tmp_path / name), alone, rtol=0, atol=tolerance)
-    moved = train(tiny(data, **SGD | CASES["ema"]), tmp_path / "moved").folder
-    torch.testing.assert_close(weights(moved), weights(tmp_path / "ema"), rtol=0, atol=1e-5)
+@pytest.mark.parametrize(
+    ("strategy", "case"),
+    [
+        ("fsdp", "ema"),
+        ("ddp", "lora"),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("ddp", "ema"), ("fsdp", "lora"), ("ddp", "bf16"), ("fsdp", "bf16")]
+        ),
+    ],
+)
+def test_devices_change_no_average(strategy, case, data, tmp_path):
+    run = tiny(data, **SGD | CASES[case])
+    on_ranks(2, whole_and_resumed, tiny(data, **SGD | CASES[case], strategy=strategy), tmp_path)
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+    alone, tolerance = train(run, tmp_path / "alone").folder, 0.02 if case == "bf16" else 1e-5
+    for out in (tmp_path / "whole", train(run, tmp_path / "moved").folder):
+        torch.testing.assert_close(weights(out), weights(alone), rtol=0, atol=tolerance)
 
 
 def test_a_run_has_one_average_which_goes_by_steps(data, tmp_path):

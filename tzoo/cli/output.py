@@ -25,7 +25,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     from rich.text import Text
 
     columns = (Column(Text(name), overflow="fold") for name in header)
-    table = Table(*columns, title=Text(title) or None, title_justify="left", box=box.SIMPLE_HEAD)
+    table = Table(
+        *columns,
+        title=Text(title) or None,
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        collapse_padding=True,
+        pad_edge=False,
+    )
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
     Console().print(table)
