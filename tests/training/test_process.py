@@ -32,7 +32,8 @@ def state():
         "modes": (torch.is_grad_enabled(), torch.get_default_dtype()),
         "signals": [signal.getsignal(number) for number in signal.valid_signals()],
         "limits": [resource.getrlimit(limit) for limit in limits],
-        "files": sorted(file.path for file in process.open_files()),
+        # matplotlib keeps the fonts that it has read open, in a cache of its own.
+        "files": sorted(it.path for it in process.open_files() if not it.path.endswith(".ttf")),
         "children": process.children(),
         "streams": (sys.stdout, sys.stderr),
         "logging": (list(logging.root.handlers), logging.root.level),
