@@ -25,7 +25,6 @@ def private_cache(tmp_path_factory):
 def isolated(monkeypatch):
     """Each test starts from one seed, and takes the registries that it adds away with it."""
     torch.manual_seed(0)
-    monkeypatch.setenv(registry.VARIABLE, os.environ.get(registry.VARIABLE, ""))
     monkeypatch.setattr(registry, "added", registry.added)
 
 

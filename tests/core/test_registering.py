@@ -28,7 +28,7 @@ class Spy(nn.Module):
         bias=False,
         hidden_size: "int | None" = None,
         build="a",
-        rate=0,
+        rate: int = 0.25,
         sizes=(1, 2),
         activation: Callable = torch.relu,
     ):

@@ -44,8 +44,8 @@ def test_targets_are_found_beside_their_own_registry(tmp_path):
     assert choose("attention", "second").dump() == {"type": "second", "size": 3}
 
 
-def test_new_processes_inherit_registries_and_listing_imports_no_torch(tmp_path):
-    tzoo.add_registry(write_registry(tmp_path / "a", "own"))
+def test_the_variable_names_registries_and_listing_imports_no_torch(tmp_path, monkeypatch):
+    monkeypatch.setenv(registry.VARIABLE, str(write_registry(tmp_path / "a", "own")))
     code = (
         "import sys; from tzoo.cli import main; from tzoo.core.registry import entries;"
         "print('own' in entries('attention'), {'torch', 'pydantic'} & set(sys.modules))"
@@ -91,10 +91,9 @@ def test_a_config_can_name_a_block_but_never_import_one():
         choose("attention", "tzoo.blocks.patterns.dense:Dense")
 
 
-def test_a_saved_model_whose_registry_is_missing_says_so(tmp_path, monkeypatch):
+def test_a_saved_model_whose_registry_is_missing_says_so(tmp_path):
     tzoo.add_registry(write_registry(tmp_path / "a", "dense2"))
     tzoo.save(tzoo.build("decoder", vocab_size=9, dim=8, attention="dense2"), tmp_path / "model")
-    monkeypatch.setenv(registry.VARIABLE, "")
     registry.use(registry.Additions())
     with pytest.raises(tzoo.TzooError, match=r"named 'dense2'.* its registry was not given"):
         tzoo.load(tmp_path / "model")

@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 import sys
@@ -58,7 +57,6 @@ def project(folder):
 
 def digests_in(folder):
     registry.use(registry.Additions())
-    os.environ.pop(registry.VARIABLE, None)
     tzoo.add_registry(folder / "registry.yaml")
     return source_digests(choose("attention", "near"))
 

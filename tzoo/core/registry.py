@@ -87,7 +87,6 @@ def add_registry(file: str | Path) -> None:
     _catalogue.cache_clear()
     use(Additions(tuple(dict.fromkeys([*added.files, str(path)])), added.entries))
     forget_if_edited(path.parent)
-    os.environ[VARIABLE] = os.pathsep.join(user_files())
 
 
 def add(entry: Entry) -> None:

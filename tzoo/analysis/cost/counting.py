@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tzoo.analysis.cost.pairs import allowed_pairs as allowed_pairs
 from tzoo.analysis.cost.tracing import Work, hollowed, trace
 from tzoo.core.errors import TzooError
 from tzoo.models.base import Family, Model
