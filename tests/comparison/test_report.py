@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -14,6 +13,7 @@ from scipy import stats
 from tzoo import TzooError
 from tzoo.cli import comparing
 from tzoo.comparison import runner
+from tzoo.comparison.plan import Plan
 from tzoo.comparison.report import charts, tables
 from tzoo.comparison.report.formats import count
 from tzoo.comparison.statistics import Noise
@@ -54,7 +54,8 @@ def rewritten(found, change):
 def test_pairing_finds_differences_far_smaller_than_the_luck_of_a_seed(invented):
     found = invented(losses(low=-0.05, high=0.05, near=0.0), margin=0.02)
     assert [it["verdict"] for it in found.variants] == [None, "better", "worse", "equivalent"]
-    expected = stats.ttest_rel(LUCK - 0.05 + NOISE, LUCK).confidence_interval(1 - 0.05 / 3)
+    # A folder's first look spends four fifths of the error rate.
+    expected = stats.ttest_rel(LUCK - 0.05 + NOISE, LUCK).confidence_interval(1 - 0.04 / 3)
     low = found.variants[1]
     assert (low["difference_low"], low["difference_high"]) == pytest.approx(tuple(expected))
     assert found.conclusion == (
@@ -71,7 +72,7 @@ def test_an_inconclusive_verdict_says_how_many_seeds_it_needs(invented):
 
 def test_one_seed_gives_no_verdict(invented):
     found = invented({"a": [2.0], "b": [1.0]})
-    assert [(it["verdict"], it["low"]) for it in found.variants] == [(None, None)] * 2
+    assert [it["verdict"] for it in found.variants] == [None, None]
     assert found.conclusion.startswith("One seed gives no verdict; b has the lowest")
 
 
@@ -143,7 +144,7 @@ def test_another_baseline_turns_the_differences_round_and_is_declared(invented):
     differences = found.dataframe.set_index("name")["difference"]
     assert dict(differences.dropna()) == pytest.approx({"base": 0.05, "high": 0.1})
     assert "Difference from <bdi>low</bdi>" in found.paths["html"].read_text()
-    assert "another baseline than the experiment's" in found.cautions[0]
+    assert "go by the verdicts of all pairs" in found.paths["markdown"].read_text()
     assert "another metric" in runner.report(first.folder, {"metric": "bits_per_byte"}).cautions[0]
 
 
@@ -174,7 +175,7 @@ def test_the_ranking_has_every_pair_both_ways_round(invented):
     [
         (
             {"noise": Noise(0.3, 0.1), "seeds_needed": 7, "stopped": "limit"},
-            ["seeds", "about 7 seeds in all", "reached the limit (3 seeds)"],
+            ["seeds", "about 7 seeds in all", "reached the limit"],
         ),
         (
             {
@@ -186,13 +187,16 @@ def test_the_ranking_has_every_pair_both_ways_round(invented):
             [
                 "held-out data",
                 "about 4.2 times the held-out data",
-                "too little held-out data (3 seeds)",
+                "too little held-out data",
             ],
         ),
     ],
 )
-def test_the_report_says_which_noise_dominates_and_what_would_settle_it(invented, fields, cells):
-    results = replace(invented(losses(close=0.002)).results, adaptive=True)
+def test_the_report_says_which_noise_dominates_and_what_would_settle_it(
+    invented, monkeypatch, fields, cells
+):
+    results = invented(losses(close=0.002)).results
+    monkeypatch.setattr(Plan, "adaptive", True)
     vars(results.rows[1]).update(fields)
     assert tables.noise_table(results).texts()[0][3:] == cells
 

@@ -182,7 +182,6 @@ def _changed_rules(results: Results) -> list[str]:
     plan, planned = results.plan, parse(Judging, results.plan.judging)
     rules = {
         "metric": (plan.measure(planned)[0], results.measure),
-        "baseline": (planned.baseline or plan.variants[0].name, results.baseline.name),
         "margin": (planned.margin, results.judging.margin or planned.margin),
     }
     return [name for name, (before, now) in rules.items() if before != now]

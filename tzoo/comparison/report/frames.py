@@ -78,7 +78,6 @@ def log(
             io.BytesIO(text),
             usecols=lambda name: metrics is None or name in UNITS or name in metrics,
             dtype={"step": int, "tokens": int, "seconds": float},
-            float_precision="round_trip",
         )
         rows["flops"] = rows["tokens"] * float(own.flops_per_token)
     except (ValueError, KeyError) as error:

@@ -203,7 +203,7 @@ def pairs_table(results: Results) -> Table:
             replace(cell, style=""),
             Cell(cell.style, style=cell.style),
             Cell(str(pair.seeds)),
-            Cell(NOISES[pair.noise.dominant]),
+            Cell(NOISES[pair.noise.dominant if pair.noise else None]),
         ]
 
     header = ["variant", "against", "difference", "verdict", "seeds", "dominant noise"]
@@ -304,7 +304,7 @@ def _remedy(results: Results, row: Row) -> str:
         if row.seeds_needed:
             return f"about {row.seeds_needed:,} seeds in all"
         if row.sample_needed:
-            return f"about {float(f'{row.sample_needed:.2g}'):,g} times the held-out data"
+            return f"about {row.sample_needed:g} times the held-out data"
         return "a wider margin" if results.judging.margin else "a margin: it is too close to call"
     if row.verdict:
         return "it is settled"
