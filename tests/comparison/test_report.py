@@ -256,6 +256,19 @@ def test_charts_put_the_figures_where_their_axes_say(invented):
     assert [mark.filled for mark in drawn["cost-parameters"].marks] == [True, True, False]
 
 
+def test_positions_with_few_tokens_are_pooled_by_their_counts(invented):
+    curve = {
+        "position": [1, 2, 3, 8, 20],
+        "loss": [9, 5, 3, 2, 1],
+        "count": [200, 200, 200, 5000, 9],
+    }
+    found = rewritten(invented(losses()), lambda *it: it[2].update(by_position={"val": curve}))
+    ((line,),) = (chart.lines for chart in charts.of(found.results).positions)
+    assert list(line.x) == pytest.approx([2, (8 * 5000 + 20 * 9) / 5009])
+    assert list(line.mean) == pytest.approx([17 / 3, (2 * 5000 + 9) / 5009])
+    assert len(found.positions) == 3 * 5
+
+
 def test_a_real_comparison_has_its_figures_and_dataframes(base, launched, tmp_path, drawing):
     base["train"] |= {"steps": 4, "eval_every": 1}
     variants = {"one": {}, "two": {"stages": [{"model.depth": 2}, {"model.depth": 2}]}}

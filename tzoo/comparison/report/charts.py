@@ -15,6 +15,7 @@ from tzoo.comparison.results import Results, Row
 from tzoo.comparison.statistics import pareto_front
 
 MOST_POINTS = 60
+FEWEST_TOKENS = 500
 EARLY = 0.2
 """The share of training whose steep fall may leave a chart, so that the end can be read."""
 
@@ -164,20 +165,30 @@ def _by_position(results: Results) -> list[Chart]:
         for index, row in rows.items():
             seeds = [frames.by_position(t, results.plan.split, length) for t in row.finished]
             if all(seeds) and len({len(curve["loss"]) for curve in seeds}) == 1:
-                losses = np.array([curve["loss"] for curve in seeds], float)
-                finite = np.isfinite(losses).all(0)
-                lines.append(Line(index, np.array(seeds[0]["position"])[finite], losses[:, finite]))
+                lines.append(_pooled(index, seeds))
         if not (lines := [line for line in lines if len(line.x) > 1]):
             continue
         last = max(line.x[-1] for line in lines)
         title = "tokens read" + (f", in rows of {length:,}" if length else "")
-        base = 2 if last < 64 else 4
-        x = Axis.of_ratios(title, [base**n for n in range(16)], [1, last])
+        x = Axis.of_ratios(title, [2**n for n in range(32)], [min(it.x[0] for it in lines), last])
         y = _over(findings.metric_in_words(f"{results.plan.split}/loss"), lines)
         beyond = trained_at and trained_at < last
         guide = ([trained_at] * 2, [y.start, y.end]) if beyond else None
         charts.append(Chart(f"positions{f'-{length}' if length else ''}", x, y, lines, guide=guide))
     return charts
+
+
+def _pooled(variant: int, seeds: list[dict[str, list[float]]]) -> Line:
+    """Joins neighbouring bins that hold too few tokens to show anything but their luck."""
+    counts = np.array(seeds[0]["count"])
+    enough, starts = min(FEWEST_TOKENS, counts.sum() / 8), [0]
+    for index in range(1, len(counts)):
+        if min(counts[starts[-1] : index].sum(), counts[index:].sum()) >= enough:
+            starts.append(index)
+    values = np.array([seeds[0]["position"], *(curve["loss"] for curve in seeds)], float)
+    means = np.add.reduceat(values * counts, starts, 1) / np.add.reduceat(counts, starts)
+    means = means[:, np.isfinite(means).all(0)]
+    return Line(variant, means[0], means[1:])
 
 
 def _comparable(results: Results) -> dict[int, Row]:

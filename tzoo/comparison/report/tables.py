@@ -120,10 +120,8 @@ def main_table(results: Results) -> Table:
 
 
 def noise_table(results: Results) -> Table:
-    scale = Scale.of(results)
-
     def half_width(value: float | None) -> Cell:
-        return Cell("unknown" if value is None else f"±{scale.plain(value)}")
+        return Cell("unknown" if value is None else f"±{float(f'{value:.2g}'):g}")
 
     rows = []
     for row, name in _named(results):
@@ -148,8 +146,8 @@ def noise_table(results: Results) -> Table:
         note += f" The held-out sample is {noise.units:,} {noise.unit}."
     if any(row.seeds_needed for row in results.rows):
         note += (
-            " Add seeds by running this folder again, or with seeds: auto, which both keep the "
-            "stated confidence. Starting afresh until a verdict appears does not."
+            " Adding seeds in this folder keeps the stated confidence, since the intervals allow "
+            "for it. Starting afresh until a verdict appears does not."
         )
     header += ["why it stopped"] * results.adaptive
     shown = rows if results.adaptive or any(row.noise for row in results.rows) else []
@@ -304,8 +302,9 @@ def _remedy(results: Results, row: Row) -> str:
         if row.seeds_needed:
             return f"about {row.seeds_needed:,} seeds in all"
         if row.sample_needed:
-            return f"about {row.sample_needed:g} times the held-out data"
-        return "a wider margin" if results.judging.margin else "a margin: it is too close to call"
+            too = ", and more seeds" if row.noise and row.noise.dominant == "seeds" else ""
+            return f"about {row.sample_needed:g} times the held-out data{too}"
+        return "a wider margin" if results.judging.margin else "a margin"
     if row.verdict:
         return "it is settled"
     if row.noise and row.complete and results.baseline.complete and row.noise.seeds is None:
