@@ -1,3 +1,5 @@
+import base64
+import io
 import re
 import shutil
 import subprocess
@@ -7,6 +9,7 @@ from xml.etree import ElementTree
 import matplotlib
 import numpy as np
 import pytest
+from fontTools.ttLib import TTFont
 
 from tzoo.comparison.report import figures, ownership
 from tzoo.comparison.report.axes import Axis, Chart, Forest, Interval, Line
@@ -47,6 +50,8 @@ def drawn():
 def test_an_svg_keeps_users_names_as_text(drawn, name):
     texts = set(ElementTree.fromstring(drawn[f"{name}.svg"]).itertext())
     assert texts >= {*NAMES[:5], "a b c"}
+    font = base64.b64decode(re.search(rb"base64,([^)]+)", drawn[f"{name}.svg"])[1])
+    assert set(map(ord, "naïve α окно 0.5")) <= set(TTFont(io.BytesIO(font)).getBestCmap())
 
 
 def test_a_pdf_is_a_column_wide_with_its_fonts_embedded(drawn):

@@ -3,32 +3,29 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import matplotlib.style
-from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
-from matplotlib.ft2font import FT2Font
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
+from tzoo.comparison.report import fonts
 from tzoo.comparison.report.axes import Axis, Chart, Forest
 from tzoo.comparison.report.formats import code_point, one_line
 
 # Lengths are in points. 234 is 3.25 inches, a column of ICML or CVPR.
 WIDTH = 234
 PLOT_HEIGHT = 125
-FONT_SIZE = 7
+FONT_SIZE = 8
 LINE_HEIGHT = 1.25 * FONT_SIZE
 LEGEND_SPACING = 0.35
-LEGEND_HANDLE = 2.8
+LEGEND_HANDLE = 2.5
 """Both in units of the font size, as matplotlib takes them."""
-FONT = "DejaVu Sans"  # comes with matplotlib
 
 # The page's colours. In grey, each variant still has a marker and a dash of its own.
 COLOURS = (
@@ -41,6 +38,7 @@ TONES = {"better": "#14794a", "worse": "#bf362b", "equivalent": "#2563b8"}
 
 STYLE = {
     "font.size": FONT_SIZE,
+    "font.serif": [fonts.MAIN, "Times New Roman", "Times"],  # for an SVG's viewer
     "pdf.fonttype": 42,  # TrueType: many publishers refuse matplotlib's default, Type 3
     "svg.fonttype": "none",  # text stays text
     "svg.hashsalt": "tzoo",  # the same results give the same bytes
@@ -68,55 +66,23 @@ def render(charts: Sequence[Chart | Forest], names: list[str], creator: str) -> 
     labels = [it.label for chart in charts if isinstance(chart, Forest) for it in chart.intervals]
     titles = [chart.x.title for chart in charts]
     titles += [chart.y.title for chart in charts if isinstance(chart, Chart)]
-    files = {}
-    with _style(one_line(" ".join([*names, *labels, *titles]))) as lacking:
-        # An SVG's viewer brings its own fonts. A PDF can only spell out what no font here has.
+    svgs, pdfs = {}, {}
+    with (
+        fonts.for_text(one_line(" ".join([*names, *labels, *titles]))) as (families, lacking),
+        # The user's own settings of matplotlib are set aside, and restored.
+        matplotlib.style.context(["default", STYLE | {"font.family": [*families, "serif"]}]),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        # An SVG's viewer may have more fonts. A PDF can only spell out what no font here has.
         spelling = {ord(character): code_point(character) for character in lacking}
         for chart in charts:
             figure = _draw(chart, names, {})
-            files[f"{chart.name}.svg"] = _save(figure, "svg", {"Creator": creator, "Date": None})
+            svgs[f"{chart.name}.svg"] = _save(figure, "svg", {"Creator": creator, "Date": None})
             figure = _draw(chart, names, spelling) if spelling else figure
             metadata = {"Creator": creator, "CreationDate": None}
-            files[f"{chart.name}.pdf"] = _save(figure, "pdf", metadata)
-    return files
-
-
-@contextmanager
-def _style(text: str) -> Iterator[set[str]]:
-    """Sets the user's own settings aside, and yields the characters of `text` that no font has."""
-    manager, known = font_manager.fontManager, len(font_manager.fontManager.ttflist)
-    try:
-        families, lacking = _fonts_for(set(text))
-        if lacking:  # matplotlib's list lacks the fonts that were installed after its first use
-            for path in set(font_manager.findSystemFonts()) - {it.fname for it in manager.ttflist}:
-                with suppress(OSError, RuntimeError):  # such as a font of bitmaps
-                    manager.addfont(path)
-            families, lacking = _fonts_for(set(text))
-        ours = STYLE | {"font.family": [*families, "sans-serif"], "font.sans-serif": [FONT]}
-        with matplotlib.style.context(["default", ours]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
-            yield lacking
-    finally:
-        del manager.ttflist[known:]
-
-
-def _fonts_for(characters: set[str]) -> tuple[list[str], set[str]]:
-    """The font families that these need, and the characters that none of them has."""
-    upright = [
-        font
-        for font in font_manager.fontManager.ttflist
-        if font.style == "normal" and font.weight in (400, "normal")
-        if not font.name.startswith("Last Resort")  # it has a placeholder for every character
-    ]
-    upright.sort(key=lambda font: (font.name != FONT, not font.fname.endswith(".ttf"), font.name))
-    families = []
-    for font in upright:
-        if characters and Path(font.fname).exists():
-            face = FT2Font(font.fname)
-            if found := {each for each in characters if face.get_char_index(ord(each))}:
-                families.append(font.name)
-                characters = characters - found
-    return families, characters
+            pdfs[f"{chart.name}.pdf"] = _save(figure, "pdf", metadata)
+    return pdfs | fonts.embedded(svgs)
 
 
 def _save(figure: Figure, kind: str, metadata: dict[str, Any]) -> bytes:
@@ -129,12 +95,16 @@ def _draw(chart: Chart | Forest, names: list[str], spelling: dict[int, str]) -> 
         return _wrap(one_line(text).translate(spelling), width)
 
     if isinstance(chart, Forest):
-        labels = [lettered(interval.label, 0.36 * WIDTH) for interval in chart.intervals]
-        return _draw_forest(chart, labels, lettered(chart.x.title, 0.55 * WIDTH))
-    room = WIDTH - (LEGEND_HANDLE + 2) * FONT_SIZE
-    legend = {variant: lettered(names[variant], room) for variant in chart.variants}
-    titles = lettered(chart.x.title, 0.8 * WIDTH), lettered(chart.y.title, PLOT_HEIGHT)
-    return _draw_chart(chart, legend, *titles)
+        labels = [lettered(interval.label, 0.4 * WIDTH) for interval in chart.intervals]
+        figure = _draw_forest(chart, labels, lettered(chart.x.title, 0.53 * WIDTH))
+    else:
+        room = WIDTH - (LEGEND_HANDLE + 2) * FONT_SIZE
+        legend = {variant: lettered(names[variant], room) for variant in chart.variants}
+        titles = lettered(chart.x.title, 0.8 * WIDTH), lettered(chart.y.title, PLOT_HEIGHT)
+        figure = _draw_chart(chart, legend, *titles)
+    for text in figure.findobj(Text):
+        text.set_linespacing(1.15)  # the font's own leaves room for tall formulas
+    return figure
 
 
 def _draw_chart(chart: Chart, legend: dict[int, str], x_title: str, y_title: str) -> Figure:

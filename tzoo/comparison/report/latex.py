@@ -15,7 +15,7 @@ PREAMBLE = r"""% Needs the packages booktabs and graphicx.
 % \tzoochar sets a character that LaTeX has no command for: as itself if the font has it, and else
 % as its code point. If your preamble loads other scripts, add \newcommand{\tzoochar}[2]{#1} there.
 \providecommand{\tzoochar}[2]{%
-  \ifdefined\Umathchar\iffontchar\font"#2 #1\else[U+#2]\fi\else[U+#2]\allowbreak\fi}
+  \ifdefined\Umathchar\iffontchar\font"#2 #1\else[U+#2]\fi\else[U+#2]\fi\allowbreak}
 % \tzoofit shrinks a table that is wider than the page, and leaves a narrower one as it is.
 \providecommand{\tzoofit}[1]{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}}"""
 

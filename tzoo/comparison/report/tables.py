@@ -149,7 +149,9 @@ def noise_table(results: Results) -> Table:
             " Adding seeds in this folder keeps the stated confidence, since the intervals allow "
             "for it. Starting afresh until a verdict appears does not."
         )
-    header += ["why it stopped"] * results.adaptive
+    if results.adaptive:
+        header.append("why it stopped")
+        note += " The baseline gets seeds for as long as any variant does."
     shown = rows if results.adaptive or any(row.noise for row in results.rows) else []
     return Table("Noise", header, shown, frozenset({1, 2}), note)
 
