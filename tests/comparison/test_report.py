@@ -85,7 +85,7 @@ def test_a_missing_seed_is_shown_everywhere_and_withholds_the_verdict(invented, 
         assert f"1 of 3 {status}" in path.read_text()
 
 
-def test_a_comparison_with_no_finished_trial_still_has_a_report(invented):
+def test_a_comparison_with_no_finished_trial_still_has_a_report(invented, drawing):
     found = invented({"a": ["failed"] * 2, "b": ["diverged"] * 2})
     assert "no verdict" in found.conclusion
     assert "a went wrong" in found.paths["html"].read_text()

@@ -172,8 +172,7 @@ def _by_position(results: Results) -> list[Chart]:
         title = "tokens read" + (f", in rows of {length:,}" if length else "")
         x = Axis.of_ratios(title, [2**n for n in range(32)], [min(it.x[0] for it in lines), last])
         y = _over(findings.metric_in_words(f"{results.plan.split}/loss"), lines)
-        beyond = trained_at and trained_at < last
-        guide = ([trained_at] * 2, [y.start, y.end]) if beyond else None
+        guide = ([trained_at] * 2, [y.start, y.end]) if trained_at and trained_at < last else None
         charts.append(Chart(f"positions{f'-{length}' if length else ''}", x, y, lines, guide=guide))
     return charts
 

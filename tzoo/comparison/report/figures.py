@@ -82,7 +82,7 @@ def render(charts: Sequence[Chart | Forest], names: list[str], creator: str) -> 
             figure = _draw(chart, names, spelling) if spelling else figure
             metadata = {"Creator": creator, "CreationDate": None}
             pdfs[f"{chart.name}.pdf"] = _save(figure, "pdf", metadata)
-    return pdfs | fonts.embedded(svgs)
+    return pdfs | fonts.embedded(svgs) if charts else {}
 
 
 def _save(figure: Figure, kind: str, metadata: dict[str, Any]) -> bytes:
@@ -128,9 +128,9 @@ def _draw_chart(chart: Chart, legend: dict[int, str], x_title: str, y_title: str
         every = max(1, len(line.x) // 5)
         axes.plot(line.x, line.mean, markevery=(line.variant % every, every), **look)
     for mark in chart.marks if not chart.lines else []:
-        fill = {} if mark.filled else {"markerfacecolor": "white"}
-        axes.plot(mark.x, mark.y, markersize=5, **_look(mark.variant), **fill)
-    plain = {} if chart.lines else {"linestyle": "none", "markersize": 5}
+        face = "auto" if mark.filled else "white"
+        axes.plot(mark.x, mark.y, markersize=5, markerfacecolor=face, **_look(mark.variant))
+    plain: dict[str, Any] = {} if chart.lines else {"linestyle": "none", "markersize": 5}
     figure.legend(
         [Line2D([], [], **_look(variant) | plain) for variant in legend],
         list(legend.values()),

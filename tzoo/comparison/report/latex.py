@@ -81,7 +81,7 @@ def escape(text: str) -> str:
 def _character(character: str) -> str:
     if character in _COMMANDS or character.isascii():
         return _COMMANDS.get(character, character)
-    letter, *marks = unicodedata.normalize("NFD", character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         dotless = letter == "i" and unicodedata.combining(marks[0]) == 230  # the mark is above
         return rf"\{_ACCENTS[marks[0]]}{{" + (r"\i" if dotless else letter) + "}"
