@@ -26,6 +26,7 @@ from tzoo.data.base import IGNORED
 from tzoo.tasks.distillation import losses
 from tzoo.tasks.distillation.teacher import Teacher
 from tzoo.training.config import read_run
+from tzoo.training.record import RunRecord
 from tzoo.training.setup import prepare
 
 NARROW = {"model.dim": 8}
@@ -247,7 +248,7 @@ def test_a_changed_teacher_makes_caches_and_trials_stale(data, teachers, tmp_pat
         tzoo.save(teacher, tmp_path / "teacher")
         setup = prepare(taught(data, teachers, "classification", changes=changes))
         loss = setup.run.task.loss(setup.build_model(), first_batch(setup), None)
-        found.append((loss.item(), run_key(setup, None)))
+        found.append((loss.item(), run_key(RunRecord.of(setup))))
     assert all(before != after for before, after in zip(*found, strict=True))
     alone = prepare(tiny(data, "classification", model__dim=8))
     assert scoring_keys(setup) == scoring_keys(alone)
