@@ -50,7 +50,7 @@ class Table(LabelColumn, UserFiles, PooledSource):
         self.refuse_unread_for(files, needs)
         classes = self._has_classes_beside_text(texts, files, needs)
         texts, label = self._columns(texts, None if classes else self.label, files, needs)
-        holds = _HOLDS.get(form, "text") if label else "text"
+        holds: Any = _HOLDS.get(form, "text") if label else "text"
         layout = Layout(texts, holds, self.header, self.encoding)
         if label is None:
             self.refuse_set(needs, ("label_names", "no_label"), "no column of answers is read")

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tzoo.training.loaders import EvaluationLoader
 from tzoo.training.scoring import Scores
 from tzoo.training.setup import Setup
 
+T = TypeVar("T")
 log = logging.getLogger("tzoo")
 
 # Enough training text to tell the frequent tokens, and little beside one evaluation.
@@ -60,23 +61,23 @@ class Assessment:
         return asdict(self)
 
     def _add(self, setup: Setup, split: str, scores: Scores) -> None:
-        task, guesser = setup.run.task.scored, _Guesses(setup, split, scores)
+        task, baseline = setup.run.task.scored, _TrivialBaseline(setup, split, scores)
         bounds = intervals(task.metrics, scores.records, scores.running_text)
-        named = (
-            (self.metrics, scores.values),
-            (self.intervals, bounds),
-            (self.baselines, guesser.values),
-        )
-        for figures, values in named:
-            figures |= {f"{split}/{name}": value for name, value in values.items()}
+        self.metrics |= _prefixed(split, scores.values)
+        self.intervals |= _prefixed(split, bounds)
+        self.baselines |= _prefixed(split, baseline.values)
         if scores.by_position:
             self.by_position[split] = scores.by_position
-        if text := guesser.verdict(bounds):
+        if text := baseline.verdict(bounds):
             self.notices.append(Notice("trivial", split, text))
         self.notices += task.notices(split, scores.records)
 
 
-class _Guesses:
+def _prefixed(split: str, figures: Mapping[str, T]) -> dict[str, T]:
+    return {f"{split}/{name}": figure for name, figure in figures.items()}
+
+
+class _TrivialBaseline:
     """The scores of a model that never reads its input."""
 
     def __init__(self, setup: Setup, split: str, scores: Scores) -> None:

@@ -135,7 +135,7 @@ def _own_run(folder: RunFolder) -> dict[str, Any]:
 
 def _implied_run(model: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
     """The task that the model was trained on or that its head suggests, and data of that kind."""
-    options = model.options.dump() | {"type": model.options.interface}
+    options: dict[str, Any] = model.options.dump() | {"type": model.options.interface}
     head = options["head"]["type"]
     implied = _LANGUAGE_TASKS.get(options["type"]) if head == "lm" else _TASKS.get(head)
     if options["type"] == "dual_encoder":

@@ -108,7 +108,7 @@ class RunRecord:
 
 def data_hashes(data: Data) -> dict[str, str | None]:
     tokenizers = {"tokenizer": data.tokenizer, "target_tokenizer": data.target_tokenizer}
-    hashes = {name: each and each.fingerprint for name, each in tokenizers.items()}
+    hashes = {name: each.fingerprint if each else None for name, each in tokenizers.items()}
     return {"fingerprint": data.fingerprint, **data.fingerprints, **hashes}
 
 
