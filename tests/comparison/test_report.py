@@ -15,6 +15,7 @@ from tzoo.cli import comparing
 from tzoo.comparison import runner
 from tzoo.comparison.plan import Plan
 from tzoo.comparison.report import charts, tables
+from tzoo.comparison.report.axes import Axis
 from tzoo.comparison.report.formats import count
 from tzoo.comparison.statistics import Noise
 
@@ -213,6 +214,7 @@ def test_notices_stand_beside_the_scores_once_in_every_format(invented, capsys):
             "text": f"Its loss of 2.{trial.seed} is poor (2).",
         }
         own = {"short": [cut], "dull": [dull] * (trial.seed < 2)}.get(row.name, [])
+        own.append(dull | {"split": "test"})  # of a score that the report does not show
         result |= {"notices": [overlap, *own], "baselines": {"val/loss": 3.25}}
 
     found = rewritten(first, add)
@@ -351,6 +353,12 @@ def test_the_latex_compiles_whatever_the_names(invented, tmp_path, preamble):
 )
 def test_counts_are_rounded_before_their_prefix_is_chosen(value, text):
     assert count(value) == text
+
+
+def test_an_axis_takes_rounding_errors_for_no_difference():
+    axis = Axis.over("accuracy", [0.3, 0.1 + 0.2])
+    assert axis.at(0.3) == axis.at(0.1 + 0.2) == 50
+    assert "0.30" in axis.ticks.values()
 
 
 def test_users_names_stay_text_in_every_format(invented):

@@ -197,13 +197,17 @@ class Progress:
 
     def _watch(self) -> None:
         shortest, longest = SECONDS_BETWEEN_LINES
-        while not self._closed.wait(POLL_SECONDS):
+        pause = POLL_SECONDS
+        while not self._closed.wait(pause):
             with self._lock:
                 if not self._due:
                     self._live.update("", refresh=self._live.is_started)
                     continue
+                before = time.monotonic()
                 head, *running = self.status()
                 now = time.monotonic()
+                # Thousands of jobs on a cluster's shared disk take a while to look at.
+                pause = max(POLL_SECONDS, 10 * (now - before))
                 if self._live.is_started:
                     text = Text("\n  ".join([head, *running]), no_wrap=True, overflow="ellipsis")
                     self._live.update(text, refresh=True)

@@ -30,7 +30,8 @@ class Axis:
         padding: float = 0.07,
     ) -> Self:
         least, most = min(values := list(values)), max(values)
-        room = (most - least) * padding if most > least else abs(most) / 10 or 1
+        flat = math.isclose(least, most)
+        room = (abs(most) / 10 or 1) if flat else (most - least) * padding
         start, end = least - room, most + room
         locator = MaxNLocator(MOST_TICKS, steps=[1, 2, 5, 10])
         ticks = np.round(locator.tick_values(start, end), 12) + 0  # the sum turns -0 into 0

@@ -104,6 +104,7 @@ def conditions(results: Results) -> list[Condition]:
 
     outcomes = [trial.outcome for row in rows for trial in row.finished]
     searched = "; ".join(f"{key} in {label(values)}" for key, values in plan.tune.items())
+    searched += ", widened at its edges" * any(row.search.widened for row in rows)
     of_text = [
         same("tokenizer", (row.recipe.scoring["tokenizer"] for row in rows), "the same vocabulary"),
         same("context length", (row.recipe.context for row in rows)),

@@ -92,8 +92,11 @@ def _line(row: Row, trial: Trial) -> dict[str, Any]:
     figures: dict[str, float] = {"parameters": trial.recipe.parameters}
     if trial.finished:
         figures |= {unit: trial.spent(unit) for unit in UNITS} | outcome.deployment
+    levels = dict(row.variant.levels)
+    if levels.get("variant", row.name) != row.name:  # under a grid, whose levels the name has too
+        levels["variant_level"] = levels["variant"]
     return {
-        **row.variant.levels,
+        **levels,
         "variant": row.name,
         "seed": trial.seed,
         "status": outcome.status,

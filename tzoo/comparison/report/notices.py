@@ -30,6 +30,8 @@ def gather(results: Results) -> list[Shared]:
     for row in results.rows:
         for trial in row.finished:
             for notice in _of_trial(trial):
+                if notice.kind == "trivial" and notice.split != results.plan.split:
+                    continue  # the report shows no such score
                 # A notice about a score quotes it, so each trial's differs in its numbers.
                 words = tuple(_NUMBER.split(notice.text)[::2])
                 key = notice.kind, notice.split, words if notice.kind == "trivial" else notice.text
@@ -43,6 +45,12 @@ def gather(results: Results) -> list[Shared]:
         text = _with_ranges([notice.text for *_, notice in group])
         found.append(Shared(Notice(first.kind, first.split, text), seeds, _who(results, seeds)))
     return found
+
+
+def kinds_of_score(results: Results, shared: list[Shared], row: Row) -> list[str]:
+    """Those that bear on the row's score, which leaves out the other held-out split's."""
+    own = (it.notice for it in shared if row.name in it.seeds)
+    return [*dict.fromkeys(it.kind for it in own if it.split in ("", "train", results.plan.split))]
 
 
 def trivial_score(results: Results, row: Row) -> float | None:

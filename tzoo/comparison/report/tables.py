@@ -75,7 +75,7 @@ def quality_table(results: Results) -> Table:
     scale, shared = Scale.of(results), notices.gather(results)
     rows = []
     for row, name in _named(results):
-        kinds = ", ".join(dict.fromkeys(it.notice.kind for it in shared if row.name in it.seeds))
+        kinds = ", ".join(notices.kinds_of_score(results, shared, row))
         verdict = "baseline" if row is results.baseline else row.verdict or "none"
         rows.append(
             [
@@ -306,7 +306,7 @@ def _remedy(results: Results, row: Row) -> str:
         if row.sample_needed:
             too = ", and more seeds" if row.noise and row.noise.dominant == "seeds" else ""
             return f"about {row.sample_needed:g} times the held-out data{too}"
-        return "a wider margin" if results.judging.margin else "a margin"
+        return "neither: it is too close to tell"
     if row.verdict:
         return "it is settled"
     if row.noise and row.complete and results.baseline.complete and row.noise.seeds is None:
