@@ -11,6 +11,7 @@ import argparse
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from scipy import stats
 from tzoo.comparison.looks import Look, nominal_error
 from tzoo.comparison.statistics import Evidence
 from tzoo.comparison.verdicts import Judge
+from tzoo.core.uncertainty import Influence
 from tzoo.tasks.intervals import TEXT_BLOCKS
 
 MOST = 20
@@ -118,7 +120,7 @@ def rival(levels: Callable[[float], np.ndarray], holm: bool = True) -> Callable:
         differences, n = scores[1:] - scores[0], np.arange(2, MOST + 1)
         means = differences.cumsum(1)[:, 1:] / n
         variances = ((differences**2).cumsum(1)[:, 1:] - n * means**2) / (n - 1)
-        p = 2 * stats.t.sf(abs(means) / np.sqrt(variances / n), n - 1)
+        p = 2 * stats.t.sf(abs(means) / np.sqrt(variances.clip(min=1e-12) / n), n - 1)
         count = len(p)
         last = n[levels(0.05 / count) > 0][-1]
         stops, done, better = np.full(count, last), np.zeros(count, bool), np.zeros(count, bool)
@@ -235,10 +237,14 @@ def from_pool(pool: np.ndarray, running_text: bool, counts_answers: bool) -> Dra
         rows = rng.integers(pool.shape[2], size=examples)
         if running_text:  # one stretch of the text
             rows = (rows[0] + np.arange(examples)) % pool.shape[2]
-        drawn = pool[:, rng.integers(pool.shape[1], size=(seeds, 1)), rows]
+        # For each variant on its own: drawing one seed twice for all would fake a lack of noise.
+        chosen = rng.integers(pool.shape[1], size=(variants, seeds, 1))
+        drawn = pool[np.arange(variants)[:, None, None], chosen, rows]
         if running_text:
             drawn = drawn.reshape(variants, seeds, TEXT_BLOCKS, -1).mean(-1)
-        return from_means(drawn, counts_answers / examples, trained=pool.shape[1] > 1)
+        like = Influence(0, drawn[0, 0], 0, (0, math.inf), drawn.shape[2], running_text)
+        found = from_means(drawn, counts_answers / examples, trained=pool.shape[1] > 1)
+        return [replace(each, like=like) for each in found]
 
     return draw
 
@@ -251,9 +257,11 @@ def print_real(folder: Path, seeds: int, experiments: int) -> None:
     for (name, metric), examples in itertools.product(cases, (60, 600)):
         pool, rates = pools[name][metric], []
         for looks in designs.values():
-            models = pool[:, :1] if looks[0].last == 1 else pool
-            draw = from_pool(models, name == "running text", metric == "accuracy")
-            rates.append(f"{false_winners(draw, looks, len(pool), examples, experiments):.1%}")
+            sets = np.split(pool, seeds, axis=1) if looks[0].last == 1 else [pool]
+            draws = (from_pool(each, name == "running text", metric == "accuracy") for each in sets)
+            count = experiments // len(sets)
+            found = [false_winners(draw, looks, len(pool), examples, count) for draw in draws]
+            rates.append(f"{np.mean(found):.1%}")
         print(f"| {name}, {metric}, {examples} of {pool.shape[2]} |", " | ".join(rates), "|")
     scores = np.concatenate([each["loss"].mean(2) for each in pools.values()])
     scores = ((scores - scores.mean(1, keepdims=True)) / scores.std(1, keepdims=True)).ravel()

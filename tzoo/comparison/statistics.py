@@ -117,6 +117,7 @@ class Evidence:
             between = float(values.var(ddof=1)) / seeds
             interaction = float(((parts - mean) ** 2).sum()) / (seeds * (seeds - 1))
         sample, step = max(float(mean @ mean) - interaction, 0), max(self.resolution, jump(mean))
+        sample *= self.like.drift if self.like else 1
         return Spread(float(values.mean()), seeds, between, interaction, sample, step, len(mean))
 
     def noise(self, seeds: float | None, sample: float | None) -> Noise:

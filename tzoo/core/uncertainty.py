@@ -7,6 +7,13 @@ from functools import cache
 import numpy as np
 from scipy import special
 
+TEXT_DRIFT = 4
+"""How many times the variance between a text's blocks understates that of the whole stretch.
+
+Text has a long memory: the blocks of one stretch share a subject and a style, which none of them
+shows. This is what a Hurst exponent of 0.7 gives for 20 blocks; docs/verdicts.md measures it.
+"""
+
 
 @dataclass(frozen=True, eq=False)
 class Influence:
@@ -26,12 +33,17 @@ class Influence:
     """The independent examples or blocks in the sample."""
     running_text: bool
 
+    @property
+    def drift(self) -> float:
+        """The factor from the variance that the parts show to that of the sample."""
+        return TEXT_DRIFT if self.running_text else 1
+
     def interval(self, critical: float) -> tuple[float, float] | None:
         """`critical` standard errors to each side, on a scale that suits the metric's bounds.
 
         None if nothing varies and the metric's bounds are unknown, so that no width can be given.
         """
-        (least, greatest), variance = self.bounds, float(self.parts @ self.parts)
+        (least, greatest), variance = self.bounds, self.drift * float(self.parts @ self.parts)
         if math.isfinite(span := greatest - least):
             share = min(max((self.value - least) / span, 0), 1)
             low, high = _wilson(share, variance / span**2, self.resolution / span, critical)
