@@ -55,6 +55,7 @@ def test_a_workspace_shares_a_folder_only_with_files_of_other_names(tmp_path, wo
     (tmp_path / "notes.txt").write_text("mine")
     workspace.check(tmp_path)
     for name in (workspace.marker, *workspace.names):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("{}")
         with pytest.raises(TzooError, match=f"overwrite its {name}"):
             workspace.check(tmp_path)

@@ -77,9 +77,17 @@ def test_other_labels_get_a_new_output_layer(tmp_path):
     start = {"from": str(first.folder)}
     kept = prepare(reviews(start, "positive", "negative")).build_model()
     assert not kept.changes and torch.equal(kept.head.output.weight, first.model.head.output.weight)
-    run = reviews(start, "good", "poor", steps=30)
+    run = reviews(start, "good", "poor", steps=5, optimizer={"lr": 1e-5})
     assert set(prepare(run).build_model().changes) == {"head.output.weight", "head.output.bias"}
     assert train(run, tmp_path / "b").metrics["val/accuracy"] == 1
+
+
+@pytest.mark.parametrize("size", ["vocab_size", "num_classes"])
+def test_a_size_that_the_data_would_replace_is_refused(size):
+    with pytest.raises(tzoo.TzooError, match=f"model.{size}: is 5000, but the data needs"):
+        prepare(reviews(WIDE | {size: 5000}))
+    stored = prepare(reviews({"type": "bert_base", "depth": 1, "num_classes": 2})).run.dump()
+    assert prepare(read_run(stored, {"data.tokenizer": "byte"})).options.vocab_size == 261
 
 
 def test_a_warm_up_longer_than_the_run_is_refused(data, tmp_path):

@@ -89,7 +89,10 @@ RUN = Workspace(
     "run",
     "run.json",
     ("run", "data", "choices"),
-    ("config.yaml", "metrics.csv", "model", "result.json", "checkpoints", "records"),
+    (
+        *("config.yaml", "metrics.csv", "model", "result.json", "checkpoints", "records"),
+        *("logs/csv", "logs/tensorboard"),
+    ),
 )
 COMPARISON = Workspace(
     "comparison",
@@ -104,9 +107,9 @@ COMPARISON = Workspace(
 
 def _refuse_inside_work(path: Path) -> None:
     for folder in path.parents:
-        name = path.relative_to(folder).parts[0]
         for workspace in (RUN, COMPARISON):
-            if name in (workspace.marker, *workspace.names) and workspace.is_at(folder):
+            places = (folder / name for name in (workspace.marker, *workspace.names))
+            if any(map(path.is_relative_to, places)) and workspace.is_at(folder):
                 raise TzooError(
                     f"{path}: belongs to the {workspace.what} in {folder}, whose result describes "
                     "it. Choose another name."

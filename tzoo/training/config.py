@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     ConfigDict,
     Field,
+    PrivateAttr,
     ValidationInfo,
     field_serializer,
     field_validator,
@@ -29,6 +30,12 @@ from tzoo.models.migration import from_format_1
 from tzoo.tasks.base import Metric, Task
 from tzoo.training.schedules import Schedule
 from tzoo.training.settings import ALTERNATIVES, Train
+
+_SIZES = {
+    "vocab_size": "Remove it, or size the tokenizer: {type: bpe, vocab_size: N} in data.tokenizer.",
+    "target_vocab_size": "Remove it, or size data.target_tokenizer.",
+    "num_classes": "Remove it, or check the labels.",
+}
 
 
 class Pretrained(Options):
@@ -66,6 +73,25 @@ class Run(Options):
     """Where the examples come from."""
     train: Train = as_written({})
     """How to train."""
+    _written_sizes: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_written_sizes(cls, given: Any, validate: Any) -> Self:
+        """A preset's sizes give way to the data's, and so do those of a config that tzoo stored."""
+        run = validate(given)
+        model = given.get("model") if isinstance(given, Mapping) and "format" not in given else None
+        if isinstance(model, Mapping):
+            run._written_sizes = {key: model[key] for key in _SIZES if model.get(key)}
+        return run
+
+    def refuse_other_sizes(self, settled: Mapping[str, Any]) -> None:
+        """`settled` holds the options of the model that the data and the task decide."""
+        for key, written in self._written_sizes.items():
+            if settled.get(key, written) != written:
+                raise TzooError(
+                    f"model.{key}: is {written}, but the data needs {settled[key]}. {_SIZES[key]}"
+                )
 
     @field_validator("model", mode="wrap")
     @classmethod

@@ -121,6 +121,8 @@ class Setup:
             if isinstance(start, Pretrained):
                 relabelled = self.has_new_labels and train.steps != 0 and self.run.format > 1
                 model = sources.load(start.source, new_output=relabelled, **start.changes)
+                if relabelled and self.start and self.start.labels:
+                    _start_undecided(model)
             else:
                 model = start.build()
                 model.special = _special_ids(self.data)
@@ -137,6 +139,14 @@ class Setup:
     def _take_from_data(self, model: Model) -> None:
         for name in ("tokenizer", "target_tokenizer", "preprocess", "labels"):
             setattr(model, name, getattr(self.data, name))
+
+
+def _start_undecided(model: Model) -> None:
+    """Features that already part the classes would make a random output layer confidently wrong."""
+    for name, parameter in model.named_parameters():
+        if name.startswith("head.output."):
+            parameter.detach().zero_()
+            model.changes[name] = "new, at zero"
 
 
 def _special_ids(data: Data) -> SpecialIds:
@@ -187,7 +197,9 @@ def _anew(run: Run) -> Setup:
     assert isinstance(run.model, Family)
     needs = run.task.settled_needs(run.model, None)
     data = run.data.prepare(replace(needs, format=run.format, trains=run.train.steps != 0))
-    options = run.model.changed(run.task.model_options(data, run.model))
+    settled = run.task.model_options(data, run.model)
+    run.refuse_other_sizes(settled)
+    options = run.model.changed(settled)
     return Setup(run.model_copy(update={"model": options}), data, options)
 
 
@@ -216,6 +228,7 @@ def _from_trained(run: Run, start: Pretrained) -> Setup:
     provenance.check_held_out(trained, run.data, data, run.train.steps != 0, run.format)
     asked = run.task.model_options(data, trained.options)
     settled = {key: value for key, value in asked.items() if key not in _TRAINED_SIZES}
+    run.refuse_other_sizes(settled)
     before, after = trained.options.dump(), trained.options.changed(settled).dump()
     changes = {key: value for key, value in settled.items() if before[key] != after[key]}
     start = Pretrained.model_validate({"from": start.source, **merge(start.changes, changes)})
