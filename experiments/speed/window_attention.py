@@ -10,9 +10,9 @@ WINDOW, HEADS, WIDTH = 256, 4, 64
 
 def ours(length):
     from tzoo.blocks.patterns.sliding_window import SlidingWindow
-    from tzoo.blocks.tokens import Tokens
     from tzoo.ops.attention.dispatch import KERNELS, choose
     from tzoo.ops.attention.plan import AttentionPlan
+    from tzoo.ops.tokens import Tokens
 
     # A model plans once for all layers and steps of one length.
     plan = AttentionPlan.of(SlidingWindow(window=WINDOW), True, Tokens.run(length, DEVICE), length)

@@ -14,10 +14,10 @@ from tzoo.analysis.cost import pairs
 from tzoo.analysis.cost.counting import call_cost, run_cost
 from tzoo.analysis.cost.pairs import allowed_pairs
 from tzoo.blocks.patterns.base import Pattern
-from tzoo.blocks.tokens import Tokens
 from tzoo.core import registry
 from tzoo.core.options import choose
 from tzoo.ops.attention.plan import AttentionPlan
+from tzoo.ops.tokens import Tokens
 from tzoo.training.config import read_run
 from tzoo.training.setup import prepare
 

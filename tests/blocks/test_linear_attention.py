@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import tzoo
 from tzoo.blocks.cache import Cache
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 def build(family="decoder", **options):

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tzoo
 from tzoo.blocks import skipping
 from tzoo.blocks.cache import Cache
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 OUTSIDE = Path(__file__).with_name("outside")
 CAP = {"type": "cap", "cap": 0.7}

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tzoo
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.options import choose
 from tzoo.ops.attention.plan import AttentionPlan
+from tzoo.ops.tokens import Tokens
 
 CPU = torch.device("cpu")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tzoo
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 CPU = torch.device("cpu")
 

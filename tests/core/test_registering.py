@@ -9,8 +9,8 @@ from torch import nn
 
 import tzoo
 from tzoo.analysis.reference.entries import describe_entry
-from tzoo.blocks.adapters import unread_positions
 from tzoo.blocks.norms import RmsNorm
+from tzoo.blocks.plain_parts import unread_positions
 from tzoo.core import handover, registry
 from tzoo.core.options import choose
 

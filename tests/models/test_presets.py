@@ -7,9 +7,9 @@ from torch import nn
 
 import tzoo
 from tzoo.blocks.cache import Memory
-from tzoo.blocks.tokens import Tokens
 from tzoo.core import registry
 from tzoo.core.options import choose
+from tzoo.ops.tokens import Tokens
 
 PRESETS = [name for name, entry in registry.entries("model").items() if entry.options]
 BASE = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}

@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import tzoo
-from tzoo.blocks.tokens import Tokens
 from tzoo.core import options
 from tzoo.ops.attention import flex, reference, tiled, tiling
 from tzoo.ops.attention.dispatch import KERNELS, choose, intercept, kernels_used
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.attention.scores import ScoreMod
+from tzoo.ops.tokens import Tokens
 
 CPU = torch.device("cpu")
 PATTERNS = [

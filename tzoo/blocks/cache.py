@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.ops.attention.plan import Mask
+from tzoo.ops.tokens import Tokens
 
 _FIRST_ROOM = 2**13
 

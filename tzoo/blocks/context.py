@@ -10,13 +10,13 @@ from tzoo.blocks.cache import Cache, Memory
 from tzoo.blocks.hooks import Hooks
 from tzoo.blocks.planning import CallPlan
 from tzoo.blocks.positions.base import PositionEncoder
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.ops import documents
 from tzoo.ops.attention.plan import AttentionPlan, Mask
 from tzoo.ops.attention.scores import Bias
 from tzoo.ops.hardware import compute_dtype
 from tzoo.ops.rotation import Rotation
+from tzoo.ops.tokens import Tokens
 
 T = TypeVar("T")
 

@@ -9,14 +9,15 @@ from tzoo.blocks.dropout import Dropout
 from tzoo.blocks.linear import Linear
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.positions.base import PositionEncoder
-from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import TzooError
+from tzoo.ops.tokens import Tokens, readable
 
 
 class TokenEmbedding(nn.Module):
     """With a `width` below the stack's, the table is factorized as in ALBERT."""
 
     roles: ClassVar[dict[str, str]] = {"*": "embedding"}
+    tables = ("table",)
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from tzoo.blocks.dropout import Dropout
 from tzoo.blocks.hooks import tokenwise_hook
 from tzoo.blocks.linear import Linear
 from tzoo.blocks.options import StackOptions
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 Graph = Literal["given", "none", "full"]
 

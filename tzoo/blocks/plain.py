@@ -7,9 +7,9 @@ from tzoo.blocks.context import Context
 from tzoo.blocks.declarations import declares
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.linear import evaluating
-from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import TzooError
 from tzoo.ops import documents
+from tzoo.ops.tokens import Tokens, readable
 
 _PROBE_LENGTH = 8
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tzoo.blocks.cache import Cache, KVCache, Memory
-from tzoo.blocks.tokens import Tokens, readable
 from tzoo.ops.attention.plan import AttentionPlan, Mask
+from tzoo.ops.tokens import Tokens, readable
 
 _RECENT_PLANS = 8
 # Unpadded batches of one length have one plan, so training on running text plans only once.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from tzoo.blocks.tokens import readable
+from tzoo.ops.tokens import readable
 
 _WORTH_SKIPPING = 2**23  # skipped tokens x dim squared; for less, the calls cost more
 _COPY_COST = 64  # moving a token costs about as much as its products would at this dim

@@ -17,8 +17,8 @@ from tzoo.blocks.options import StackOptions
 from tzoo.blocks.planning import CallPlan
 from tzoo.blocks.positions.base import PositionEncoder
 from tzoo.blocks.seeding import seeded
-from tzoo.blocks.tokens import Tokens
 from tzoo.ops.hardware import compute_dtype
+from tzoo.ops.tokens import Tokens
 
 
 class Stack(nn.Module):

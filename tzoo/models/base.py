@@ -9,7 +9,8 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from tzoo.blocks.context import AuxLoss
-from tzoo.blocks.heads import Head, Readout
+from tzoo.blocks.declarations import overrides
+from tzoo.blocks.heads import Head, Predicts, Readout
 from tzoo.blocks.hooks import Hooks, through
 from tzoo.blocks.initialization import Init
 from tzoo.blocks.layers.base import Layer
@@ -17,7 +18,6 @@ from tzoo.blocks.limits import Count
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.seeding import seeded
 from tzoo.blocks.stack import Stack
-from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, Part, as_written
 from tzoo.data.base import IGNORED, LONGEST
@@ -25,6 +25,7 @@ from tzoo.models.metadata import Metadata
 from tzoo.models.quantization import to_int8
 from tzoo.ops import cross_entropy, onednn
 from tzoo.ops.linear import linear
+from tzoo.ops.tokens import Tokens, readable
 
 Interface = Literal["encoder", "decoder", "seq2seq", "vit", "dual_encoder"]
 
@@ -152,6 +153,15 @@ class Model(nn.Module, Metadata):
         self.compiles_loss = False
         self.scaffold: nn.Module | None = None
         """What a task needs beside the model while it trains. It is never saved with it."""
+
+    @property
+    def predicts(self) -> Predicts:
+        """What the head's outputs stand for."""
+        if declared := self.options.head.predicts:
+            return declared
+        if self.head is None:
+            return "states"
+        return "classes" if overrides(self.head, Readout, "pool") else "token_classes"
 
     @property
     def reading_length(self) -> int:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tzoo.blocks.context import AuxLoss
-from tzoo.blocks.heads import Classifier, NoHead
 from tzoo.blocks.limits import Count, ImageSide, Width
 from tzoo.blocks.options import StackOptions, position_field
 from tzoo.blocks.positions.base import Position
@@ -83,7 +82,7 @@ class DualEncoder(Family):
         return self.image_tower.image_shape
 
     def check_stacks(self) -> None:
-        if self.num_classes or not isinstance(self.head, NoHead):
+        if self.num_classes or self.head.predicts != "states":
             key = "num_classes" if self.num_classes else "head"
             raise OptionError(key, "a dual encoder has no head: texts name its classes. Remove it")
         for side in _TOWERS:
@@ -96,7 +95,7 @@ class DualEncoder(Family):
                 raise OptionError(".".join(map(str, [side, *path][shared:])), message) from None
             except ValueError as error:
                 raise OptionError(side, str(error)) from None
-            if not isinstance(tower.head, Classifier) or "num_classes" in own:
+            if tower.head.predicts != "classes" or "num_classes" in own:
                 message = "a tower ends in a `classifier` of width shared_dim. Set its pooling only"
                 raise OptionError(side, message)
         if self.image_tower.patch:

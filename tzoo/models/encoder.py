@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.hops import ExtraHop, Graph
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.models.base import Interface, Model, ReadOut
 from tzoo.models.text import TextFamily, locate
+from tzoo.ops.tokens import Tokens
 
 
 class Encoder(TextFamily):

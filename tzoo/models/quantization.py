@@ -1,21 +1,16 @@
 """Which weights of a model are held in int8, and the swap to and fro."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import nn
 
-from tzoo.blocks.embeddings import TokenEmbedding
-from tzoo.blocks.heads import VocabularyReadout
 from tzoo.blocks.linear import Linear
-from tzoo.blocks.positions.base import PositionEncoder
 from tzoo.blocks.stack import Stack
 from tzoo.core.errors import TzooError
 from tzoo.ops.int8 import Int8Weight
 
 M = TypeVar("M", bound=nn.Module)
-
-_TABLES = ("table", "output")
 
 
 def to_int8(model: M) -> M:
@@ -44,18 +39,24 @@ def to_float(model: M) -> M:
 
 
 def _holders(model: nn.Module) -> Iterator[tuple[str, Any, bool]]:
-    """Each module whose weight is rounded, and whether that weight is a table."""
+    """Each module whose weight is rounded, and whether that weight is a table.
+
+    A module names the children that are its `tables`, and those that it `keeps_float`.
+    """
     for path, parent in model.named_modules():
         for name, module in parent.named_children():
-            if not isinstance(getattr(module, "weight", None), nn.Parameter):
+            weight = getattr(module, "weight", None)
+            if not (isinstance(weight, nn.Parameter) and weight.is_floating_point()):
                 continue
             place = f"{path}.{name}".removeprefix(".")
-            if isinstance(parent, TokenEmbedding | VocabularyReadout) and name in _TABLES:
+            if name in _named(parent, "tables"):
                 yield place, module, True
-            elif isinstance(parent, PositionEncoder) and isinstance(module, nn.Embedding):
-                if not parent.scheme.biases_scores:  # such a table is tiny, and read by entry
-                    yield place, module, True
-            elif name in getattr(parent, "keeps_float", ()):
+            elif name in _named(parent, "keeps_float"):
                 continue
             elif isinstance(module, Linear) or type(module) in (nn.Linear, nn.Conv2d):
                 yield place, module, False
+
+
+def _named(module: nn.Module, declaration: str) -> Sequence[str]:
+    names = getattr(module, declaration, ())
+    return names if isinstance(names, tuple | list) else ()  # a user's `tables` may be its weights

@@ -13,10 +13,10 @@ from tzoo.blocks.options import StackOptions
 from tzoo.blocks.positions.base import DEFAULT_MAX_LENGTH, PositionEncoder
 from tzoo.blocks.seeding import seeded
 from tzoo.blocks.stack import Stack
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Probability
 from tzoo.models.base import Family
+from tzoo.ops.tokens import Tokens
 
 
 class TextFamily(Family):

@@ -12,17 +12,17 @@ from torch.nn import functional as F
 
 from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.dropout import Dropout
-from tzoo.blocks.heads import HeadSizes, NoHead
+from tzoo.blocks.heads import HeadSizes
 from tzoo.blocks.limits import ImageSide, Width
 from tzoo.blocks.options import position_field
 from tzoo.blocks.positions.base import Position, PositionEncoder
 from tzoo.blocks.seeding import seeded
 from tzoo.blocks.stack import Stack
 from tzoo.blocks.stems import Stem
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, as_written
 from tzoo.models.base import Family, Interface, Model, ReadOut
+from tzoo.ops.tokens import Tokens
 
 SMALLEST_PATCH = 4
 _PATCHES_A_SIDE = 14  # as in ViT-B/16 at 224 pixels
@@ -53,7 +53,7 @@ class Vit(Family):
 
     @property
     def has_cls(self) -> bool:
-        default = self.head.reads_first_token or isinstance(self.head, NoHead)
+        default = self.head.reads_first_token or self.head.predicts == "states"
         return default if self.cls_token is None else self.cls_token
 
     @property

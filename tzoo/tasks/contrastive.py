@@ -1,7 +1,7 @@
 """Matching images with their captions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -38,9 +38,10 @@ class Contrastive(Task):
     """What evaluation reports, over the whole split; the first is the main one."""
 
     def needs(self, model: Family) -> Needs:
-        if not isinstance(model, DualEncoder):
+        if model.interface != "dual_encoder":
             return Needs("captions")
-        return image_needs(Needs("captions", max_length=model.length_limit), model.image_tower)
+        tower = cast(DualEncoder, model).image_tower
+        return image_needs(Needs("captions", max_length=model.length_limit), tower)
 
     def model_options(self, data: Data, model: Family) -> dict[str, Any]:
         assert data.tokenizer

@@ -17,11 +17,11 @@ from tzoo.analysis.conformance.samples import (
 )
 from tzoo.analysis.conformance.subjects import Subject, in_training
 from tzoo.blocks.positions.base import PositionEncoder
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.models import storage
 from tzoo.models.base import Model
 from tzoo.ops.attention.dispatch import KernelName, intercept
+from tzoo.ops.tokens import Tokens
 from tzoo.training.adaptation import recompute_blocks
 from tzoo.training.choices import can_compile
 

@@ -13,11 +13,11 @@ import torch
 from tzoo.analysis.conformance.subjects import BLOCK_KINDS, FAMILIES, option_of
 from tzoo.analysis.reference.entries import describe_entry, inline
 from tzoo.blocks.patterns.base import Pattern
-from tzoo.blocks.tokens import Tokens
 from tzoo.core import registry
 from tzoo.core.errors import TzooError
 from tzoo.core.options import choose
 from tzoo.ops.attention.plan import AttentionPlan
+from tzoo.ops.tokens import Tokens
 
 SIDE = 6  # pictures show SIDE x SIDE tokens, so that they can be a square of patches as well
 PICTURED: dict[str, dict[str, int]] = {

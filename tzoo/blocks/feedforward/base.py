@@ -9,7 +9,7 @@ from tzoo.core.options import Part
 
 class FeedForward(Part, ABC):
     kind: ClassVar[str] = "feedforward"
-    adapter: ClassVar[str | None] = "tzoo.blocks.adapters:PlainFeedForward"
+    adapter: ClassVar[str | None] = "tzoo.blocks.plain_parts:PlainFeedForward"
     routes: ClassVar[bool] = False
     """It sends tokens to experts, and so cannot be an expert itself."""
 

@@ -1,6 +1,6 @@
 """From a stack's hidden states to what the model returns."""
 
-from tzoo.blocks.heads.base import Head, HeadSizes, NoHead, Readout
+from tzoo.blocks.heads.base import Head, HeadSizes, NoHead, Predicts, Readout
 from tzoo.blocks.heads.classifier import Classifier, ClassReadout, TokenClassifier
 from tzoo.blocks.heads.language_model import LanguageModel, VocabularyReadout
 
@@ -11,6 +11,7 @@ __all__ = [
     "HeadSizes",
     "LanguageModel",
     "NoHead",
+    "Predicts",
     "Readout",
     "TokenClassifier",
     "VocabularyReadout",

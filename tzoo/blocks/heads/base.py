@@ -1,17 +1,21 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
 from tzoo.blocks.options import StackOptions
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Part
+from tzoo.ops.tokens import Tokens
+
+Predicts = Literal["states", "tokens", "classes", "token_classes"]
 
 
 @dataclass(frozen=True)
 class HeadSizes:
+    """What a head's `build` is given."""
+
     stack: StackOptions
     causal: bool
     num_classes: int | None
@@ -53,6 +57,8 @@ class Readout(nn.Module):
 
 class Head(Part, ABC):
     kind: ClassVar[str] = "head"
+    predicts: ClassVar[Predicts | None] = None
+    """What its outputs are. If unset: `classes` if its readout pools, else `token_classes`."""
 
     @abstractmethod
     def build(self, sizes: HeadSizes) -> Readout | None: ...
@@ -69,6 +75,8 @@ class Head(Part, ABC):
 
 class NoHead(Head):
     """The model returns its hidden states."""
+
+    predicts: ClassVar[Predicts] = "states"
 
     def build(self, sizes: HeadSizes) -> None:
         return None

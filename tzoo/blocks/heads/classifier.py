@@ -1,19 +1,21 @@
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from tzoo.blocks.activations import ACTIVATIONS, Activation
 from tzoo.blocks.dropout import Dropout
-from tzoo.blocks.heads.base import Head, HeadSizes, Readout
+from tzoo.blocks.heads.base import Head, HeadSizes, Predicts, Readout
 from tzoo.blocks.linear import Linear
-from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Probability
+from tzoo.ops.tokens import Tokens, readable
 
 
 class TokenClassifier(Head):
     """Logits over the classes at each token."""
+
+    predicts: ClassVar[Predicts] = "token_classes"
 
     transform: Activation | None = None
     """With an activation: a linear map and that activation come first, as in BERT's pooler."""
@@ -28,6 +30,8 @@ class TokenClassifier(Head):
 
 class Classifier(TokenClassifier):
     """Logits for the whole input."""
+
+    predicts: ClassVar[Predicts] = "classes"
 
     pooling: Literal["cls", "mean", "last"] | None = None
     """Reads the first token, the mean or the last; if unset, `last` if causal and else `cls`."""

@@ -1,14 +1,18 @@
+from typing import ClassVar
+
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from tzoo.blocks.activations import ACTIVATIONS, Activation
-from tzoo.blocks.heads.base import Head, HeadSizes, Readout
+from tzoo.blocks.heads.base import Head, HeadSizes, Predicts, Readout
 from tzoo.blocks.linear import Linear
 
 
 class LanguageModel(Head):
     """Logits over the vocabulary at each token."""
+
+    predicts: ClassVar[Predicts] = "tokens"
 
     tied: bool = True
     """The output layer is the token embedding."""
@@ -28,6 +32,8 @@ class LanguageModel(Head):
 
 class VocabularyReadout(Readout):
     """A tied head holds no matrix of its own, so nothing that copies a model can untie it."""
+
+    tables = ("output",)
 
     def __init__(self, options: LanguageModel, sizes: HeadSizes) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ class Mixer(Part, ABC):
     """Lets tokens exchange information. A masked softmax is easier written as a `Pattern`."""
 
     kind: ClassVar[str] = "attention"
-    adapter: ClassVar[str | None] = "tzoo.blocks.adapters:PlainMixer"
+    adapter: ClassVar[str | None] = "tzoo.blocks.plain_parts:PlainMixer"
     points: ClassVar[tuple[str, ...]] = ()
     """Which of the modifiers' points `qkv`, `scores` and `heads` its module has."""
     takes_projection: ClassVar[bool] = False
@@ -31,8 +31,13 @@ class Mixer(Part, ABC):
         return None
 
     @property
+    def misses_positions(self) -> bool:
+        """It has attention heads, but no way to get rotary angles or a bias of the scores."""
+        return False
+
+    @property
     def carries(self) -> int:
-        """How many tokens before a window it would remember, had it read the text up to there."""
+        """How many earlier tokens it needs as context before an evaluation window."""
         return 0
 
     @abstractmethod

@@ -12,9 +12,9 @@ from tzoo.blocks.hooks import through
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.mixer.base import Mixer
 from tzoo.blocks.patterns.dense import Dense
-from tzoo.blocks.tokens import readable
 from tzoo.core.errors import TzooError
 from tzoo.ops.attention import reference
+from tzoo.ops.tokens import readable
 
 CHUNK = 64  # about a head's width, where pairs within a chunk cost as much as its state
 EPSILON = 1e-6

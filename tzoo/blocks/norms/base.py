@@ -8,7 +8,7 @@ from tzoo.core.options import Part
 
 class Norm(Part, ABC):
     kind: ClassVar[str] = "norm"
-    adapter: ClassVar[str | None] = "tzoo.blocks.adapters:PlainNorm"
+    adapter: ClassVar[str | None] = "tzoo.blocks.plain_parts:PlainNorm"
 
     @abstractmethod
     def build(self, dim: int, bias: bool) -> nn.Module:

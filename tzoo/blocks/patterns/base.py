@@ -9,8 +9,8 @@ from tzoo.blocks.attention import SelfAttention
 from tzoo.blocks.declarations import overrides
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.mixer.base import Mixer
-from tzoo.blocks.tokens import Tokens
 from tzoo.ops.attention.plan import Round, Span
+from tzoo.ops.tokens import Tokens
 
 __all__ = ["Pattern", "Round", "Span"]
 

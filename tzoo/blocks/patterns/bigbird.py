@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tzoo.blocks.limits import Count, CountOrZero
 from tzoo.blocks.patterns.base import Pattern, Span
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 class BigBird(Pattern):

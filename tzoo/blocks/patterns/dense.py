@@ -3,7 +3,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from tzoo.blocks.patterns.base import Pattern
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 class Dense(Pattern):

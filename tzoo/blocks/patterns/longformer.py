@@ -8,7 +8,7 @@ from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.limits import Count, CountOrZero
 from tzoo.blocks.modifiers.base import attach_modifiers
 from tzoo.blocks.patterns.sliding_window import SlidingWindow
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 class Longformer(SlidingWindow):

@@ -15,7 +15,7 @@ from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.limits import Few
 from tzoo.blocks.patterns.base import Pattern, Round
 from tzoo.blocks.projections.standard import FusedHeads
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 class Lsh(Pattern):

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from tzoo.blocks.limits import ImageSide
 from tzoo.blocks.patterns.base import Pattern, Span
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 class Neighbourhood(Pattern):

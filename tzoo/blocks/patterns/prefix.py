@@ -3,7 +3,7 @@ from torch import Tensor
 
 from tzoo.blocks.limits import CountOrZero
 from tzoo.blocks.patterns.dense import Dense
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 class Prefix(Dense):

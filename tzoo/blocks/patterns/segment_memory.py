@@ -7,7 +7,7 @@ from tzoo.blocks.context import Context
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.limits import Count, CountOrZero
 from tzoo.blocks.patterns.base import Pattern, Span
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 class SegmentMemory(Pattern):

@@ -2,7 +2,7 @@ from torch import Tensor
 
 from tzoo.blocks.limits import Count
 from tzoo.blocks.patterns.base import Pattern
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 class SlidingWindow(Pattern):

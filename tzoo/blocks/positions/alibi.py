@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from tzoo.blocks.positions.base import Position, PositionEncoder
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 class Alibi(Position):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from tzoo.blocks.declarations import overrides
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.seeding import seeded
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.options import Part
 from tzoo.ops.attention.scores import Bias
 from tzoo.ops.rotation import Rotation
+from tzoo.ops.tokens import Tokens
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -99,6 +99,12 @@ class PositionEncoder(nn.Module):
             x = other(x, tokens)
         offsets = self.scheme.offsets(tokens, self)
         return x if offsets is None else x + offsets[:, 0].to(x.dtype)
+
+    @property
+    def tables(self) -> list[str]:
+        """The embeddings that int8 rounds. A table of biases is tiny, and read entry by entry."""
+        found = [name for name, it in self.named_children() if isinstance(it, nn.Embedding)]
+        return [] if self.scheme.biases_scores else found
 
     def each(self) -> "list[PositionEncoder]":
         """One encoder for each distinct scheme of the stack."""

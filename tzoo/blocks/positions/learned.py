@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tzoo.blocks.positions.base import Position, PositionEncoder
-from tzoo.blocks.tokens import Tokens, readable
 from tzoo.core.errors import TzooError
+from tzoo.ops.tokens import Tokens, readable
 
 
 class Learned(Position):

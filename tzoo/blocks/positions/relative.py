@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from tzoo.blocks.limits import Count
 from tzoo.blocks.positions.base import Position, PositionEncoder
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import OptionError
+from tzoo.ops.tokens import Tokens
 
 
 class Relative(Position):

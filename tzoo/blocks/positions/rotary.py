@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.positions.base import Position, PositionEncoder, phases
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 class Rotary(Position):

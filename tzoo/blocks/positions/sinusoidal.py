@@ -5,7 +5,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from tzoo.blocks.positions.base import Position, PositionEncoder, phases
-from tzoo.blocks.tokens import Tokens
+from tzoo.ops.tokens import Tokens
 
 
 class Sinusoidal(Position):

@@ -10,7 +10,7 @@ from tzoo.core.options import Part
 
 class Stem(Part, ABC):
     kind: ClassVar[str] = "stem"
-    adapter: ClassVar[str | None] = "tzoo.blocks.adapters:PlainStem"
+    adapter: ClassVar[str | None] = "tzoo.blocks.plain_parts:PlainStem"
 
     @abstractmethod
     def build(self, channels: int, patch_size: int, dim: int) -> nn.Module:
