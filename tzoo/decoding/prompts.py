@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tzoo.blocks.heads import LanguageModel
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.decoding.grammar import Grammar
 from tzoo.decoding.options import Generation, as_list
 from tzoo.models.base import Model
 from tzoo.models.text import require_ids
+from tzoo.ops.tokens import Tokens
 
 PADDING = -1
 DEFAULT_NEW_TOKENS = 20
@@ -87,7 +86,7 @@ def has_source(model: Model) -> bool:
 
 def require_generator(model: Model) -> None:
     options = model.options
-    if not (options.causal and isinstance(options.head, LanguageModel)):
+    if not (options.causal and model.predicts == "tokens"):
         raise TzooError(
             f"a '{options.entry().name}' model with the head '{options.head.entry().name}' writes "
             "no text; that takes a decoder or seq2seq with the head 'lm'. Use `tzoo predict`."
@@ -112,7 +111,7 @@ def _start(model: Model, options: Generation) -> int:
 
 
 def _usual_length(model: Model) -> int:
-    """Room for any answer that the model was made to write; 0 if nothing tells."""
+    """Room for the longest target of the model's training, or 0 if that is unknown."""
     if model.longest_target:
         return 2 * model.longest_target
     stated = model.tokenizer and model.tokenizer.config.model_max_length

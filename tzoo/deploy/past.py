@@ -9,8 +9,8 @@ from torch import Tensor
 from tzoo.blocks.cache import Cache, Memory
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.stack import Stack
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
+from tzoo.ops.tokens import Tokens
 
 Axes = tuple[str | int, ...]
 """A name for each axis that varies, and the size of each other."""

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from tzoo.blocks.heads import Classifier, LanguageModel, TokenClassifier
 from tzoo.core.errors import TzooError
 from tzoo.data.base import Batch
 from tzoo.data.class_names import distinct
@@ -21,7 +20,6 @@ from tzoo.data.tokenizer_types import ROLES
 from tzoo.decoding.generate import Decoding
 from tzoo.hub.pretrained import scores_by_sigmoid
 from tzoo.models.base import Model
-from tzoo.models.dual_encoder import DualEncoderModel
 from tzoo.tasks import tagging
 from tzoo.tasks.supervised import head_outputs
 from tzoo.tasks.zero_shot import label_embeddings
@@ -65,7 +63,7 @@ def predict(
     is_one = isinstance(inputs, str | Path | dict) or not hasattr(inputs, "__iter__")
     inputs = [inputs] if is_one else list(inputs)
     with Decoding(model).running():
-        if labels or templates or isinstance(model, DualEncoderModel):
+        if labels or templates or model.options.interface == "dual_encoder":
             texts = label_embeddings(model, labels, templates, batch_size).cpu()
             images = _image_outputs(model, inputs, batch_size)
             answers = [_judged(labels or (), texts @ image, top_k) for image in images]
@@ -86,15 +84,15 @@ def _reader(model: Model) -> Callable[[Model, list[Any], int, int], list[Predict
     options, head = model.options, model.options.head
     if not (model.tokenizer or model.preprocess):
         raise TzooError("this model has no tokenizer or preprocessing. Train it, or load one.")
-    if isinstance(head, LanguageModel) and options.causal:
+    if model.predicts == "tokens" and options.causal:
         raise TzooError("this model writes text. Use `tzoo generate`, or tzoo.generate.")
-    if isinstance(head, LanguageModel):
+    if model.predicts == "tokens":
         return _fill_masks
-    if isinstance(head, Classifier) and getattr(options, "hops", False):
+    if model.predicts == "classes" and getattr(options, "hops", False):
         return _label_graphs
-    if isinstance(head, Classifier):
+    if model.predicts == "classes":
         return _label_images if model.preprocess else _label_texts
-    if isinstance(head, TokenClassifier) and model.tokenizer:
+    if model.predicts == "token_classes" and model.tokenizer:
         return _tag_words
     raise TzooError(
         f"this model's head, '{head.entry().name}', gives no labels. Fine-tune it on a task, "
@@ -253,7 +251,7 @@ def _unknown(model: Model, ids: list[int], texts: list[str]) -> Prediction:
     if tokenizer.unknown_id not in ids:
         return {}
     masks = ROLES["mask"], tokenizer.roles.get("mask", ROLES["mask"])
-    fills = isinstance(model.options.head, LanguageModel)
+    fills = model.predicts == "tokens"
     plain = (text.replace(masks[0], "").replace(masks[1], "") if fills else text for text in texts)
     found = [part for text in plain for part in tokenizer.unknown_in(text)]
     return {"unknown": list(dict.fromkeys(found))} if found else {}

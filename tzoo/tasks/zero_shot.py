@@ -1,6 +1,7 @@
 """Labels that a dual encoder was never given as classes."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,8 +18,9 @@ def label_embeddings(
     model: Model, labels: Sequence[str] | None, templates: Sequence[str] | None, batch_size: int
 ) -> Tensor:
     """(labels, width): the mean over each label's wordings, over the temperature."""
-    if not isinstance(model, DualEncoderModel):
+    if model.options.interface != "dual_encoder":
         raise TzooError("labels and templates are for a dual_encoder; this model has its own.")
+    model = cast(DualEncoderModel, model)
     if not (model.tokenizer and model.preprocess):
         raise TzooError("this model lacks a tokenizer or preprocessing. Train it, or load one.")
     if isinstance(labels, str) or len(labels or ()) < 2:

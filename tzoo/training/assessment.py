@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from tzoo.blocks.adapters import unread_positions
+from tzoo.blocks.plain_parts import unread_positions
 from tzoo.core.notices import Notice
 from tzoo.data.base import Batch
 from tzoo.tasks import trivial
@@ -39,7 +39,7 @@ class Assessment:
 
     @classmethod
     def of(cls, setup: Setup, scores: Mapping[str, Scores]) -> Self:
-        whole = cls(notices=list(setup.data.notices))
+        whole = cls(notices=[*setup.data.notices, *setup.notices])
         unread = dict.fromkeys(filter(None, map(unread_positions, setup.options.stacks)))
         whole.notices += [Notice("unread", "", text) for text in unread]
         for split, found in scores.items():

@@ -86,6 +86,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
                 state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
                 state["exp_avg"] = torch.zeros_like(parameter)
                 state["exp_avg_sq"] = torch.zeros_like(parameter)
+        has_complex = any(map(torch.is_complex, parameters))
         adamw(
             parameters,
             [parameter.grad for parameter in parameters],
@@ -93,7 +94,8 @@ class MuonWithAdamW(torch.optim.Optimizer):
             [state["exp_avg_sq"] for state in states],
             [],
             [state["step"] for state in states],
-            fused=True,
+            fused=not has_complex,  # the fused kernel takes only real numbers
+            has_complex=has_complex,
             amsgrad=False,
             maximize=False,
             beta1=group["betas"][0],

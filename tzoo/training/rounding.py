@@ -47,7 +47,7 @@ class CompensatedUpdates:
     def before_update(self) -> None:
         for group, decoupled in self._groups():
             for parameter in group["params"]:
-                if parameter.grad is not None:
+                if parameter.grad is not None and not parameter.is_complex():  # it keeps 32 bits
                     weight = shards.local(parameter)
                     if not decoupled and (decay := group.get("weight_decay")):
                         shards.local(parameter.grad).add_(weight, alpha=decay)

@@ -9,6 +9,7 @@ import torch
 
 from tzoo.core.documents import merge
 from tzoo.core.errors import OptionError, TzooError
+from tzoo.core.notices import Notice
 from tzoo.data.base import IGNORED, Batch, Data
 from tzoo.data.batching import TrainingBatches
 from tzoo.data.class_names import distinct
@@ -39,6 +40,8 @@ class Setup:
     options: Family
     start: Metadata | None = None
     """What the trained model that it starts from brings along."""
+    notices: tuple[Notice, ...] = ()
+    """What the checks before training found in the user's parts."""
 
     @property
     def has_new_labels(self) -> bool:
