@@ -32,6 +32,6 @@ variants:
   lsh: {model.attention.1: {type: lsh, buckets: 4, window: 16, hashes: 2}}
   linear: {model.attention.1: linear}
 
-seeds: 3
+seeds: {max: 6}  # LSH and linear attention vary much; the others stop at three seeds
 metric: accuracy
 margin: 0.05

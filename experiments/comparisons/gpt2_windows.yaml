@@ -19,4 +19,4 @@ variants:
   window 32 and sink: {model.attention: {type: longformer, window: 32, global_tokens: 1}}
 
 prompts: ["To be, or not to be,"]
-seeds: 1  # nothing here is random, so more seeds would repeat the same figure
+seeds: 1  # nothing is trained, so the held-out text is the only luck, and one seed gives verdicts

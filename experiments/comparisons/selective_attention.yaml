@@ -16,7 +16,7 @@ base:
     qk_norm: true
     init: fan_in
   task: causal_lm
-  data: {type: recall, length: 32, pairs: 6, symbols: 16, val: 8}
+  data: {type: recall, length: 32, pairs: 6, symbols: 16, val: 16}
   train:
     steps: 150
     batch_size: 32

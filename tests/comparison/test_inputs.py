@@ -12,6 +12,7 @@ import tzoo
 from tzoo import TzooError
 from tzoo.comparison import assessing
 from tzoo.comparison.job import Job
+from tzoo.tasks.causal_lm import CausalLm
 
 TWO = {"a": {}, "b": {"model.position": "alibi"}}
 
@@ -107,3 +108,23 @@ def test_a_block_that_sees_the_future_is_refused_before_any_training(compare, la
     ):
         compare(variants={"a": {}, "b": {"model.attention": "peeking"}})
     assert not launched and not (tmp_path / "out").exists()
+
+
+class Scaled(CausalLm):
+    weight: float = 2
+
+    def loss(self, model, batch, aux_losses):
+        return self.weight * super().loss(model, batch, aux_losses)
+
+
+def test_a_task_that_changes_only_the_training_loss_is_ranked(compare):
+    tzoo.register("task", "scaled", Scaled)
+    found = compare(variants={"a": {}, "b": {"task": {"type": "scaled", "weight": 3}}}, seeds=2)
+    assert found.results.rows[1].verdict and not found.results.rows[1].obstacle
+
+
+def test_another_masking_rate_or_objective_is_not_ranked(compare, base):
+    base |= {"task": "masked_lm", "model": base["model"] | {"type": "encoder"}}
+    causal = {"task": "causal_lm", "model.type": "decoder"}
+    found = compare(variants={"a": {}, "rate": {"task.rate": 0.4}, "causal": causal})
+    assert [row.obstacle for row in found.results.rows] == [None, *["other targets"] * 2]

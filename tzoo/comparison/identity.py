@@ -1,14 +1,17 @@
 """Hashes that tell when a finished run still answers the question, and when scores are alike."""
 
 from dataclasses import asdict, replace
+from hashlib import sha256
 from typing import Any
 
+import numpy as np
+
+from tzoo.core.errors import TzooError
 from tzoo.data.cache import key_of
 from tzoo.training.record import RunRecord, without_paths
 from tzoo.training.setup import Setup
 
-# Options of a task that change how it trains or decodes, and not the question that it asks.
-_UNSCORED = ("metrics", "label_smoothing", "generation")
+_SAMPLED_ROWS = 64
 
 
 def run_key(record: RunRecord) -> str:
@@ -34,12 +37,34 @@ def changed_inputs(planned: dict[str, Any], now: RunRecord, follows_a_stage: boo
     return before.changes(now)
 
 
-def scoring_keys(setup: Setup) -> dict[str, str]:
-    task = setup.run.task.scored
-    asked = {key: value for key, value in task.dump().items() if key not in _UNSCORED}
-    question = [asked, setup.options.prefix_length or 0] if task.predicts_tokens else asked["type"]
+def scoring_keys(setup: Setup, baseline: Setup) -> dict[str, str]:
     held_out = {name: key for name, key in setup.data.fingerprints.items() if name != "train"}
-    return {"task": key_of(question), "tokenizer": _vocabulary(setup), **held_out}
+    return {"task": _question(setup, baseline), "tokenizer": _vocabulary(setup), **held_out}
+
+
+def _question(setup: Setup, baseline: Setup) -> str:
+    """What a task asks of held-out examples, whatever its name and its training loss.
+
+    It is shown the baseline's data, so that another tokenizer or length makes no difference.
+    """
+    task = setup.run.task.scored
+    form, scorer = task.needs(setup.options).form, task.records.__qualname__
+    if not task.predicts_tokens:
+        return key_of(form, scorer, task.batch.__qualname__)
+    splits = baseline.data.splits
+    split = splits.get("test") or splits.get("val")
+    if not split or form != baseline.run.task.scored.needs(baseline.options).form:
+        return key_of(form, scorer)
+    rows = np.unique(np.linspace(0, len(split) - 1, _SAMPLED_ROWS).astype(int))
+    try:
+        batch = task.batch(baseline.data, split, rows, rows, baseline.options)
+    except TzooError:  # such as for want of a mask token: the baseline's task is another
+        return key_of(form, scorer, task.dump())
+    asked = {key: sha256(each.numpy().tobytes()).hexdigest() for key, each in batch.items()}
+    needs = task.needs(baseline.options)
+    return key_of(
+        form, needs.shifted, needs.summarized, scorer, asked, setup.options.prefix_length or 0
+    )
 
 
 def order_key(setup: Setup) -> str:

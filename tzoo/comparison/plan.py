@@ -140,7 +140,7 @@ class Plan:
     @property
     def looks(self) -> list[Look]:
         """Those of the earlier commands whose seeds these continue, and then this command's."""
-        now, looks = self.asked, []
+        now, looks = self.asked, list[Look]()
         related = (each for each in self.earlier if len({*each.stages} & {*now.stages}) > 1)
         asked = list(dict.fromkeys((tuple(it.seeds), it.first) for it in (*related, now)))
         # The same seeds again are the same look, and one seed gives a trained model no verdict.

@@ -65,6 +65,7 @@ class Planner:
         self.names = {stem.rpartition("-")[2]: stem for stem in stems}
         self.setups: dict[str, Setup] = {}
         """By the name of their stage."""
+        self.baseline: Setup | None = None
         self.parameters: int | None = None
         self.budget = experiment.budget and experiment.budget.amount
 
@@ -195,11 +196,17 @@ class Planner:
             stages.append(Stage(name, config, *sizes, identity.inputs(record)))
             self.setups[name] = setup
         last, cost = setups[-1], costs[-1]
+        self.baseline = self.baseline or last
         pictures = list(dict.fromkeys(map(_picture, cost.plans)))
-        keys = identity.scoring_keys(last), identity.order_key(last), identity.context(last)
+        keys = (
+            identity.scoring_keys(last, self.baseline),
+            identity.order_key(last),
+            identity.context(last),
+        )
         trained = trains(stages) or _draws_weights(setups[0])
-        costs_of_use = cost.parameters, cost.forward_flops_per_token
-        return Recipe(plain, stages, *costs_of_use, *keys, pictures, trained)
+        return Recipe(
+            plain, stages, cost.parameters, cost.forward_flops_per_token, *keys, pictures, trained
+        )
 
     def _name(self, cell: Cell, key: str, record: RunRecord, before: list[Stage]) -> str:
         released, out = self.released, self.out

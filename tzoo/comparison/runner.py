@@ -57,7 +57,7 @@ def compare(
         local = held.enter_context(closing(LocalLauncher())) if launcher == "local" else None
         # Only now, so that this process and the server import torch side by side.
         from tzoo.comparison import scheduling
-        from tzoo.comparison.results import seeds_wanted
+        from tzoo.comparison.gathering import seeds_wanted
 
         planner, plan = _plan(rules, out, local=bool(local))
         if local:
@@ -140,9 +140,9 @@ def report(
     folder = Path(folder).expanduser()
     plan = Plan.read(folder)
     judging = parse(Judging, plan.judging | with_own_margin(overrides))
+    from tzoo.comparison.gathering import gather
     from tzoo.comparison.report.comparison import Comparison
     from tzoo.comparison.report.files import write_report
-    from tzoo.comparison.results import gather
 
     if plan.inherited is not None:
         from tzoo.comparison.inheriting import score_stored_models

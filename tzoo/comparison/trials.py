@@ -64,7 +64,8 @@ class Outcome:
         if not (folder / FILE).exists():
             return cls()
         version, content = read_versioned(folder / FILE, FORMAT)
-        return cls(**{"inherited": version == 1} | content)
+        content.setdefault("inherited", version == 1)
+        return cls(**content)
 
 
 def records_file(folder: Path, split: str, length: int | None = None) -> Path:

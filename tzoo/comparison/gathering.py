@@ -1,0 +1,233 @@
+"""From a plan and the folders of its trials to figures and verdicts."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from tzoo.comparison.experiment import Judging
+from tzoo.comparison.plan import Measure, Plan, Recipe, Variant
+from tzoo.comparison.results import Effect, Pair, Results, Row
+from tzoo.comparison.statistics import Estimate, Evidence, Noise
+from tzoo.comparison.trials import Search, Trial, read_influences
+from tzoo.comparison.verdicts import Finding, Judge
+from tzoo.core.notices import Notice
+
+MOST_PAIRED = 30
+"""With more variants than this, pairs are not judged."""
+
+
+def gather(folder: Path, plan: Plan, judging: Judging) -> Results:
+    scoring = _Scoring(folder, plan, judging)
+    results = scoring.results
+    for row in results.rows:
+        scoring.describe(row)
+    for row, finding in zip(scoring.challengers, scoring.findings, strict=True):
+        scoring.compare(row, finding)
+    results.baseline.note = _shortfall(results.baseline)
+    return replace(
+        results, effects=scoring.effects(), pairs=scoring.pairs(), notices=_notices(results)
+    )
+
+
+def seeds_wanted(folder: Path, plan: Plan, judging: Judging) -> list[int]:
+    """Under `seeds: auto`, how many seeds each variant should have after the next round."""
+    scoring = _Scoring(folder, plan, judging)
+    baseline, counts = scoring.results.baseline, dict.fromkeys(scoring.results.rows, 0)
+    wanted = {
+        row: finding.wanted
+        for row, finding in zip(scoring.challengers, scoring.findings, strict=True)
+        if finding.wanted and not (scoring.is_stuck(row) or scoring.is_stuck(baseline))
+    }
+    # Only those that are furthest behind: what they show may decide the others.
+    for row, seeds in wanted.items():
+        if seeds == min(wanted.values()):
+            counts[row] = counts[baseline] = seeds
+    return [max(count, plan.asked.first) for count in counts.values()]
+
+
+class _Scoring:
+    """Reads each variant's trials once, and judges them against the baseline."""
+
+    def __init__(self, folder: Path, plan: Plan, judging: Judging) -> None:
+        measure, substitution = plan.measure(judging)
+        self.results = results = Results(folder, plan, judging, measure, substitution, [])
+        self.judge = Judge(measure.higher_is_better, plan.looks, judging.confidence, judging.margin)
+        self._known: dict[tuple[str, ...], Evidence] = {}
+        results.rows.extend(map(self._row, plan.variants))
+        baseline = results.baseline
+        self.challengers = [row for row in results.rows if row is not baseline]
+        for row in self.challengers:
+            row.obstacle = _obstacle(row.recipe, baseline.recipe, plan.split, measure)
+        self.findings = self.judge.decide(
+            [None if row.obstacle else self._between(row, baseline) for row in self.challengers]
+        )
+
+    def _row(self, variant: Variant) -> Row:
+        folder, plan, metric = self.results.folder, self.results.plan, self.results.metric
+        search = Search.read(folder, plan, variant)
+        trials = []
+        for index, seed in enumerate(plan.seeds if search.chosen else []):
+            assert search.chosen
+            trial = Trial.read(folder, search.chosen, seed)
+            if index >= plan.asked.first and trial.outcome.status == "pending":
+                break
+            trials.append(trial)
+        scored = (t for t in trials if t.finished and metric in t.outcome.metrics)
+        return Row(variant, search, trials, {t.seed: t.outcome.metrics[metric] for t in scored})
+
+    def _evidence(self, row: Row, seeds: list[int], metric: str | None = None) -> Evidence:
+        """Variants that share their trials get one object, by which they are known as equal."""
+        metric, trials = metric or self.results.metric, [t for t in row.trials if t.seed in seeds]
+        if (key := (metric, *(trial.folder for trial in trials))) not in self._known:
+            values = [trial.outcome.metrics[metric] for trial in trials]
+            found = [read_influences(self.results.folder / t.folder).get(metric) for t in trials]
+            self._known[key] = Evidence.of(values, found, row.recipe.trained)
+        return self._known[key]
+
+    def _unbroken(self, row: Row) -> list[int]:
+        """Its seeds up to the first without a score."""
+        return list(itertools.takewhile(row.scores.__contains__, row.seeds))
+
+    def _between(self, first: Row, second: Row) -> Evidence | None:
+        terms = [(1.0, first), (-1.0, second)]
+        if not all(self._unbroken(row) for _, row in terms):
+            return None
+        return Evidence.weighted(
+            [(w, self._evidence(row, self._unbroken(row))) for w, row in terms]
+        )
+
+    def is_stuck(self, row: Row) -> bool:
+        """A trial has ended without a score, so no further seed can complete the row."""
+        ended = (trial for trial in row.trials if trial.outcome.status != "pending")
+        return not row.trials or any(trial.seed not in row.scores for trial in ended)
+
+    def describe(self, row: Row) -> None:
+        results, confidence = self.results, self.results.judging.confidence
+        if row.scores:
+            row.score = self._evidence(row, list(row.scores)).score(confidence)
+        seeds = [trial.seed for trial in row.finished]
+        for length in results.plan.eval_lengths:
+            metric = f"{results.metric.partition('@')[0]}@{length}"
+            if seeds and len(row.values(metric)) == len(seeds):
+                row.lengths[length] = self._evidence(row, seeds, metric).score(confidence)
+
+    def compare(self, row: Row, finding: Finding) -> None:
+        baseline, family = self.results.baseline, len(self.challengers)
+        if row.obstacle:
+            row.note = f"not comparable: {row.obstacle}"
+            return
+        shared = [seed for seed in row.scores if seed in baseline.scores]
+        row.differences = {seed: row.scores[seed] - baseline.scores[seed] for seed in shared}
+        lacking = [seed for seed in row.seeds if seed in baseline.seeds and seed not in shared]
+        if lacking or not shared:
+            # The seeds that survive are the lucky ones, so they decide nothing.
+            row.note = _shortfall(row) or "the baseline is incomplete"
+            row.difference = Estimate(fmean(row.differences.values())) if shared else None
+            stuck = self.is_stuck(row) or self.is_stuck(baseline)
+            row.stopped = ("failed" if stuck else "pending") if self.results.adaptive else None
+            return
+        row.difference = finding.difference or Estimate(fmean(row.differences.values()))
+        row.verdict, row.noise = finding.verdict, finding.noise or Noise(None, None)
+        if not finding.difference:
+            row.note = "the held-out sample's luck is unknown"
+            row.stopped = "sample" if self.results.adaptive else None
+            return
+        if self.results.adaptive:
+            stuck = finding.stopped == "pending" and (self.is_stuck(row) or self.is_stuck(baseline))
+            row.stopped = "failed" if stuck else finding.stopped
+        if row.verdict is None:
+            row.note = "one seed"
+        elif row.verdict == "inconclusive":
+            evidence = self._between(row, baseline)
+            assert evidence
+            row.seeds_needed, row.sample_needed = self.judge.remedy(evidence, family)
+            if row.seeds_needed:
+                row.note = f"needs about {row.seeds_needed} seeds"
+            elif row.sample_needed:
+                row.note = f"needs about {row.sample_needed:g} times the held-out data"
+            else:
+                row.note = "too close to tell"
+        elif finding.decided_at != len(shared):
+            row.note = f"decided at {finding.decided_at} seeds"
+
+    def pairs(self) -> list[Pair]:
+        ranking = self.results.ranking
+        rows = list(itertools.combinations(ranking, 2)) if len(ranking) <= MOST_PAIRED else []
+        findings = self.judge.decide([self._between(*pair) for pair in rows])
+        return [
+            Pair(
+                a.name,
+                b.name,
+                min(len(a.scores), len(b.scores)),
+                it.difference,
+                it.verdict,
+                it.noise,
+            )
+            for (a, b), it in zip(rows, findings, strict=True)
+            if it.difference
+        ]
+
+    def effects(self) -> list[Effect]:
+        rows, plan = self.results.rows, self.results.plan
+        if len(self.results.ranked) < len(rows) or not plan.experiment.get("grid"):
+            return []
+        levels = {
+            factor: list(dict.fromkeys(row.variant.levels[factor] for row in rows))
+            for factor in rows[0].variant.levels
+        }
+        contrasts = [(f, level, found[0]) for f, found in levels.items() for level in found[1:]]
+
+        def mean_at(factor: str, level: str, sign: int) -> list[tuple[float, Evidence]]:
+            chosen = [row for row in rows if row.variant.levels[factor] == level]
+            return [(sign / len(chosen), self._evidence(row, row.seeds)) for row in chosen]
+
+        effects = []
+        for factor, level, reference in contrasts:
+            evidence = Evidence.weighted(mean_at(factor, level, 1) + mean_at(factor, reference, -1))
+            by_seed = dict(zip(plan.seeds, evidence.values.tolist(), strict=False))
+            difference = self.judge.interval(evidence, len(contrasts))
+            effects.append(Effect(factor, level, reference, by_seed, difference))
+        return effects
+
+
+def _shortfall(row: Row) -> str:
+    if not row.search.chosen:
+        return "tuning chose nothing"
+    statuses = [t.outcome.status for t in row.trials if t.seed not in row.scores]
+    words = ["unscored" if status == "finished" else status for status in statuses]
+    counts = [f"{words.count(word)} of {len(row.trials)} {word}" for word in dict.fromkeys(words)]
+    return ", ".join(counts)
+
+
+def _notices(results: Results) -> list[Notice]:
+    trials = [trial for row in results.rows for trial in row.finished]
+    old = {t.seed for t in trials if any(outcome.inherited for outcome in t.outcomes)}
+    new = {t.seed for t in trials if not all(outcome.inherited for outcome in t.outcomes)}
+    texts = []
+    if mixed := sorted(old & new):
+        texts.append(
+            f"Under seed {', '.join(map(str, mixed))}, some trials were trained by release 0.1 and "
+            "others by this one, so their differences hold that of the releases too. Compare in a "
+            "new folder to rule that out."
+        )
+    starts = [t.recipe.stages[0].inputs for t in trials if t.outcomes[0].inherited]
+    if any(inputs.get("models") or inputs.get("code") for inputs in starts):
+        texts.append(
+            "Trials of release 0.1 were kept by their config and data. If your own blocks or the "
+            "models that they start from have changed since, compare in a new folder."
+        )
+    if reasons := [reason for t in trials if (reason := t.outcome.unscored.get(""))]:
+        texts.append(
+            f"{len(reasons)} stored models could not be scored example by example, so they get no "
+            f"verdict: {reasons[0]}"
+        )
+    return [Notice("changed", "", text) for text in texts]
+
+
+def _obstacle(recipe: Recipe, baseline: Recipe, split: str, measure: Measure) -> str | None:
+    reasons = {"task": "other targets", split: "other held-out data"}
+    if measure.per_token:
+        reasons["tokenizer"] = "another tokenizer"
+    differing = (key for key in reasons if recipe.scoring[key] != baseline.scoring[key])
+    return next((reasons[key] for key in differing), None)
