@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from tzoo.blocks.tokens import Tokens
 from tzoo.core.errors import TzooError
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
 from tzoo.models.base import Family, Model
+from tzoo.ops.tokens import Tokens
 from tzoo.tasks import by_position
 from tzoo.tasks.base import Metrics, Record, default_metrics
 from tzoo.tasks.token_prediction import TokenPrediction, real_tokens, token_records
