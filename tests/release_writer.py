@@ -15,6 +15,7 @@ import tzoo
 SMALL = {"dim": 16, "depth": 2, "heads": 2}
 TRAIN = {"steps": 8, "batch_size": 4, "precision": "32-true"}
 REVIEWS = {"type": "table", "train": "reviews.csv", "val": 0.25}
+NOTES = REVIEWS | {"train": "notes.csv", "tokenizer": "byte"}
 RUNS = {
     "decoder": {
         "model": {"type": "decoder", "attention": ["sliding_window", "dense"], **SMALL},
@@ -64,6 +65,8 @@ def write_data():
         for word, label in words
     ]
     Path("reviews.csv").write_text("text,label\n" + "".join(rows))
+    notes = [f"note {n % 56},{words[n % 2][1]}\n" for n in range(60)]
+    Path("notes.csv").write_text("text,label\n" + "".join(notes))
     pairs = [f"word {n % 9},{'ein Wort ' * (n % 8)}{n}\n" for n in range(30)]
     Path("pairs.csv").write_text("text,label\n" + "".join(pairs))
     random = np.random.default_rng(0)
@@ -98,6 +101,8 @@ def main():
         expected[name] = outputs(result.model).tolist()
         with suppress(SystemExit):
             tzoo.train(run, f"interrupted/{name}", progress=False, callbacks=[Interrupt()])
+    tzoo.train(RUNS["classifier"] | {"data": NOTES}, "runs/notes", progress=False)
+    tzoo.train(RUNS["tuned"] | {"model": {"from": "runs/notes"}}, "runs/later", progress=False)
     tzoo.compare(EXPERIMENT, "comparison", progress=False)
     Path("outputs.json").write_text(json.dumps({"package": tzoo.__file__, **expected}))
 

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -13,24 +12,13 @@ import torch
 
 import tzoo
 from tests import release_writer, test_docs
-from tests.release_writer import EXPERIMENT, RUNS, outputs
+from tests.release_writer import EXPERIMENT, NOTES, RUNS, outputs
 from tzoo.comparison.runner import report
-from tzoo.core.shipped import ROOT
-
-RELEASE = "9ea8571"  # 0.1, which wrote format 1
+from tzoo.training.config import read_run
+from tzoo.training.evaluation import evaluation_setup
+from tzoo.training.setup import prepare
 
 each_run = pytest.mark.parametrize("name", RUNS)
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    archive = folder / "release.tar"
-    if subprocess.run(["git", "archive", "-o", archive, RELEASE], cwd=ROOT).returncode:
-        pytest.skip(f"needs a git checkout that has commit {RELEASE}")
-    with tarfile.open(archive) as files:
-        files.extractall(folder, filter="data")
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +93,55 @@ def test_a_run_evaluates_after_its_project_has_moved(project, tmp_path):
         assert tzoo.evaluate(moved / "runs/vit") == expected
     finally:
         moved.rename(project)
+
+
+@pytest.fixture
+def edited(project, tmp_path):
+    """The training file of `runs/notes` under another name, with a row inserted."""
+    header, *rows = Path("notes.csv").read_text().splitlines(keepends=True)
+    (tmp_path / "v2.csv").write_text("".join([header, "a new note,yes\n", *rows]))
+    return str(tmp_path / "v2.csv")
+
+
+def further(file, start="runs/notes", role="from"):
+    run = RUNS["tuned"] | {"model": {"from": start}, "data": NOTES | {"train": file}}
+    if role == "teacher":
+        task = {"type": "distillation", "task": "classification", "teacher": start}
+        run |= {"model": RUNS["classifier"]["model"], "task": task}
+    return prepare(read_run(run))
+
+
+def texts(setup, split):
+    inputs = setup.data.splits[split].inputs
+    return {setup.data.tokenizer.decode(inputs[row]) for row in range(len(inputs.lengths))}
+
+
+def test_no_draw_holds_what_a_model_was_trained_on(edited):
+    trained = texts(evaluation_setup("runs/notes", {}), "train")
+    for setup in (
+        further("notes.csv"),
+        further(edited),
+        further(edited, "runs/notes/model"),
+        further(edited, "runs/later"),
+        further(edited, role="teacher"),
+        evaluation_setup("runs/notes", {"data.train": edited}),
+    ):
+        assert len(texts(setup, "val")) > 7 and trained.isdisjoint(texts(setup, "val"))
+        assert "overlap" not in {notice.kind for notice in setup.data.notices}
+        assert setup.build_model().trained_on is None
+
+
+def test_a_model_whose_rows_are_unknown_says_so(edited):
+    kept = Path("notes.csv").read_bytes()
+    shutil.copy(edited, "notes.csv")
+    try:
+        with pytest.raises(tzoo.TzooError, match="`format: 1`"):
+            further("notes.csv")
+        for start in ("runs/notes", "runs/later"):
+            notices = further(edited, start).data.notices
+            assert any(it.kind == "overlap" and "is unknown" in it.text for it in notices)
+    finally:
+        Path("notes.csv").write_bytes(kept)
 
 
 def test_a_comparison_is_judged_anew_from_its_stored_models(project):

@@ -44,3 +44,36 @@ def test_a_checkpoint_reads_the_columns_that_are_named(cli, tmp_path):
     Path("lines.txt").write_text("a cat 🙂\n")
     assert "only a table" in cli("predict", source, "a", "--column", "claim", code=2).error
     assert "(unknown to the model: 🙂)" in cli("predict", source, "--file", "lines.txt").out
+
+
+def trained(task, **data):
+    run = {"model": {"type": "encoder", "dim": 8, "depth": 1, "heads": 1}, "task": task}
+    run |= {"data": data | {"val": 0}, "train": {"steps": 1, "batch_size": 2}}
+    return tzoo.train(run, "run", progress=False).model
+
+
+def test_a_file_is_a_table_by_its_header_and_never_a_text_by_its_name(cli):
+    Path("tab.txt").write_text("text\tlabel\ngood\tyes\nbad\tno\n")
+    model = trained("classification", type="table", train="tab.txt")
+    Path("lines.txt").write_text("fine\ntext\n")
+    for name, inputs in {"tab.txt": ["good", "bad"], "lines.txt": ["fine", "text"]}.items():
+        assert [
+            it["input"] for it in cli("predict", "run", "--file", name, "--json").json
+        ] == inputs
+    Path("new.csv").write_text("text\nnice\n")
+    for given, read in {"new.csv": "nice", "other.csv": "other.csv"}.items():
+        assert [it["input"] for it in tzoo.predict(model, given)] == [read]
+    assert "--file new.csv" in cli("predict", "run", "new.csv", code=2).error
+
+
+def test_a_tagger_reads_the_sentences_of_a_conll_file(cli):
+    Path("train.txt").write_text("cat O\ndog B-X\n\nsun O\n")
+    trained("token_classification", type="conll", train="train.txt")
+    Path("bare.conll").write_text("cat\ndog\n\nsun\n")
+    Path("lines.txt").write_text("cat dog\nsun\n")
+    for name in ("train.txt", "bare.conll", "lines.txt"):
+        results = cli("predict", "run", "--file", name, "--json").json
+        assert [[it["word"] for it in each["words"]] for each in results] == [
+            ["cat", "dog"],
+            ["sun"],
+        ]

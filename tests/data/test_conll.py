@@ -28,6 +28,7 @@ SAVED = {
     "counted.tsv": (written("{n}\t{word}\t{tag}", "#\tsource\t2009\tx\n# text = a\n"), {}),
     "named.txt": (written("{tag} NN {word}", "ner pos token\n"), {}),
     "own.txt": (written("{tag} {word}", "gold wort\n"), {"text": "wort", "label": "gold"}),
+    "first.bio": (written("{tag}\t{word}"), {}),
     "numbers.txt": (written("{word} {tag} x"), {"label": 1}),
     "tree.conllu": (
         written("{n}\t{word}\t_\t{tag}" + "\t_" * 6, "# sent_id = 1\n1-2\tboth" + "\t_" * 8 + "\n"),
@@ -71,6 +72,8 @@ def test_it_gives_the_same_data_as_a_sentence_in_each_row(prepare, write):
         ("a O\nb\nc O\n", {}, r"a\.txt:2: has 1 cells"),
         ("a\nb\n", {}, "holds no tags"),
         ("", {}, "holds no tags"),
+        ("1 a O\n2 b O\n1 c O\n2 d O\n", {}, "column 0 changes with almost every word"),
+        ("".join(f"NN w{n}\n" for n in range(60)), {}, "data.text=1 and data.label=0"),
         ("a O\n", {"label": 2}, "no column '2' for data.label"),
         ("a O\n", {"label": 0}, "both column 0"),
         ("text\tlabel\nShe flew\tO O\nHe ran\tO O\n", {}, r"a\.txt:2: .*data\.type=table"),
@@ -79,3 +82,24 @@ def test_it_gives_the_same_data_as_a_sentence_in_each_row(prepare, write):
 def test_a_faulty_file_is_refused_with_its_line(write, content, options, message):
     with pytest.raises(TzooError, match=message):
         Conll(train=write("a.txt", content), val=0, **options).examples("tags")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "sentence_id,words,labels\n0,a,O\n0,b,B-X\n1,c,O\n1,d,O\n",
+        "words,labels,sentence_id\na,O,0\nb,B-X,0\nc,O,1\nd,O,1\n",
+        "Sentence #,Word,POS,Tag\nSentence: 1,a,NN,O\n,b,NN,B-X\nSentence: 2,c,NN,O\n,d,NN,O\n",
+        "0,a,O\n0,b,B-X\n1,c,O\n1,d,O\n",
+    ],
+)
+def test_a_column_of_ids_parts_the_sentences(write, content):
+    rows = Conll(train=write("a.csv", content), val=0).examples("tags")["train"]
+    assert [row[:2] for row in rows] == [(("a b",), ("O", "B-X")), (("c d",), ("O", "O"))]
+
+
+@pytest.mark.parametrize(("format", "labels"), [(2, ("0", "1")), (1, ("-100", "0", "1"))])
+def test_the_tag_that_torch_ignores_is_no_class(prepare, write, format, labels):
+    file = write("a.jsonl", '{"text": ["a", "b", "c"], "label": [0, -100, 1]}')
+    data = prepare({"type": "table", "train": file, "val": 0}, "tags", format=format)
+    assert data.labels == labels

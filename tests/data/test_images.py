@@ -184,3 +184,10 @@ def test_colour_sets_put_channels_first(prepare, whole, monkeypatch, name):
         batch["pixel_values"][2], data.preprocess(Image.fromarray(pixels[2]))
     )
     assert data.labels == ("ship", "cat") and batch["labels"].tolist() == loaded.targets
+
+
+@pytest.mark.parametrize(("side", "format", "size"), [(101, 2, 96), (101, 1, 101), (50, 2, 50)])
+def test_their_own_size_is_one_that_patches_divide(prepare, write, side, format, size):
+    files = [write(f"photos/{level}/a.png", flat(level, (side, side))) for level in (0, 9)]
+    options = {"type": "images", "train": files[0].parents[1], "val": 0}
+    assert prepare(options, "classes", format=format).preprocess.size == size

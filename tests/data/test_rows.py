@@ -63,19 +63,32 @@ def test_nested_fields_are_named_with_dots(write, name):
         ["joy", "fear", "joy,fear"],
         ["4", "27", "4, 27"],
         ["a|b", "a|c", "b|c"],
-        ["['a', 'b']", "['c']"],
+        ["['c']", "['a', 'b']"],
         ["1", "2", "3", "1 2", "2 3"],
+        ["0 1", "1 2", "0 1 2"],
+        ["[1]", "[2]", "[]"],
+        ["joy", "anger", "joy,fear"],
+        ["joy, fear", "joy, anger", "fear, anger"],
     ],
 )
 def test_lists_of_labels_are_classes_only_if_named(write, labels):
     with pytest.raises(TzooError, match=r"a\.tsv:\d: 'label' holds a list of labels"):
         read(file := write("a.tsv", labelled(labels)))
-    assert [y for _, y in read(file, label_names={each: each for each in labels})] == labels
+    assert [y for _, y in read(file, label_names={labels[-1]: labels[-1]})] == labels
 
 
 @pytest.mark.parametrize(
     "labels",
-    [["tench, Tinca tinca", "maillot", "maillot, tank suit"], ["good", "very good", "Sci/Tech"]],
+    [
+        ["tench, Tinca tinca", "maillot", "maillot, tank suit"],
+        ["good", "very good", "Sci/Tech"],
+        ["(0, 10]", "(10, 20]", "(20, 30]"],
+        ["[0,10]", "(10,20]"],
+        ["Yes", "Yes, definitely", "Yes, maybe", "No, definitely", "No, maybe"],
+        ["Portland, OR", "Portland, ME", "Salem, OR", "Augusta, ME"],
+        ["under $10,000", "$10,000-$20,000", "over $20,000"],
+        ["[bug]", "[feature]"],
+    ],
 )
 def test_names_with_commas_or_spaces_are_classes(write, labels):
     assert [label for _, label in read(write("a.tsv", labelled(labels)))] == labels
@@ -186,3 +199,9 @@ def test_the_columns_or_a_prefix_choose_the_set_of_a_mix(prepare, write):
     assert read_inputs(english, layouts, prefix="rate:").inputs == ["rate: dog"]
     with pytest.raises(TzooError, match="any of the prefixes 'to de:', 'rate:'"):
         read_inputs(english, layouts)
+
+
+@pytest.mark.parametrize("empty", ["", ",", " , "])
+def test_new_rows_keep_their_places_among_empty_ones(write, empty):
+    file = write("new.csv", "\n".join(["id,text", "1,a", empty, empty, "4,b", empty, empty]))
+    assert read_inputs(file).inputs == ["a", "", "", "b"]

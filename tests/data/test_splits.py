@@ -271,3 +271,33 @@ def test_a_given_file_is_scored_whole_with_its_overlap(prepare, write, options, 
         [notice] = data.notices
         assert (notice.kind, notice.split, data.counts["test/in_train"]) == ("overlap", "test", 2)
         assert re.match(f"{amount} .*{run}", notice.text)
+
+
+def fraud(prepare, write, count, format=2, **fractions):
+    rows = [(text, "fraud" if n < count else "ok") for n, text in enumerate(lines(200))]
+    options = {"type": "table", "train": write("a.csv", table(rows)), "tokenizer": "byte"}
+    return prepare(options | fractions, "classes", format=format)
+
+
+def test_a_rare_class_gets_a_row_in_each_split_if_it_can_spare_one(prepare, write, whole):
+    data = fraud(prepare, write, 4, test=0.1)
+    counts = {name: whole(it)["labels"].bincount().tolist() for name, it in data.splits.items()}
+    assert counts == {"train": [2, 158], "val": [1, 19], "test": [1, 19]}
+    assert not data.notices
+
+
+@pytest.mark.parametrize(("count", "format"), [(1, 2), (4, 1)])
+def test_a_class_that_a_split_lacks_is_named(prepare, write, count, format):
+    [notice] = fraud(prepare, write, count, format).notices
+    assert notice.split == "val" and "no example of 'fraud'" in notice.text
+
+
+def test_a_draw_that_has_every_class_is_that_of_format_1(prepare, write):
+    assert fraud(prepare, write, 30).fingerprints == fraud(prepare, write, 30, 1).fingerprints
+
+
+def test_a_draw_that_takes_many_of_the_distinct_rows_says_so(prepare, write):
+    rows = [("the usual", "a")] * 160 + [(text, "ab"[n % 2]) for n, text in enumerate(lines(40))]
+    data = prepare({"type": "table", "train": write("a.csv", table(rows))}, "classes")
+    [notice] = data.notices
+    assert "49% of the distinct rows" in notice.text and "set val: 0, or give a file" in notice.text

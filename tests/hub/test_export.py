@@ -227,3 +227,15 @@ def test_loading_and_exporting_leave_the_process_as_it_was_and_follow_the_umask(
         os.umask(earlier)
     assert state() == before
     assert {file.stat().st_mode & 0o777 for file in out.iterdir()} == {0o640}
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "config.json"])
+def test_an_export_does_not_replace_a_file_that_was_edited_since(tmp_path, name):
+    model, file = tzoo.build(GPT), tmp_path / "out" / name
+    for _ in range(2):
+        tzoo.export(model, file.parent)
+    edited = json.loads(file.read_text()) | {"top_k": 3}
+    file.write_text(json.dumps(edited))
+    with pytest.raises(tzoo.TzooError, match=f"holds '{name}'"):
+        tzoo.export(model, file.parent)
+    assert json.loads(file.read_text()) == edited

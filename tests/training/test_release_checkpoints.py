@@ -7,14 +7,13 @@ import sys
 import pytest
 import torch
 
-from tests.test_released import release  # noqa: F401
 from tests.training import release_checkpoints
 from tests.training.processes import free_port
 from tzoo.core.shipped import ROOT
 
 
 @pytest.mark.slow
-def test_each_ends_where_the_release_would_have(release, data, tmp_path):  # noqa: F811
+def test_each_ends_where_the_release_would_have(release, data, tmp_path):
     for role, code in {"write": release, "resume": ROOT}.items():
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]

@@ -11,7 +11,7 @@ import typer
 
 from tzoo import api
 from tzoo.cli.output import AsJson, print_json
-from tzoo.cli.predicting import Columns, Prefix, placed, reads_table
+from tzoo.cli.predicting import Columns, Prefix, placed, reads_table, refuse_file_names
 from tzoo.cli.running import ModelName
 from tzoo.core.documents import merge, parse_overrides
 from tzoo.core.errors import TzooError
@@ -70,14 +70,15 @@ def generate(
     from tzoo.decoding.options import Generation
     from tzoo.decoding.prompts import has_source
     from tzoo.decoding.truncation import Completion, losses
-    from tzoo.tasks.prediction import table_inputs
+    from tzoo.tasks.input_files import table_inputs
 
     if regex is not None:
         options["regex"] = regex
     if json_schema:
         options["json_schema"] = "".join(read_chunks(json_schema))
+    refuse_file_names(prompts)
     loaded = placed(api.load(model, dtype=dtype, **swaps), device)
-    if reads_table(file, column, prefix):
+    if reads_table(loaded, file, column, prefix):
         prompts = table_inputs(loaded, file, column, prefix)
         if not all(isinstance(prompt, str) for prompt in prompts):
             raise TzooError(f"{file}: a prompt is one text. Name its column with --column.")

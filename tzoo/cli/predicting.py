@@ -60,11 +60,11 @@ def predict(
 ) -> None:
     """Label texts or images, tag words, or fill each [MASK]."""
     given = _paired(inputs or []) if pairs else list(inputs or [])
-    source: Any = model
-    if reads_table(file, column, prefix) and file:
-        from tzoo.tasks.prediction import table_inputs
+    refuse_file_names(inputs or [])
+    source: Any = placed(api.load(model), None) if file else model
+    if reads_table(source, file, column, prefix) and file:
+        from tzoo.tasks.input_files import table_inputs
 
-        source = placed(api.load(model), None)
         bare = pairs and not column and _holds_bare_pairs(file, source)
         rows = _lines(file, pairs) if bare else table_inputs(source, file, column, prefix)
         if pairs and any(isinstance(row, str) for row in rows):
@@ -88,12 +88,21 @@ def predict(
         print(*(f"  {line}" for line in _answers(result)), sep="\n")
 
 
-def reads_table(file: Path | None, columns: list[str] | None, prefix: str | None) -> bool:
+def refuse_file_names(texts: list[str]) -> None:
+    from tzoo.tasks.input_files import names_a_file
+
+    for text in filter(names_a_file, texts):
+        raise TzooError(f"{text}: is a file, and would be taken as a text. Write --file {text}.")
+
+
+def reads_table(
+    model: "Model", file: Path | None, columns: list[str] | None, prefix: str | None
+) -> bool:
     """Whether `file` is a table. If not, the options for tables are refused."""
     if file:
-        from tzoo.data.inputs import is_table
+        from tzoo.tasks.input_files import holds_rows
 
-        if is_table(file):
+        if holds_rows(model, file):
             return True
     if columns or prefix is not None:
         flag = "--column" if columns else "--prefix"
@@ -114,7 +123,7 @@ def _holds_bare_pairs(file: Path, model: "Model") -> bool:
     """Two texts a line with a tab between them, under no header that the model knows."""
     from tzoo.data.files import read_lines, suffix_of
 
-    if suffix_of(file) != ".tsv":
+    if suffix_of(file) not in (".tsv", ".txt"):
         return False
     cells = {cell.strip().lower() for cell in next(iter(read_lines(file)), "").split("\t")}
     known = [layout.columns for layout in model.layouts] or [("text",)]

@@ -1,8 +1,9 @@
 """The one way to write where a user points: it replaces only what tzoo wrote there."""
 
+import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,23 @@ class Output:
             if self.is_folder:
                 draft.mkdir()
             yield draft
+
+
+def content_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def unedited(folder: Path, listed: Mapping[str, str | None]) -> set[str]:
+    """The files of `folder` that are `listed` with the `content_hash` that they have, or with none.
+
+    A file that the user has edited is the user's, and an export must not replace it.
+    """
+    return {
+        file.name
+        for file in folder.iterdir()
+        if file.name in listed and file.is_file()
+        if listed[file.name] is None or listed[file.name] == content_hash(file.read_bytes())
+    }
 
 
 @dataclass(frozen=True)

@@ -72,9 +72,16 @@ class Delimited(NamedTuple):
             above += 1  # a title
         return cls(file, encoding, above, separator, [*map(str, range(width))])
 
-    def records(self) -> Iterator[Record]:
-        literal = self.separator == "\t" and self._has_stray_quotes()
-        return self._literal() if literal else self._quoted()
+    def records(self, keep_empty: bool = False) -> Iterator[Record]:
+        """With `keep_empty`, also the empty rows that come before the last one with content."""
+        literal, empty = self.separator == "\t" and self._has_stray_quotes(), list[int]()
+        for line, cells in self._literal() if literal else self._quoted():
+            if any(map(str.strip, cells)):
+                yield from ((number, [""] * len(self.names)) for number in empty)
+                yield line, cells
+                empty.clear()
+            elif keep_empty:
+                empty.append(line)
 
     def physical_lines(self, cells: list[str]) -> list[list[str]]:
         """If a row spans lines, the cells that each line would have without the quotes."""
@@ -87,15 +94,13 @@ class Delimited(NamedTuple):
 
     def _literal(self) -> Iterator[Record]:
         for number, line in enumerate(self._lines(), self.above + 1):
-            if line.strip():
-                yield number, line.removesuffix("\n").split(self.separator)
+            yield number, line.removesuffix("\n").split(self.separator)
 
     def _quoted(self) -> Iterator[Record]:
         reader, line = _reader(self._lines(), self.separator, strict=True), self.above + 1
         try:
             while (cells := _next_cells(reader)) is not None:
-                if any(cell.strip() for cell in cells):
-                    yield line, cells
+                yield line, cells
                 line = self.above + reader.line_num + 1
         except csv.Error as error:
             raise TzooError(
@@ -111,7 +116,8 @@ class Delimited(NamedTuple):
         except TzooError:
             return True
         # Two stray quotes can pass for one cell, swallowing the whole rows between them.
-        return spanning and width > 1 and all(len(cells) >= width for _, cells in self._literal())
+        filled = (cells for _, cells in self._literal() if _trimmed(cells))
+        return spanning and width > 1 and all(len(cells) >= width for cells in filled)
 
 
 def _top(file: Path, encoding: str) -> list[str]:

@@ -33,12 +33,13 @@ def draw(
     barred: np.ndarray,
     history: History,
     taken: Mapping[str, np.ndarray] | None = None,
+    strata: Sequence[Sequence[int]] = (),
 ) -> dict[str, np.ndarray]:
     """The rows of each split, about as many as `wanted`, from the front of `order`.
 
     Rows with one key go together, and none that is `barred` leaves training. What `history` held
     out comes first, so that the same rows give the same splits again. Keys that are `taken` for a
-    split go there, however many they are.
+    split go there, however many they are. Each of the `strata` gets a row in each split, if it can.
     """
     taken = taken or {}
     distinct, first, group_of, sizes = np.unique(
@@ -68,8 +69,35 @@ def draw(
     for number in range(len(wanted)):
         if number not in split_of and len(left := queue[split_of[queue] == _TRAIN]):
             split_of[left[sizes[left].argmin()]] = number
+    if len(strata) > 1:
+        class_of = np.empty(len(distinct), int)
+        for stratum, rows in enumerate(strata):
+            class_of[group_of[rows]] = stratum
+        movable = queue[~history.was_held_out(distinct[queue])]
+        for number in range(len(wanted)):
+            _add_rare_classes(split_of, number, movable, class_of)
     numbered = {"train": _TRAIN} | {name: number for number, name in enumerate(names)}
     return {name: np.flatnonzero(split_of[group_of] == n) for name, n in numbered.items()}
+
+
+def _add_rare_classes(
+    split_of: np.ndarray, split: int, movable: np.ndarray, class_of: np.ndarray
+) -> None:
+    """Each class that `split` lacks takes the place of a group of the most overdrawn class."""
+    totals = np.bincount(class_of)
+    held = np.bincount(class_of[split_of == split], minlength=len(totals))
+    due = totals * held.sum() / totals.sum()
+    spare = movable[(split_of[movable] == _TRAIN) & (held[class_of[movable]] == 0)]
+    drawn = movable[split_of[movable] == split]
+    for group in spare[np.sort(np.unique(class_of[spare], return_index=True)[1])]:
+        # A class keeps half of its due, so that many rare ones do not crowd out the others.
+        givers = drawn[(held - 1 >= np.maximum(due / 2, 1))[class_of[drawn]]][::-1]
+        if not len(givers):
+            return
+        given = givers[(held - due)[class_of[givers]].argmax()]
+        split_of[group], split_of[given] = split, _TRAIN
+        held[class_of[given]] -= 1
+        drawn = drawn[drawn != given]
 
 
 def _nearest(sizes: np.ndarray, total: int) -> list[int]:
@@ -82,8 +110,13 @@ def _nearest(sizes: np.ndarray, total: int) -> list[int]:
     return chosen
 
 
-def size_notices(name: str, got: int, wanted: int, unit: str, seen: int) -> list[Notice]:
-    """Refuses a split of half its size or less. `seen` is how much the model was trained on."""
+def size_notices(
+    name: str, got: int, wanted: int, unit: str, seen: int, costly_share: float = 0
+) -> list[Notice]:
+    """Refuses a split of half its size or less. `seen` is how much the model was trained on.
+
+    `costly_share` is its share of the distinct rows, where copies have made that large.
+    """
     cause = (
         f"the model or its teacher has been trained on {seen:,} of these {unit}"
         if seen
@@ -95,6 +128,12 @@ def size_notices(name: str, got: int, wanted: int, unit: str, seen: int) -> list
             f"data.{name}: {cause}, so only {got:,} can be held out, not {wanted:,}. "
             f"Add new data, {lower}give data.{name} a file, or set it to 0."
         )
-    if 0.9 * wanted <= got <= 2 * wanted:
-        return []
-    return [Notice("changed", name, f"It holds {got:,} {unit}, not {wanted:,}: {cause}.")]
+    texts = []
+    if not 0.9 * wanted <= got <= 2 * wanted:
+        texts.append(f"It holds {got:,} {unit}, not {wanted:,}: {cause}.")
+    if costly_share:
+        texts.append(
+            f"With their copies it takes {costly_share:.0%} of the distinct {unit} out of "
+            f"training; set {name}: 0, or give a file."
+        )
+    return [Notice("changed", name, " ".join(texts))] if texts else []

@@ -11,7 +11,8 @@ from tzoo.data.base import IGNORED, LONGEST, Data, Needs
 from tzoo.data.corpus import Stream, fit, summarizing, tokenize
 from tzoo.data.hashes import Hashes
 from tzoo.data.labels import Placed, answer_array, label_index, label_set
-from tzoo.data.notices import MOST_NAMED, cut_notices, unknown_notices
+from tzoo.data.notices import MOST_NAMED, cut_notices, lost_notices, unknown_notices
+from tzoo.data.round_trip import lost_characters
 from tzoo.data.sentences import Answered, Framed, Labelled, Pairs
 from tzoo.data.tagging import Tagged, Tokens
 from tzoo.data.tokenizer import Frame, Tokenizer
@@ -107,6 +108,7 @@ class Encoder:
             data.splits[name] = Pairs(source, target, written, tokenizer.pad_id or 0)
             source.record(data, name, "sources")
             target.record(data, name, "targets")
+            self._note_lost(name, data.target_tokenizer or tokenizer, "targets")
             data.counts[f"{name}/truncated"] = int((source.truncated | target.truncated).sum())
 
     def add_answered(self) -> None:
@@ -138,6 +140,7 @@ class Encoder:
                 *unknown_notices(name, prompts.unknown, prompts.unknown_texts, "prompts"),
                 *unknown_notices(name, replies.unknown, replies.unknown_texts, "answers"),
             ]
+            self._note_lost(name, tokenizer, "answers")
             if name == "train":
                 data.longest_target = int(split.answer_lengths.max())
 
@@ -170,6 +173,12 @@ class Encoder:
     def _whole_length(self) -> int:
         """A held-out target is scored whole, as far as the model has positions."""
         return self.needs.max_length or max(self.length or 0, LONGEST)
+
+    def _note_lost(self, name: str, writer: Tokenizer, side: str) -> None:
+        written = [row.answer for row in self.examples[name]]
+        if lost := set(lost_characters(writer, written)):
+            count = sum(not lost.isdisjoint(text) for text in written)
+            self.data.notices += lost_notices(name, count, sorted(lost), side)
 
     def _note_unknown(self, name: str, tokenizer: Tokenizer, encoded: Sequence[Tokens]) -> None:
         unknown = tokenizer.unknown_id

@@ -9,6 +9,7 @@ import time
 import zlib
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Annotated, TextIO
 
@@ -16,6 +17,7 @@ from pydantic import AfterValidator, Field
 
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.options import UserPath
+from tzoo.core.outputs import COMPARISON, RUN
 from tzoo.data.cache import cached_json
 
 Files = UserPath | Annotated[tuple[UserPath, ...], Field(min_length=1)]
@@ -57,13 +59,27 @@ def expand(given: Path | tuple[Path, ...]) -> list[Path]:
         _enter_folders(root, Path(pattern))
         matches = sorted(root.glob(pattern))
         shown = [path for path in matches if not any(map(is_hidden, path.relative_to(root).parts))]
-        found = [file for path in shown for file in _files_at(path)]
+        found = _outside_work([file for path in shown for file in _files_at(path)], root)
     if found:
         return list(dict.fromkeys(found))
     if root == given or re.search(r"[*?[]", pattern):
         raise TzooError(f"{given}: no files found. Check the path.")
+    if (missing := root / Path(pattern).parts[0]) != given:
+        raise TzooError(f"{given}: no such file, as there is no folder {missing}. Check the path.")
     hint = suggest(given.name, [path.name for path in root.glob("*")])
     raise TzooError(f"{given}: no such file. {hint if hint[0] == 'D' else 'Check the path.'}")
+
+
+def _outside_work(files: list[Path], root: Path) -> list[Path]:
+    """Those that are in no run or comparison folder below `root`."""
+
+    @cache
+    def is_work(folder: Path) -> bool:
+        return folder != root and (
+            is_work(folder.parent) or RUN.is_at(folder) or COMPARISON.is_at(folder)
+        )
+
+    return [file for file in files if not is_work(file.parent)]
 
 
 def _enter_folders(root: Path, pattern: Path) -> None:

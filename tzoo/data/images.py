@@ -33,6 +33,7 @@ from tzoo.data.snapshot import INLINE
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_PATCHES_A_SIDE = range(4, 29)
 _LARGEST_DEFAULT = 224
 _DECODED_AT_ONCE = 2**27  # bytes
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
@@ -71,7 +72,7 @@ class ImageFiles(TableOptions, UserFiles, PictureSource):
         known = {name: digests_of(each) for name, each in found.items()}
         first = next(iter(found))
         settled = needs.preprocess or len(self.shape(needs)) == 2
-        native = {} if settled else _native_shape(found[first], known[first])
+        native = {} if settled else _native_shape(found[first], known[first], needs.format)
         preprocess, stores, splits = self.preprocessing(needs, native), [], {}
         for store, (name, each) in enumerate(found.items()):
             pixels, keys = _stored(each, known[name], preprocess)
@@ -173,7 +174,7 @@ def image_in(row: Row) -> Path | bytes:
     )
 
 
-def _native_shape(found: list[Found], known: list[str]) -> dict[str, int]:
+def _native_shape(found: list[Found], known: list[str], format: int) -> dict[str, int]:
     def measure() -> dict[str, int]:
         sizes = [each.open().size for each in found[:: 1 + len(found) // 200]]
         side = int(median(map(min, sizes)))
@@ -182,7 +183,10 @@ def _native_shape(found: list[Found], known: list[str]) -> dict[str, int]:
         grey = all(each.open().mode == "L" for each in found)
         return {"size": min(side, _LARGEST_DEFAULT), "channels": 1 if grey else 3}
 
-    return cached_json("shapes", known, measure)
+    shape = cached_json("shapes", known, measure)
+    side = shape["size"]
+    has_grid = any(side % patches == 0 for patches in _PATCHES_A_SIDE if patches < side)
+    return shape if has_grid or side <= 16 or format == 1 else shape | {"size": side - side % 8}
 
 
 def _stored(

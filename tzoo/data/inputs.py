@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tzoo.core.errors import TzooError
+from tzoo.data.delimited import Delimited, folded
 from tzoo.data.files import suffix_of
 from tzoo.data.graphs import Graph
 from tzoo.data.images import Found, image_in
@@ -21,8 +22,25 @@ class InputTable(NamedTuple):
     """Every cell of each row, by its column's name."""
 
 
-def is_table(given: Any) -> bool:
-    return is_frame(given) or (isinstance(given, Path) and suffix_of(given) in TABLE_SUFFIXES)
+def is_table(given: Any, layouts: Sequence[Layout] = ()) -> bool:
+    """A DataFrame, or a file that has a table's suffix or begins as one of `layouts` does."""
+    if not isinstance(given, Path):
+        return is_frame(given)
+    return suffix_of(given) in TABLE_SUFFIXES or any(_begins_as(given, each) for each in layouts)
+
+
+def _begins_as(file: Path, layout: Layout) -> bool:
+    """Plain lines hold commas too, so only tabs or a header on the first line tell a table."""
+    try:
+        if layout.header:
+            table = Delimited.headed(file, layout.encoding, layout.columns)
+        else:
+            table = Delimited.bare(file, layout.encoding)
+    except TzooError:  # it is empty, or no text
+        return False
+    tabbed = table.separator == "\t" and len(table.names) > 1
+    named = {*map(folded, layout.columns)} <= {*map(folded, table.names)}
+    return named and (tabbed or (layout.header and table.above == 1))
 
 
 def read_inputs(

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -12,8 +11,9 @@ from pydantic import field_validator
 
 from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
-from tzoo.data.base import DataOptions, Form, Needs, ReadBy, Use
+from tzoo.data.base import IGNORED, DataOptions, Form, Needs, ReadBy, Use
 from tzoo.data.files import Encoding, suffix_of
+from tzoo.data.label_lists import label_lists
 from tzoo.data.labels import renamed
 from tzoo.data.rows import NO_LABEL, Row, read_rows
 
@@ -61,9 +61,10 @@ class LabelNames(DataOptions):
     def named(self, written: str) -> str:
         return renamed(written.strip(), self.label_names)
 
-    def tag(self, written: Any) -> str | None:
-        """None for a word that has no label."""
-        unlabelled = written == NO_LABEL or str(written).strip() in self.no_label
+    def tag(self, written: Any, needs: Needs) -> str | None:
+        """None for a word that has no label, which torch and `transformers` mark by -100."""
+        ignored = needs.format > 1 and self.named(str(written)) in (str(IGNORED), f"{IGNORED}.0")
+        unlabelled = ignored or written == NO_LABEL or str(written).strip() in self.no_label
         return None if unlabelled else self.named(str(written))
 
     def refuse_unused_names(self, written: Iterable[str], needs: Needs) -> None:
@@ -207,26 +208,15 @@ def _refuse_continuous(labels: Mapping[str, Row], rows: int, asked: set[str]) ->
 
 
 def _refuse_several_labels(labels: Mapping[str, Row], asked: set[str]) -> None:
-    """A cell is a list if it is written as one, or if all its parts occur in other cells."""
-    parts = {label: _parts(label, r"[,;|]") for label in labels}
-    cells_with = Counter(part for each in parts.values() for part in each)
-    joined = []
-    for label in (label for label in reversed(list(labels)) if label not in asked):
-        recurring = label[:1] == "[" or all(cells_with[part] > 1 for part in parts[label])
-        if len(parts[label]) > 1 and recurring:
-            raise _several_labels(labels[label], label)
-        if len(words := _parts(label, r"[\s/+&]")) > 1 and words <= labels.keys():
-            joined.append(label)
-    if len(joined) > 1:  # one alone may be a name, as `shirt dress` is beside `shirt` and `dress`
-        raise _several_labels(labels[joined[0]], joined[0])
-
-
-def _parts(label: str, separators: str) -> set[str]:
-    return {part.strip(" []()'\"") for part in re.split(separators, label)} - {""}
+    """One such cell that is named as a class shows that they all are classes."""
+    if (lists := label_lists([*labels][::-1])) and asked.isdisjoint(lists):
+        raise _several_labels(labels[lists[0]], lists[0])
 
 
 def _several_labels(
-    row: Row, cell: str, advice: str = " If it is one class, name it in data.label_names."
+    row: Row,
+    cell: str,
+    advice: str = " If such cells are classes, name this in data.label_names.",
 ) -> TzooError:
     return TzooError(
         f"{row.place}: '{row.columns[-1]}' holds a list of labels, '{cell[:40]}', and "

@@ -1,6 +1,6 @@
 """The wording of what data reports: cut, unknown and overlapping."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tzoo.core.notices import Notice
 
@@ -18,9 +18,7 @@ def overlap_notices(split: str, amount: str, overlaps: bool, earlier: bool) -> l
 
 def unknown_notices(split: str, count: int, texts: Iterable[str], side: str = "") -> list[Notice]:
     """`texts` are the stretches that the vocabulary cannot spell; `side` says of what."""
-    named = list(dict.fromkeys(texts))
-    listed = " ".join(repr(text[:20]) for text in named[:MOST_NAMED])
-    listed += " and others" * (len(named) > MOST_NAMED)
+    listed = _listed(texts)
     effect = "write" if side in ("targets", "answers") else "read"
     text = (
         f"{count:,} tokens of its {side or 'text'} are unknown to the tokenizer"
@@ -28,6 +26,24 @@ def unknown_notices(split: str, count: int, texts: Iterable[str], side: str = ""
         "a tokenizer that spells any text, such as bpe or byte."
     )
     return [Notice("unknown", split, text)] if count else []
+
+
+def lost_notices(split: str, count: int, characters: Iterable[str], side: str) -> list[Notice]:
+    text = (
+        f"{count:,} of its {side} hold characters that the tokenizer drops or replaces: "
+        f"{_listed(characters)}. The model cannot write them, and loss and accuracy do not count "
+        "them. Replace them, or use a tokenizer that spells any text, such as bpe or byte."
+    )
+    return [Notice("unknown", split, text)] if count else []
+
+
+def absent_class_notices(split: str, classes: Sequence[str]) -> list[Notice]:
+    text = (
+        f"It holds no example of {_listed(classes)}, so its scores say nothing of "
+        f"{'that class' if len(classes) == 1 else f'those {len(classes):,} classes'}. "
+        "Add examples, or hold out more."
+    )
+    return [Notice("unknown", split, text)] if classes else []
 
 
 def cut_notices(
@@ -39,3 +55,9 @@ def cut_notices(
         f"the longest has {longest:,}. {fix}"
     )
     return [Notice("cut", split, text)] if count else []
+
+
+def _listed(texts: Iterable[str]) -> str:
+    named = list(dict.fromkeys(texts))
+    listed = " ".join(repr(text[:20]) for text in named[:MOST_NAMED])
+    return listed + " and others" * (len(named) > MOST_NAMED)

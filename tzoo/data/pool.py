@@ -12,8 +12,9 @@ from tzoo.data.draw import draw, size_notices, stratified_order
 from tzoo.data.hashes import Hashes, hash_set
 from tzoo.data.history import History, keys_of
 from tzoo.data.holdout import hold_out, wanted_rows, with_drawn
+from tzoo.data.labels import answer_array
 from tzoo.data.layout import Layout
-from tzoo.data.notices import overlap_notices
+from tzoo.data.notices import absent_class_notices, overlap_notices
 
 
 class Item(Protocol):
@@ -58,12 +59,13 @@ class Pool(Generic[T]):
         seen = history.holds(hashes) & ~history.was_held_out(all_keys)
         barred = seen.copy()
         barred[[rows[-1] for rows in members if not seen[rows].any()]] = True
-        drawn = draw(order, all_keys, wanted, barred, history, taken)
-        notices = [
-            notice
-            for name, count in wanted.items()
-            for notice in size_notices(name, len(drawn[name]), count, self.unit, int(seen.sum()))
-        ]
+        drawn = draw(order, all_keys, wanted, barred, history, taken, members)
+        notices, distinct = [], len(hash_set(all_keys))
+        for name, count in wanted.items():
+            share = len(hash_set(all_keys[drawn[name]])) / distinct
+            costly = share * (share >= max(1 / 3, 1.5 * count / len(order)))
+            got, trained = len(drawn[name]), int(seen.sum())
+            notices += size_notices(name, got, count, self.unit, trained, costly)
         splits = with_drawn(self.splits, drawn)
         divided = replace(self, splits=splits, fractions={}, notices=(*self.notices, *notices))
         return divided._holding_out({n: all_keys[at] for n, at in drawn.items() if n != "train"})
@@ -86,6 +88,10 @@ class Pool(Generic[T]):
         data.earlier, data.learnt, data.layouts = needs.history, self.learnt(), self.layouts
         data.notices += self.notices
         for name in (name for name in self.splits if name != "train"):
+            if needs.form == "classes" and data.labels:
+                held = set(answer_array([row.answer for row in self.splits[name]], data.labels))
+                absent = [label for index, label in enumerate(data.labels) if index not in held]
+                data.notices += absent_class_notices(name, absent)
             if data.learnt or data.earlier:
                 rows = self.hashes(name)
                 now, before = (it.holds(rows, False) for it in (data.learnt, data.earlier))

@@ -81,6 +81,7 @@ def read_rows(
     """Every row that is not empty. Column names match whatever their case and spacing.
 
     A dot leads into a nested field. Without a `header`, columns are numbers, from 0.
+    `whole` gives every cell, and the empty rows between others, so that results line up.
     """
     suffix = suffix_of(file)
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
@@ -205,7 +206,7 @@ def _delimited(
     table = Delimited.headed(file, encoding, columns) if header else Delimited.bare(file, encoding)
     names, separator = table.names, table.separator
     wanted = [_position(column, table, header) for column in columns]
-    for line, cells in table.records():
+    for line, cells in table.records(keep_empty=whole):
         place = f"{file}:{line}"
         if any(cell.strip() for cell in cells[len(names) :]) or len(cells) <= max(wanted):
             raise TzooError(

@@ -64,7 +64,9 @@ class Table(LabelColumn, UserFiles, PooledSource):
                 hashed(splits, form), self.fractions(), notices=(_CLASSES_LEFT_OUT,) * classes
             )
         rows, notices = self.labelled_rows(files, [*texts, label], needs)
-        splits = {n: [self._example(row, layout, form) for row in each] for n, each in rows.items()}
+        splits = {
+            n: [self._example(row, layout, needs) for row in each] for n, each in rows.items()
+        }
         if form == "tags" and needs.format > 1:
             _refuse_single_words(splits)
         if form == "text" and label == "label" and self.text[1:] != (label,):
@@ -102,9 +104,9 @@ class Table(LabelColumn, UserFiles, PooledSource):
         # Two columns alone are a prompt and its answer.
         return (texts[:1], texts[1]) if texts[1:] and label in (None, texts[1]) else (texts, label)
 
-    def _example(self, row: Row, layout: Layout, form: Form) -> Example:
-        if form == "tags":
-            return self._tagged(row)
+    def _example(self, row: Row, layout: Layout, needs: Needs) -> Example:
+        if (form := needs.form) == "tags":
+            return self._tagged(row, needs)
         texts = layout.texts(row)
         if form in ("classes", "numbers"):
             return Example(texts, self.answer(row, form), row.place)
@@ -113,14 +115,14 @@ class Table(LabelColumn, UserFiles, PooledSource):
         )
         return Example((layout.joined(texts),), target, row.place, Hashes.of(texts, target))
 
-    def _tagged(self, row: Row) -> Example:
+    def _tagged(self, row: Row, needs: Needs) -> Example:
         words, tags = row.items(0), row.items(1)
         if len(words) != len(tags) or not words:
             raise TzooError(
                 f"{row.place}: has {len(words)} words and {len(tags)} tags. Give each word one "
                 "tag, in a list or separated by spaces."
             )
-        return Example((one_line(words),), tuple(map(self.tag, tags)), row.place)
+        return Example((one_line(words),), tuple(self.tag(tag, needs) for tag in tags), row.place)
 
 
 def one_line(words: list[str]) -> str:
@@ -133,5 +135,6 @@ def _refuse_single_words(splits: dict[str, list[Example]]) -> None:
         if len(rows) > 1 and all(len(row.answer) == 1 for row in rows):
             raise TzooError(
                 f"{rows[0].place}: every row is one word, so no word would see its sentence. If "
-                "blank lines part the sentences, set data.type=conll; else put a sentence in a row."
+                "blank lines or a column of ids part the sentences, set data.type=conll; else put "
+                "a sentence in a row."
             )

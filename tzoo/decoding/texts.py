@@ -56,7 +56,8 @@ def completions(
     """Like `complete`, but each result says what it lacks, and nothing warns."""
     if isinstance(texts, str) or batch_size < 1:
         raise TzooError("give a list of texts, and a batch_size of at least 1.")
-    texts = read_inputs(texts, model.layouts).inputs if is_table(texts) else list(texts)
+    layouts = model.layouts
+    texts = read_inputs(texts, layouts).inputs if is_table(texts, layouts) else list(texts)
     settings = Generation.over(model.generation, options)
     reader, writer = _tokenizers(model, special_tokens)
     encoded, copies = [_encode(model, reader, it) for it in texts], settings.num_return_sequences

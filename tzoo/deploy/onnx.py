@@ -1,7 +1,6 @@
 """Writes a model as ONNX, with what is needed to use it on raw text or images."""
 
 import copy
-import hashlib
 import json
 import tempfile
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from pathlib import Path
 import torch
 
 from tzoo.core.errors import TzooError
-from tzoo.core.outputs import Output
+from tzoo.core.outputs import Output, content_hash, unedited
 from tzoo.core.storage import replacing
 from tzoo.deploy.graphs import Graph, graphs_of
 from tzoo.deploy.quantize import quantize
@@ -53,7 +52,7 @@ def export(
     for place in {*places, *documents} - same:
         output.check(place)
     names: dict[str, str | None] = dict.fromkeys(place.name for place in places)
-    names |= {place.name: _digest(text.encode()) for place, text in documents.items()}
+    names |= {place.name: content_hash(text.encode()) for place, text in documents.items()}
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", f".{file.name}.", file.parent) as folder:
@@ -94,12 +93,7 @@ def _earlier_files(file: Path) -> set[str]:
     # A file that was renamed or copied does not own what lies beside its original.
     if next(iter(listed)) != file.name:
         return {file.name}
-    names = {
-        place.name
-        for place in file.parent.iterdir()
-        if place.name in listed and place.is_file()
-        if listed[place.name] is None or listed[place.name] == _digest(place.read_bytes())
-    }
+    names = unedited(file.parent, listed)
     if any(weight.external_data for weight in content.graph.initializer):
         names |= {f"{name}.data" for name in names if name.lower().endswith(SUFFIX)}
     return names
@@ -147,10 +141,6 @@ def _documents(model: Model, file: Path) -> dict[Path, str]:
 def _beside(file: Path, name: str) -> Path:
     """Named after `file`, so that several exports can share a folder."""
     return file.with_name(name if file.stem == "model" else f"{file.stem}.{name}")
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
 
 
 def _holds(file: Path, text: str) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
-from tzoo.core.outputs import Output
+from tzoo.core.outputs import Output, content_hash, unedited
 from tzoo.hub import counterparts, tokenizer_export
 from tzoo.hub.image_processors import preprocessor_config
 from tzoo.hub.pretrained import special_keys
@@ -21,29 +21,39 @@ _COARSEST_STEP = 0.01  # of a regression's outputs, in deviations of its targets
 _OURS_ALONE = ("context", "seed", "regex", "json_schema")
 
 
-def _exported_files(folder: Path) -> list[str]:
-    return json.loads((folder / "config.json").read_bytes())[_MANIFEST]["files"]
+def _exported_files(folder: Path) -> set[str]:
+    config = json.loads((folder / "config.json").read_bytes())
+    listed = config.pop(_MANIFEST)["files"]
+    if isinstance(listed, list):  # format 1 has no hashes
+        return set(listed)
+    # The config holds the hashes, so its own is that of the rest of it.
+    intact = listed["config.json"] == content_hash(_json(config).encode())
+    return unedited(folder, listed | {"config.json": None} if intact else listed)
 
 
-EXPORT = Output("an earlier export", _exported_files, is_folder=True)
+def _json(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+
+
+EXPORT = Output("an earlier export as it was written", _exported_files, is_folder=True)
 
 
 def export(model: Model, folder: str | Path) -> Path:
-    """Writes all or nothing. It replaces an earlier export, and nothing else."""
+    """Writes all or nothing. It replaces an earlier export if unedited, and nothing else."""
     folder = Path(folder).expanduser()
     if model.options.quantization:
         raise TzooError("transformers reads no int8 model. Export the float one, or export ONNX.")
     counterpart = counterparts.find(model)
     documents = _documents(model, counterpart)
     texts = tokenizer_export.for_transformers(model, model.tokenizer) if model.tokenizer else {}
-    files = sorted([WEIGHTS, *documents, *texts])
-    documents["config.json"][_MANIFEST] = {"format": 1, "files": files}
-    for name, content in documents.items():
-        texts[name] = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    texts |= {name: _json(content) for name, content in documents.items()}
+    files = {WEIGHTS: None} | {name: content_hash(text.encode()) for name, text in texts.items()}
+    manifest = {_MANIFEST: {"format": 2, "files": files}}
+    texts["config.json"] = _json(documents["config.json"] | manifest)
     with EXPORT.writing(folder) as draft:
         write_weights(_weights(model, counterpart), draft / WEIGHTS, folder)
         for name, text in texts.items():
-            (draft / name).write_text(text, "utf-8")
+            (draft / name).write_bytes(text.encode())
     return folder
 
 

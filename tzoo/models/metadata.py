@@ -63,6 +63,8 @@ class Metadata:
     trained_on: TrainingData | None = None
     layouts: tuple[Layout, ...] = ()
     """Where its training tables held the inputs: one, or one for each set of a mix."""
+    data_options: dict[str, Any] = field(default_factory=dict)
+    """The type of its training data and how those files were read, such as their columns."""
     target_scale: tuple[float, float] | None = None
     """The mean and deviation that turn a regression head's output into the data's units."""
 

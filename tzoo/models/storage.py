@@ -31,7 +31,7 @@ HISTORY = "history.hashes"
 _CARRIED = (
     *("special", "generation", "origin", "preprocess", "labels", "task"),
     *("trained_length", "trained_on", "target_scale", "layouts"),
-    *("longest_target", "training_splits"),
+    *("longest_target", "training_splits", "data_options"),
 )
 _TOKENIZERS = ("tokenizer", "target_tokenizer")
 
@@ -53,6 +53,7 @@ class _Stored(Options):
     layouts: tuple[Layout, ...] = ()
     longest_target: PositiveInt | None = None
     training_splits: tuple[str, ...] = ()
+    data_options: dict[str, Any] = {}  # noqa: RUF012
 
 
 def _saved_files(folder: Path) -> list[str]:
@@ -95,6 +96,7 @@ def write(model: Model, folder: Path) -> None:
             "layouts": [*map(asdict, model.layouts)],
             "longest_target": model.longest_target,
             "training_splits": model.training_splits,
+            "data_options": model.data_options,
             "tokenizers": tokenizers,
             "files": sorted(file.name for file in draft.iterdir()),
         }

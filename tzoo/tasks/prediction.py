@@ -12,7 +12,6 @@ from tzoo.core.errors import TzooError
 from tzoo.data.base import Batch
 from tzoo.data.class_names import distinct
 from tzoo.data.graphs import Graph, graph_inputs
-from tzoo.data.inputs import is_table, read_inputs
 from tzoo.data.sentences import model_inputs, padded
 from tzoo.data.tagging import token_windows
 from tzoo.data.tokenizer import Tokenizer
@@ -21,6 +20,7 @@ from tzoo.decoding.generate import Decoding
 from tzoo.hub.pretrained import scores_by_sigmoid
 from tzoo.models.base import Model
 from tzoo.tasks import tagging
+from tzoo.tasks.input_files import holds_rows, names_a_file, table_inputs
 from tzoo.tasks.supervised import head_outputs
 from tzoo.tasks.zero_shot import label_embeddings
 
@@ -54,7 +54,8 @@ def predict(
     """
     if min(top_k, batch_size) < 1:
         raise TzooError(f"top_k and batch_size must be at least 1; got {top_k} and {batch_size}.")
-    if is_table(inputs):
+    inputs = Path(inputs) if names_a_file(inputs) else inputs
+    if holds_rows(model, inputs):
         inputs = table_inputs(
             model, inputs, [columns] if isinstance(columns, str) else columns, prefix
         )
@@ -71,13 +72,6 @@ def predict(
             answers = _reader(model)(model, inputs, top_k, batch_size)
     shown = (str(each) if isinstance(each, Path) else each for each in inputs)
     return [{"input": each} | found for each, found in zip(shown, answers, strict=True)]
-
-
-def table_inputs(
-    model: Model, table: Any, columns: Sequence[str] | None = None, prefix: str | None = None
-) -> list[Any]:
-    """The rows of a file or a DataFrame, read as the model's training data was."""
-    return read_inputs(table, model.layouts, model.preprocess is not None, columns, prefix).inputs
 
 
 def _reader(model: Model) -> Callable[[Model, list[Any], int, int], list[Prediction]]:

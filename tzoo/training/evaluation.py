@@ -1,6 +1,7 @@
 """A trained model's metrics, on the data of its run or on other data."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from tzoo.core.notices import Notice
 from tzoo.core.options import choose as choose_part
 from tzoo.core.options import parse
 from tzoo.core.storage import read_json
+from tzoo.data.conll import CONLL_SUFFIXES
 from tzoo.data.files import suffix_of
 from tzoo.data.holdout import SPLITS
 from tzoo.data.snapshot import is_dataset
@@ -20,16 +22,17 @@ from tzoo.training.choices import choose, describe_hardware, pick_device
 from tzoo.training.config import Run, overridden
 from tzoo.training.folder import FORMAT, RunFolder
 from tzoo.training.record import data_hashes, own_code
-from tzoo.training.relocation import relocated
+from tzoo.training.relocation import has_lost_files, relocated
 from tzoo.training.runner import on_devices
 from tzoo.training.scoring import Scores, score
 from tzoo.training.settings import Train
 from tzoo.training.setup import Setup, prepare
 
 _KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate")
+# The seed settles the weights of a block that is swapped in.
+_READ = (*_KEPT, "accelerator", "devices", "precision", "seed")
 _LANGUAGE_TASKS = {"decoder": "causal_lm", "encoder": "masked_lm", "seq2seq": "seq2seq"}
 _TASKS = {"classifier": "classification", "token_classifier": "token_classification"}
-_CONLL_SUFFIXES = {".conll", ".conllu", ".iob", ".iob2", ".bio"}
 _DATA = {
     "causal_lm": "text",
     "masked_lm": "text",
@@ -64,12 +67,25 @@ def assess(source: str | Path, overrides: Mapping[str, Any] | None = None) -> di
 def evaluation_setup(source: str | Path, overrides: Mapping[str, Any] | None) -> Setup:
     folder, overrides = RunFolder(Path(source).expanduser()), overrides or {}
     if _is_finished_run(folder):
-        return _on_own_data(source, folder, overrides)
+        try:
+            return _on_own_data(source, folder, overrides)
+        except TzooError:
+            if not (alone := _without_own_files(_own_run(folder), merge({}, overrides))):
+                raise
+        return _prepared(source, alone, overrides)
     if "data" not in merge({}, overrides):
         sources.options_of(source)  # a mistyped source is the first thing to mend
         raise TzooError(f"{source}: name the data to evaluate on, as in data.test=FILE.")
-    implied = _implied_run(sources.outline(source), merge({}, overrides))
-    return _prepared(source, implied, overrides)
+    model = sources.outline(source)
+    implied = _implied_run(model, merge({}, overrides))
+    if not (model.data_options and model.task and model.task["type"] == implied["task"]["type"]):
+        return _prepared(source, implied, overrides)
+    try:
+        return _prepared(source, implied | {"data": model.data_options}, overrides)
+    except TzooError:
+        with suppress(TzooError):  # the files may be of the usual kind, unlike those of training
+            return _prepared(source, implied, overrides)
+        raise
 
 
 def _is_finished_run(folder: RunFolder) -> bool:
@@ -81,6 +97,10 @@ def _prepared(source: str | Path, document: dict[str, Any], overrides: Mapping[s
     run = parse(Run, overridden(document, overrides))
     if run.train.steps != 0:
         raise TzooError("train: evaluation takes no budget. Fine-tune with `tzoo train`.")
+    for key in merge({}, overrides).get("train", {}).keys() - {"steps", *_READ}:
+        raise TzooError(
+            f"train.{key}: evaluation would not read it. Remove it; it reads {', '.join(_READ)}."
+        )
     return prepare(run)
 
 
@@ -106,6 +126,16 @@ def _on_own_data(source: str | Path, folder: RunFolder, overrides: Mapping[str, 
     raise next(error for error in outcomes if isinstance(error, TzooError))
 
 
+def _without_own_files(stored: dict[str, Any], asked: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The run without its splits, if some of their files are gone and others are to be scored."""
+    data, given = stored["data"], asked.get("data")
+    files = [given.get(split) for split in SPLITS[1:]] if isinstance(given, Mapping) else []
+    scores_files = any(not isinstance(each, int | float | None) for each in files)
+    if not (scores_files and has_lost_files([data.get(split) for split in SPLITS])):
+        return None
+    return stored | {"data": {key: value for key, value in data.items() if key not in SPLITS}}
+
+
 def _changes_since_training(
     source: str | Path, overrides: Mapping[str, Any], setup: Setup
 ) -> list[Notice]:
@@ -115,7 +145,8 @@ def _changes_since_training(
         return []
     asked = merge({}, overrides).keys()
     changes = [] if "model" in asked else record.code_changes(own_code(setup))
-    if not asked & {"data", "task", "format"}:
+    same_task = setup.run.task.entry().name == _own_run(folder)["task"]["type"]
+    if same_task and not asked & {"data", "format"}:
         changes += record.data_changes(data_hashes(setup.data))
     if folder.model_has_changed():
         changes.append("the saved model has been replaced")
@@ -151,7 +182,7 @@ def _implied_run(model: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
 def _implied_data(model: Model, task: str, asked: Any) -> dict[str, Any]:
     files = [asked.get(split) for split in SPLITS] if isinstance(asked, Mapping) else []
     suffixes = {suffix_of(Path(file)) for file in files if isinstance(file, str | Path)}
-    if task == "token_classification" and suffixes & _CONLL_SUFFIXES:
+    if task == "token_classification" and suffixes & CONLL_SUFFIXES:
         return {"type": "conll"}
     if task == "seq2seq" and (suffixes or any(map(is_dataset, files))):
         return {"type": "table"}  # parallel files come in twos

@@ -6,10 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from tzoo.core.errors import TzooError
+from tzoo.core.notices import Notice
 from tzoo.data.base import Data, DataSource, Needs
 from tzoo.data.cache import key_of
 from tzoo.data.files import digest
+from tzoo.data.holdout import SPLITS, UserFiles
 from tzoo.models.metadata import Metadata, TrainingData
+
+# These name a run's own files, or settle what the model keeps in other ways.
+_NOT_OF_READING = (
+    *SPLITS,
+    *("tokenizer", "target_tokenizer", "length", "stride", "size", "channels", "augment"),
+)
+_UNKNOWN_ROWS = (
+    "Some of what the model or its teacher was trained on is unknown: it was saved without hashes, "
+    "and its run's data is gone or changed. If this data holds those examples, the scores are too "
+    "good. Give a file of new ones."
+)
 
 
 def needs_of(trained: Metadata, needs: Needs, trains: bool) -> Needs:
@@ -34,9 +47,16 @@ def check_held_out(
 ) -> None:
     """Holds prepared data against the earlier runs that left no hashes of their rows."""
     if trained.trained_on and (format > 1 or not trains):
-        refuse_trained_rows(trained.trained_on, source, data)
+        check_unknown_rows(trained.trained_on, source, data)
     if format > 1:
         data.repeats = _training_splits(trained).count(data.fingerprints.get("train", ""))
+
+
+def draws_trained_rows(trained: Metadata, source: DataSource, data: Data) -> bool:
+    """Whether a draw of format 1, other than that of the model's own run, took in training rows."""
+    return data.fingerprints.get("train") not in _training_splits(trained) and any(
+        data.counts.get(f"{split}/in_train") and data.earlier for _, split in _fractions(source)
+    )
 
 
 def note_data(model: Metadata, source: DataSource, data: Data, trains: bool, anew: bool) -> None:
@@ -44,6 +64,8 @@ def note_data(model: Metadata, source: DataSource, data: Data, trains: bool, ane
     if anew:
         model.trained_length = None if data.length_is_free else data.length
         model.layouts, model.longest_target = data.layouts, data.longest_target
+        options = source.dump() if isinstance(source, UserFiles) else {}
+        model.data_options = {k: v for k, v in options.items() if k not in _NOT_OF_READING}
     if not trains:
         return
     train = data.fingerprints.get("train", "")
@@ -66,22 +88,31 @@ def training_data(source: DataSource, data: Data) -> TrainingData:
     return TrainingData(tuple(sorted(keys)), data.fingerprints)
 
 
-def refuse_trained_rows(trained: TrainingData, source: DataSource, data: Data) -> None:
-    """A fraction is drawn afresh, so with another size or other rows it takes in training rows."""
+def check_unknown_rows(trained: TrainingData, source: DataSource, data: Data) -> None:
+    """Refuses another draw from the model's training files, and flags one from any others."""
     if data.fingerprints.get("train") == trained.splits.get("train"):
         return
     held_out = {key for name, key in trained.splits.items() if name != "train"}
-    for each in _sets(source.dump()):
+    for options, split in _fractions(source):
+        if data.fingerprints[split] in held_out:
+            continue
+        if not set(trained.sources).isdisjoint(_source_keys(options)):
+            raise TzooError(
+                f"data.{split}: this fraction of the model's training data is not the one that "
+                "its run held out, so it may hold examples that the model has learnt. Restore "
+                "the run's data and fractions, with `format: 1` if release 0.1 trained it; or "
+                f"give data.{split} a file, or set it to 0."
+            )
+        if (notice := Notice("overlap", split, _UNKNOWN_ROWS)) not in data.notices:
+            data.notices.append(notice)
+
+
+def _fractions(source: DataSource) -> Iterator[tuple[Mapping[str, Any], str]]:
+    """Each split that is drawn, with the options of the data set that it is drawn from."""
+    for options in _sets(source.dump()):
         for split in ("val", "test"):
-            drawn = isinstance(share := each.get(split), float) and share
-            new = drawn and data.fingerprints[split] not in held_out
-            if new and not set(trained.sources).isdisjoint(_source_keys(each)):
-                raise TzooError(
-                    f"data.{split}: this fraction of the model's training data is not the one that "
-                    "its run held out, so it may hold examples that the model has learnt. Restore "
-                    f"the run's data, fractions and format, give data.{split} a file, or set it "
-                    "to 0."
-                )
+            if isinstance(share := options.get(split), float) and share:
+                yield options, split
 
 
 def _sets(options: Any) -> Iterator[Mapping[str, Any]]:

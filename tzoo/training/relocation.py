@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tzoo.core.errors import TzooError
+from tzoo.data.files import expand
+
 
 def relocated(config: Any, folder: Path) -> Any:
     """`config` with each path replaced by its counterpart near the run `folder`, if it has one.
@@ -17,6 +20,16 @@ def relocated(config: Any, folder: Path) -> Any:
     if isinstance(config, str) and Path(config).is_absolute():
         return str(_counterpart(Path(config), folder.resolve()))
     return config
+
+
+def has_lost_files(config: Any) -> bool:
+    """Whether some path in `config` names no file any more."""
+    if isinstance(config, Mapping | list):
+        return any(map(has_lost_files, config.values() if isinstance(config, Mapping) else config))
+    try:
+        return isinstance(config, str) and Path(config).is_absolute() and not expand(Path(config))
+    except TzooError:
+        return True
 
 
 def _counterpart(path: Path, folder: Path) -> Path:

@@ -28,6 +28,7 @@ from tzoo.training.failures import Interrupted, explained
 from tzoo.training.finishing import Result, finish
 from tzoo.training.folder import RunFolder
 from tzoo.training.memory import PeakMemory, refuse_if_too_big
+from tzoo.training.relocation import relocated
 from tzoo.training.setup import Setup, prepare
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ def train(
     """
     folder = RunFolder(Path(out).absolute())
     try:
-        setup = prepare(read_run(run, folder=folder.path))
+        setup = _prepared_in(folder, read_run(run, folder=folder.path))
         folder.check(setup)
         if not folder.result.exists():
             if progress and setup.run.train.steps != 0:
@@ -60,6 +61,17 @@ def train(
             KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
         ) from None
     return Result.read(Path(out))
+
+
+def _prepared_in(folder: RunFolder, run: Run) -> Setup:
+    """A run's own config.yaml names its files where they were before its project moved."""
+    try:
+        return prepare(run)
+    except TzooError:
+        # Only the record of earlier work can tell that a file of the same name is the same file.
+        if not folder.record() or (moved := relocated(run.dump(), folder.path)) == run.dump():
+            raise
+    return prepare(read_run(moved))
 
 
 def on_devices(setup: Setup, work: Callable[[Setup], T]) -> T:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ import torch
 from tzoo.core.documents import merge
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.notices import Notice
-from tzoo.data.base import IGNORED, Batch, Data
+from tzoo.data.base import IGNORED, Batch, Data, Needs
 from tzoo.data.batching import TrainingBatches
 from tzoo.data.class_names import distinct
+from tzoo.data.history import History
 from tzoo.hub import sources
 from tzoo.models.base import Family, Model
 from tzoo.models.metadata import Metadata, SpecialIds
@@ -22,6 +23,7 @@ from tzoo.training import provenance
 from tzoo.training.adaptation import adapt
 from tzoo.training.config import Pretrained, Run
 from tzoo.training.learning_rate import fine_tuning_rate
+from tzoo.training.recovery import recover
 
 # A trained model keeps these: its tables may have spare rows, or it may have no token types.
 _TRAINED_SIZES = ("vocab_size", "target_vocab_size", "token_types")
@@ -126,6 +128,8 @@ class Setup:
                 model = sources.load(start.source, new_output=relabelled, **start.changes)
                 if relabelled and self.start and self.start.labels:
                     _start_undecided(model)
+                for name in ("history", "trained_on", "training_splits"):  # they may be recovered
+                    setattr(model, name, getattr(self.start or model, name))
             else:
                 model = start.build()
                 model.special = _special_ids(self.data)
@@ -163,7 +167,11 @@ def prepare(run: Run) -> Setup:
         raise TzooError(
             "train.precision: bf16-true would round a regression's targets. Use bf16-mixed."
         )
-    setup = _from_trained(run, run.model) if isinstance(run.model, Pretrained) else _anew(run)
+    teachers = _teachers(run)
+    if isinstance(run.model, Pretrained):
+        setup = _from_trained(run, run.model, teachers)
+    else:
+        setup = _anew(run, teachers)
     splits = setup.data.splits
     if run.train.steps != 0 and "train" not in splits:
         raise TzooError("data.train: there is no training data. Name it, or set train.steps=0.")
@@ -179,10 +187,25 @@ def prepare(run: Run) -> Setup:
         return setup
     if run.format > 1:
         run.train.schedule.check(setup.steps)
-        for teacher in map(sources.outline, run.task.teachers):
-            if teacher.trained_on:  # it was saved without the hashes of its rows
-                provenance.refuse_trained_rows(teacher.trained_on, run.data, setup.data)
+    for teacher in teachers:
+        if teacher.trained_on:  # it was saved without the hashes of its rows
+            provenance.check_unknown_rows(teacher.trained_on, run.data, setup.data)
     return _with_rate(setup)
+
+
+def _teachers(run: Run) -> list[Model]:
+    """Those whose training data this run must not hold out."""
+    names = run.task.teachers if run.format > 1 and run.train.steps != 0 else ()
+    try:
+        return [recover(sources.outline(name), name, run.data) for name in names]
+    except TzooError as error:
+        raise TzooError(f"task.teacher: {error}") from None
+
+
+def _needs(run: Run, options: Family, start: str | None, teachers: list[Model]) -> Needs:
+    needs = run.task.settled_needs(options, start)
+    history = reduce(History.merged, (teacher.history for teacher in teachers), needs.history)
+    return replace(needs, history=history, format=run.format, trains=run.train.steps != 0)
 
 
 def _with_rate(setup: Setup) -> Setup:
@@ -196,17 +219,16 @@ def _with_rate(setup: Setup) -> Setup:
     return replace(setup, run=run.model_copy(update={"train": train}))
 
 
-def _anew(run: Run) -> Setup:
+def _anew(run: Run, teachers: list[Model]) -> Setup:
     assert isinstance(run.model, Family)
-    needs = run.task.settled_needs(run.model, None)
-    data = run.data.prepare(replace(needs, format=run.format, trains=run.train.steps != 0))
+    data = run.data.prepare(_needs(run, run.model, None, teachers))
     settled = run.task.model_options(data, run.model)
     run.refuse_other_sizes(settled)
     options = run.model.changed(settled)
     return Setup(run.model_copy(update={"model": options}), data, options)
 
 
-def _from_trained(run: Run, start: Pretrained) -> Setup:
+def _from_trained(run: Run, start: Pretrained, teachers: list[Model]) -> Setup:
     if "type" in start.changes:  # left from a run file whose model `model.from=...` replaces
         given, family = start.changes["type"], sources.options_of(start.source).entry().name
         if given != family:
@@ -214,18 +236,20 @@ def _from_trained(run: Run, start: Pretrained) -> Setup:
         start = Pretrained.model_validate({k: v for k, v in start.dump().items() if k != "type"})
     if run.train.steps == 0:  # nothing is learnt, so no teacher is needed
         run = run.model_copy(update={"task": run.task.scored})
-    trained = sources.outline(start.source, **start.changes)
+    trained = recover(sources.outline(start.source, **start.changes), start.source, run.data)
     try:
         run.check_model(trained.options)
     except OptionError as error:
         raise TzooError(f"{error.key}: {error} (the model is {start.source}).") from None
-    needs = replace(run.task.settled_needs(trained.options, start.source), format=run.format)
-    needs = provenance.needs_of(trained, needs, run.train.steps != 0)
+    needs = _needs(run, trained.options, start.source, teachers)
+    needs = provenance.needs_of(trained, needs, needs.trains)
     # Its labels stay, in their order, if they cover the data's.
     labels = tuple(trained.labels or ())
-    data = run.data.prepare(
-        replace(needs, labels=labels or None) if run.train.steps == 0 else needs
-    )
+    needs = needs if needs.trains else replace(needs, labels=labels or None)
+    data = run.data.prepare(needs)
+    unguarded = run.format == 1 and not needs.trains
+    if unguarded and provenance.draws_trained_rows(trained, run.data, data):
+        data = run.data.prepare(needs := replace(needs, format=2))
     if data.labels and data.labels != labels and set(data.labels) <= set(distinct(labels)):
         data = run.data.prepare(replace(needs, labels=labels))
     provenance.check_held_out(trained, run.data, data, run.train.steps != 0, run.format)
