@@ -16,7 +16,8 @@ from tzoo.core.errors import TzooError
 from tzoo.data import cache, corpus
 from tzoo.data.batching import TrainingBatches
 from tzoo.data.corpus import Stream, tokenize
-from tzoo.data.tokenizer import Frame, Tokenizer
+from tzoo.data.frame import Frame
+from tzoo.data.tokenizer import Tokenizer
 from tzoo.data.tokenizer_types import Bpe, Byte
 
 DISTINCT = "".join(map(chr, range(0x4E00, 0x4E00 + 200)))  # a token's id tells its place

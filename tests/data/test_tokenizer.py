@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tzoo.core import registry
 from tzoo.core.errors import TzooError
 from tzoo.core.options import choose
-from tzoo.data.tokenizer import Frame, Tokenizer
+from tzoo.data.frame import Frame
+from tzoo.data.tokenizer import Tokenizer
 from tzoo.data.tokenizer_types import Bpe, Char
 
 TEXT = "Héllo [PAD] [MASK] [END] wörld, 你好 🙂\n\tagain\r\n"

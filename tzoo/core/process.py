@@ -1,14 +1,13 @@
 """Leaves a caller's process as it was, and readies the processes that are tzoo's own."""
 
-import errno
-import io
 import os
 import random
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+
+from tzoo.core.streams import Lenient
 
 
 @contextmanager
@@ -57,25 +56,4 @@ def survive_closed_pipes() -> None:
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is getattr(sys, f"__{name}__") and stream and not stream.isatty():
-            stream.flush()
-            wrapper = io.TextIOWrapper(
-                io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False)),
-                stream.encoding,
-                stream.errors,
-                line_buffering=stream.line_buffering or stream.write_through,
-            )
-            setattr(sys, name, wrapper)
-
-
-class _Pipe(io.FileIO):
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except OSError as error:
-            # Replacing the descriptor also protects native code, later child processes, and the
-            # flush at exit. Any other failure, such as a full disk, is still raised once.
-            with io.FileIO(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), self.fileno())
-            if error.errno not in (errno.EPIPE, errno.ECONNRESET):
-                raise
-            return len(data)
+            setattr(sys, name, Lenient(stream, results=True))

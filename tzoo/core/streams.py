@@ -1,4 +1,4 @@
-"""Writing progress where nobody may be reading any more, without ending the work."""
+"""Writing where nobody may be reading any more, without ending the work."""
 
 import errno
 import os
@@ -7,10 +7,13 @@ from typing import Any, TextIO
 
 
 class Lenient:
-    """A stream that drops what cannot be written, as after `| head` or a lost terminal."""
+    """A stream that drops what cannot be written, as after `| head` or a lost terminal.
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    One that holds `results` still raises any other failure, such as a full disk, once.
+    """
+
+    def __init__(self, stream: TextIO, results: bool = False) -> None:
+        self._stream, self._results = stream, results
 
     def write(self, text: str) -> int:
         self._try(lambda: self._stream.write(text))
@@ -26,7 +29,12 @@ class Lenient:
         try:
             action()
         except OSError as error:
-            if error.errno in (errno.EPIPE, errno.EIO):
-                # The reader is gone for good, and Python's own flush at exit would fail too.
+            lost = error.errno in (errno.EPIPE, errno.ECONNRESET) or (
+                error.errno == errno.EIO and not self._results  # from a terminal, not a disk
+            )
+            if lost or self._results:
+                # This also protects native code, later child processes and the flush at exit.
                 with open(os.devnull, "w") as nowhere:  # noqa: PTH123
                     os.dup2(nowhere.fileno(), self._stream.fileno())
+            if self._results and not lost:
+                raise

@@ -13,8 +13,9 @@ from tzoo.core.options import choose
 from tzoo.core.storage import read_json, write_json
 from tzoo.data.base import Needs
 from tzoo.data.cache import FORMAT, cached, key_of, mapped, progress
+from tzoo.data.frame import Frame
 from tzoo.data.notices import MOST_NAMED
-from tzoo.data.tokenizer import Frame, Tokenizer
+from tzoo.data.tokenizer import Tokenizer
 from tzoo.data.tokenizer_types import Texts, TokenizerType
 
 # In characters. The tokenizer spreads the pieces of a group over all cores.

@@ -9,13 +9,14 @@ import numpy as np
 from tzoo.core.errors import TzooError
 from tzoo.data.base import IGNORED, LONGEST, Data, Needs
 from tzoo.data.corpus import Stream, fit, summarizing, tokenize
+from tzoo.data.frame import Frame
 from tzoo.data.hashes import Hashes
 from tzoo.data.labels import Placed, answer_array, label_index, label_set
 from tzoo.data.notices import MOST_NAMED, cut_notices, lost_notices, unknown_notices
 from tzoo.data.round_trip import lost_characters
 from tzoo.data.sentences import Answered, Framed, Labelled, Pairs
 from tzoo.data.tagging import Tagged, Tokens
-from tzoo.data.tokenizer import Frame, Tokenizer
+from tzoo.data.tokenizer import Tokenizer
 from tzoo.data.tokenizer_types import TokenizerType
 
 

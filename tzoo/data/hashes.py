@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tzoo.data.tokenizer import code_points
+from tzoo.data.vocabulary import code_points
 
 # A longer line is cut into passages of about 150 characters, so that a part of it is known too.
 _LONG_LINE = 400

@@ -22,7 +22,7 @@ class Tail(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class History:
-    """Each array of hashes is sorted."""
+    """Sorted hashes of the examples that a model was trained on or that were held out from it."""
 
     trained: np.ndarray = field(default_factory=hash_set)
     """Every input, passage and target text that training held."""

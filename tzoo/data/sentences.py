@@ -10,8 +10,8 @@ from torch import Tensor
 from tzoo.core.errors import TzooError
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
 from tzoo.data.corpus import Corpus
+from tzoo.data.frame import Frame
 from tzoo.data.notices import cut_notices, unknown_notices
-from tzoo.data.tokenizer import Frame
 
 
 def padded(rows: Sequence[Sequence[int] | np.ndarray], fill: int) -> Tensor:

@@ -8,8 +8,9 @@ import numpy as np
 
 from tzoo.core.errors import TzooError
 from tzoo.data.base import IGNORED, Batch, Split
+from tzoo.data.frame import Frame
 from tzoo.data.sentences import model_inputs, padded
-from tzoo.data.tokenizer import Frame, Tokenizer
+from tzoo.data.tokenizer import Tokenizer
 
 
 class Window(NamedTuple):

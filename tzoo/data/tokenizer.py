@@ -3,13 +3,11 @@
 import hashlib
 import json
 import re
-import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import numpy as np
 import tokenizers
@@ -20,54 +18,11 @@ from tokenizers.processors import TemplateProcessing
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Options, parse
 from tzoo.core.storage import read_json, replacing, write_json
+from tzoo.data import vocabulary
+from tzoo.data.frame import Frame
 
 FORMAT = 2
 _CLEAN_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-
-Ids = TypeVar("Ids", list[int], np.ndarray)
-
-
-def byte_symbols() -> list[str]:
-    """The character that stands for each byte in a byte-level vocabulary, as in GPT-2."""
-    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    spare = iter(range(256, 512))
-    return [chr(byte if byte in visible else next(spare)) for byte in range(256)]
-
-
-def code_points(text: str) -> np.ndarray:
-    if text.isascii():
-        return np.frombuffer(text.encode(), np.uint8)
-    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
-
-
-@dataclass(frozen=True)
-class Frame:
-    """The special ids that a tokenizer puts around one text or two."""
-
-    before: tuple[int, ...] = ()
-    between: tuple[int, ...] = ()
-    after: tuple[int, ...] = ()
-    second_type: int = 0
-    """The token type of the second text."""
-    cuts_start: bool = False
-    """A text that is too long loses its start, not its end."""
-
-    def __len__(self) -> int:
-        return len(self.before) + len(self.between) + len(self.after)
-
-    def shares(self, first: Any, second: Any, length: int) -> tuple[Any, Any]:
-        """How many tokens of two texts fit in `length`. The longer one is cut first.
-
-        Takes numbers or arrays. An odd last token goes to the longer text, as in `transformers`.
-        """
-        room = length - len(self)
-        half = room // 2 + (room % 2) * (first > second)
-        kept = np.minimum(first, np.maximum(room - second, half))
-        return kept, np.minimum(second, room - kept)
-
-    def kept(self, ids: Ids, count: int) -> Ids:
-        """The `count` ids that are left when a text is cut."""
-        return ids[max(len(ids) - count, 0) :] if self.cuts_start else ids[:count]
 
 
 class TokenizerConfig(Options):
@@ -189,7 +144,7 @@ class Tokenizer:
         if len(table) == 256:
             raw = [text.encode() for text in texts]
             return table[np.frombuffer(b"".join(raw), np.uint8)], np.fromiter(map(len, raw), int)
-        return table[code_points("".join(texts))], np.fromiter(map(len, texts), np.int64)
+        return table[vocabulary.code_points("".join(texts))], np.fromiter(map(len, texts), np.int64)
 
     def encode_words(self, words: Sequence[str]) -> tuple[list[int], list[int | None]]:
         """The framed ids of the words joined by spaces, and the index of each one's first piece."""
@@ -219,7 +174,7 @@ class Tokenizer:
 
     @cached_property
     def vocab_size(self) -> int:
-        return max(self.backend.get_vocab().values()) + 1
+        return vocabulary.size(self.backend)
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -230,23 +185,7 @@ class Tokenizer:
     @cached_property
     def pieces(self) -> list[bytes]:
         """The UTF-8 that each id adds to a text; none for special tokens."""
-        vocabulary = {i: token for token, i in self.backend.get_vocab().items()}
-        ids = sorted(vocabulary.keys() - self.special_ids)
-        byte_level = '"ByteLevel"' in json.dumps(self._spec["decoder"])
-        byte_of = {symbol: byte for byte, symbol in enumerate(byte_symbols())}
-        # After another token, since a decoder may treat a text's first one differently.
-        lead = next((i for i in ids if vocabulary[i].isascii() and vocabulary[i].isalnum()), ids[0])
-        before, *texts = self.backend.decode_batch([[lead], *([lead, i] for i in ids)])
-        pieces = [b""] * self.vocab_size
-        for index, text in zip(ids, texts, strict=True):
-            token = vocabulary[index]
-            if byte_level and byte_of.keys() >= set(token):
-                pieces[index] = bytes(map(byte_of.__getitem__, token))
-            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
-                pieces[index] = bytes.fromhex(token[3:5])
-            else:
-                pieces[index] = text.removeprefix(before).encode()
-        return pieces
+        return vocabulary.pieces(self.backend, self.special_ids)
 
     @cached_property
     def joins_spaces(self) -> bool:
@@ -262,20 +201,8 @@ class Tokenizer:
     @cached_property
     def token_bytes(self) -> np.ndarray:
         """How many bytes of UTF-8 each id stands for; none for special tokens."""
-        byte_level = '"ByteLevel"' in json.dumps(self._spec["decoder"])
-        inner = self._spec["model"].get("continuing_subword_prefix")
-        sizes = np.zeros(self.vocab_size, np.int64)
-        for token, index in self.backend.get_vocab().items():
-            if byte_level or (len(token) == 1 and self._symbol_table is not None):
-                sizes[index] = len(token if byte_level else token.encode())
-            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
-                sizes[index] = 1
-            elif inner:
-                sizes[index] = len(f" {token}".removeprefix(f" {inner}").encode())
-            else:
-                sizes[index] = len(token.replace("▁", " ").encode())
-        sizes[list(self.special_ids)] = 0
-        return sizes
+        by_symbol = self._symbol_table is not None
+        return vocabulary.token_bytes(self.backend, self.special_ids, by_symbol)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -347,19 +274,4 @@ class Tokenizer:
     @cached_property
     def _symbol_table(self) -> np.ndarray | None:
         """The id of each byte or code point, where nothing merges: far faster than the backend."""
-        if self.reads_special:
-            return None
-        spec = self._spec
-        model, splitter = spec["model"], spec["pre_tokenizer"]
-        plain = all(token["special"] for token in spec["added_tokens"]) and not spec["normalizer"]
-        if not plain or model.get("merges") != [] or model["byte_fallback"] or model["fuse_unk"]:
-            return None
-        if splitter is None and self.unknown_id is not None:
-            table = np.full(sys.maxunicode + 1, self.unknown_id, np.int32)
-            letters = [token for token in model["vocab"] if len(token) == 1]
-            table[[*map(ord, letters)]] = [model["vocab"][letter] for letter in letters]
-            return table
-        if splitter and splitter["type"] == "ByteLevel" and not splitter["add_prefix_space"]:
-            ids = [model["vocab"].get(symbol) for symbol in byte_symbols()]
-            return None if None in ids else np.array(ids, np.int32)
-        return None
+        return None if self.reads_special else vocabulary.symbol_table(self._spec, self.unknown_id)

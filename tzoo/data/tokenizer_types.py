@@ -12,7 +12,8 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Part
-from tzoo.data.tokenizer import Tokenizer, byte_symbols, code_points
+from tzoo.data.tokenizer import Tokenizer
+from tzoo.data.vocabulary import byte_symbols, code_points
 
 Texts = Callable[[], Iterable[str]]
 """Reads some text afresh at each call, so that it need never be held whole."""

@@ -9,9 +9,9 @@ import torch
 from tzoo.core.errors import TzooError
 from tzoo.data.base import OWN_SEED_BITS, Batch, Data, Needs, Split
 from tzoo.data.corpus import Corpus, Stream, fit, tokenize
+from tzoo.data.frame import Frame
 from tzoo.data.notices import unknown_notices
 from tzoo.data.survey import by_content
-from tzoo.data.tokenizer import Frame
 from tzoo.data.tokenizer_types import TokenizerType
 
 _SURELY_FITS = 2**16  # tokens in a window that any text may be padded to

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from tzoo.hub.pretrained import scores_by_sigmoid
 from tzoo.models.base import Model
 from tzoo.tasks import tagging
 from tzoo.tasks.input_files import holds_rows, names_a_file, table_inputs
+from tzoo.tasks.input_texts import Encoded, encode, encode_masked, strings
 from tzoo.tasks.supervised import head_outputs
 from tzoo.tasks.zero_shot import label_embeddings
 
@@ -29,12 +30,6 @@ T = TypeVar("T")
 
 # Bounds the logits of a batch, which for a masked language model span the vocabulary at each token.
 _LOGITS_AT_ONCE = 2**26
-
-
-class Encoded(NamedTuple):
-    ids: list[int]
-    types: list[int] | None = None
-    truncated: bool = False
 
 
 def predict(
@@ -208,23 +203,6 @@ def _fill_masks(model: Model, texts: list[Any], top_k: int, size: int) -> list[P
     return _each_row(model, rows, min(size, fitting), fill)
 
 
-def encode_masked(tokenizer: Tokenizer, texts: list[str]) -> list[Encoded]:
-    """Inside the tokenizer's frame, with its mask token for each `[MASK]`."""
-    if tokenizer.reads_special:
-        own = tokenizer.roles["mask"]
-        return [Encoded(tokenizer.encode(text.replace(ROLES["mask"], own))) for text in texts]
-    space = " " * tokenizer.joins_spaces
-    frame, mask, rows = tokenizer.frame(), tokenizer.mask_id, []
-    for text in texts:
-        *befores, last = text.replace(tokenizer.roles["mask"], ROLES["mask"]).split(ROLES["mask"])
-        ids = []
-        for before in befores:
-            ids += [*tokenizer.encode(before.removesuffix(space), framed=False), mask]
-        ids += tokenizer.encode(last, framed=False)
-        rows.append(Encoded([*frame.before, *ids, *frame.after]))
-    return rows
-
-
 def _judged(names: Sequence[str], logits: Tensor, top_k: int) -> Prediction:
     if len(logits) == 1:
         return {"value": logits.item()}
@@ -251,20 +229,6 @@ def _unknown(model: Model, ids: list[int], texts: list[str]) -> Prediction:
     return {"unknown": list(dict.fromkeys(found))} if found else {}
 
 
-def encode(model: Model, texts: list[str], limit: int | None) -> Encoded:
-    """As in training: inside the tokenizer's frame, and cut to fit, the longer text first."""
-    tokenizer = _tokenizer(model)
-    frame = tokenizer.frame(paired=len(texts) > 1)
-    texts = [text.strip() if tokenizer.strips else text for text in texts]
-    first, second = (tokenizer.encode(text, framed=False) for text in [*texts, ""][:2])
-    whole = len(first) + len(second) + len(frame)
-    counts = frame.shares(len(first), len(second), limit or whole)
-    opening = [*frame.before, *frame.kept(first, counts[0]), *frame.between]
-    closing = [*frame.kept(second, counts[1]), *frame.after]
-    types = [0] * len(opening) + [frame.second_type] * len(closing) if len(texts) > 1 else None
-    return Encoded(opening + closing, types, len(opening) + len(closing) < whole)
-
-
 def _each_row(
     model: Model, rows: list[Encoded], size: int, read: Callable[[int, Tensor], T]
 ) -> list[T]:
@@ -284,17 +248,6 @@ def _each_row(
 def _call(model: Model, batch: Batch) -> Tensor:
     device = next(model.parameters()).device
     return head_outputs(model, {key: value.to(device) for key, value in batch.items()}).cpu()
-
-
-def strings(given: Any, number: int, counts: tuple[int, ...] | None = None) -> list[str]:
-    parts = list(given) if isinstance(given, tuple | list) else [given]
-    if not all(isinstance(part, str) for part in parts) or (counts and len(parts) not in counts):
-        raise TzooError(f"input {number}: this model reads text, and got {str(given)[:60]}.")
-    try:
-        "".join(parts).encode()
-    except UnicodeError:
-        raise TzooError(f"input {number}: is not UTF-8 text. Convert it first.") from None
-    return parts
 
 
 def _tokenizer(model: Model) -> Tokenizer:
