@@ -201,11 +201,12 @@ def train(
 
     out = Path(out).expanduser()
     checked = read_run(run, overrides, out)  # before the slower imports, so faults show at once
+    from tzoo.analysis.preflight import check_parts
     from tzoo.ops.hardware import collect_garbage
     from tzoo.training import assessment, runner
 
     try:
-        result = runner.train(checked, out, progress, loggers, callbacks)
+        result = runner.train(checked, out, progress, loggers, callbacks, check_parts)
     finally:
         collect_garbage()  # Lightning's trainer is a cycle that holds the optimizer and open files
     assessment.announce(result.notices)
@@ -233,9 +234,12 @@ def build_lightning(run: "Config | Run", overrides: Overrides = None) -> Any:
     from tzoo.training.config import read_run
 
     checked = read_run(run, overrides)
-    from tzoo.training import lightning
+    from tzoo.analysis.preflight import check_parts
+    from tzoo.training import assessment, lightning
 
-    return lightning.build_lightning(checked)
+    module, data = lightning.build_lightning(checked)
+    assessment.announce(check_parts(module.model.options))
+    return module, data
 
 
 @preserved()

@@ -32,7 +32,7 @@ class Gru(nn.Module):
     def forward(self, x):
         return self.gru(x)[0]
 
-class Twin(nn.Module):
+class Rewritten(nn.Module):
     def __init__(self, dim, heads, causal):
         super().__init__()
         self.heads, self.causal = heads, causal
@@ -43,14 +43,14 @@ class Twin(nn.Module):
         heads = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         return self.output(heads.transpose(1, 2).flatten(2))
 
-class Rotating(Twin):
+class Rotating(Rewritten):
     def forward(self, x, context):
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mask = context.plan(Dense()).mask
         heads = F.scaled_dot_product_attention(context.rotate(q), context.rotate(k), v, mask)
         return self.output(heads.transpose(1, 2).flatten(2))
 
-class TwinMixer(Mixer):
+class RewrittenMixer(Mixer):
     subquadratic = property(lambda self: False)
 
     def build(self, stack):
@@ -62,16 +62,16 @@ class Near(Pattern):
     def allows(self, q, k, causal):
         return (q.position - k.position).abs() < self.window
 
-for name, target in {"gru": Gru, "theirs": Attention, "twin": Twin, "near": Near}.items():
+for name, target in {"gru": Gru, "theirs": Attention, "rewritten": Rewritten, "near": Near}.items():
     tzoo.register("attention", name, target)
-tzoo.register("attention", "twin_mixer", TwinMixer)
+tzoo.register("attention", "rewritten_mixer", RewrittenMixer)
 """
 COMPARING = """
 import json, sys
 everything = {"model.attention": ["gru", "theirs", "near"]}
 variants = {
     "dense": {},
-    "twin": {"model.attention": "twin"},
+    "rewritten": {"model.attention": "rewritten"},
     "one": everything,
     "two": everything | {"train.devices": 2},
 }
@@ -100,7 +100,7 @@ def base(tmp_path):
     }
 
 
-@pytest.mark.parametrize("name", ["gru", "theirs", "twin"])
+@pytest.mark.parametrize("name", ["gru", "theirs", "rewritten"])
 def test_it_passes_the_checks_for_leaks_and_decoding(name):
     only = ["future", "padding", "packing", "cache"]
     assert len(tzoo.check(name, only=only, length=14).having("passed")) == 4
@@ -115,21 +115,23 @@ def test_it_passes_the_checks_for_leaks_and_decoding(name):
     ],
     ids=["causal", "packed", "large enough to skip tokens"],
 )
-@pytest.mark.parametrize("twin", ["twin", "twin_mixer"])
-def test_the_twin_of_dense_attention_has_its_flops(base, changes, twin):
+@pytest.mark.parametrize("rewritten", ["rewritten", "rewritten_mixer"])
+def test_dense_attention_rewritten_has_its_flops(base, changes, rewritten):
     base["model"]["type"] = changes.get("model.type", "decoder")
-    runs = (read_run(base, changes | {"model.attention": name}) for name in ("dense", twin))
+    runs = (read_run(base, changes | {"model.attention": name}) for name in ("dense", rewritten))
     dense, own = (run_cost(prepare(run)) for run in runs)
     assert own.flops_per_token == pytest.approx(dense.flops_per_token, rel=0.001)
     assert own.attention_share == pytest.approx(dense.attention_share) and not own.uncounted
 
 
-@pytest.mark.parametrize(("twin", "position"), [("twin", "learned"), ("twin_mixer", "rotary")])
-def test_the_twin_starts_with_the_same_weights_and_skips_the_same_tokens(twin, position):
+@pytest.mark.parametrize(
+    ("rewritten", "position"), [("rewritten", "learned"), ("rewritten_mixer", "rotary")]
+)
+def test_the_rewrite_starts_with_the_same_weights_and_skips_the_same_tokens(rewritten, position):
     ids, targets = torch.randint(50, (16, 64)), torch.zeros(16, dtype=torch.long)
     real = torch.arange(64) < torch.arange(4, 68, 4)[:, None]
     found = []
-    for name in ("dense", twin):
+    for name in ("dense", rewritten):
         torch.manual_seed(1)
         options = {"vocab_size": 50, "num_classes": 2, "depth": 2, "position": position}
         model, rows = tzoo.build("encoder", attention=name, **options), []
@@ -148,7 +150,7 @@ def test_from_a_notebook_they_run_in_a_comparison_and_on_two_devices(base, tmp_p
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     losses = json.loads(done.stdout.splitlines()[-1])
-    assert losses["twin"] == pytest.approx(losses["dense"], rel=1e-4)
+    assert losses["rewritten"] == pytest.approx(losses["dense"], rel=1e-4)
     assert losses["two"] == pytest.approx(losses["one"], rel=1e-4)
     assert losses["one"] != pytest.approx(losses["dense"], rel=1e-3)
     stored = [file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.is_file()]

@@ -6,6 +6,7 @@ from torch import nn
 
 import tzoo
 from tzoo.blocks.initialization import Normal
+from tzoo.blocks.initialization.authored import with_authors_marked
 from tzoo.blocks.roles import roles
 
 
@@ -57,10 +58,15 @@ def test_every_parameter_has_a_role():
 
 
 def test_a_plain_linear_map_is_filled_unless_its_author_says_otherwise():
-    model = nn.ModuleDict({name: nn.Linear(64, 64) for name in ("plain", "own", "zero", "gate")})
-    model.roles = {"own.*": "other"}
-    model.zero.weight.data.zero_()
-    nn.init.uniform_(model.gate.bias, 2, 3)
+    def make():
+        names = "plain", "own", "zero", "gate"
+        model = nn.ModuleDict({name: nn.Linear(64, 64) for name in names})
+        model.roles = {"own.*": "other"}
+        model.zero.weight.data.zero_()
+        nn.init.uniform_(model.gate.bias, 2, 3)
+        return model
+
+    model = with_authors_marked(make)
     own = model.own.weight.clone()
     Normal(std=1).apply(model, {})
     assert model.plain.weight.std().item() == pytest.approx(1, rel=0.05)

@@ -20,7 +20,7 @@ OUTSIDE = Path(__file__).with_name("outside")
 CAP = {"type": "cap", "cap": 0.7}
 ALL = {"modifiers": ["gate", CAP, "first_values", "conv"], "block": "two_norms"}
 WINDOW = {"type": "sliding_window", "window": 4}
-TWIN = {"type": "wrapped", "module": "attention"}
+REWRITTEN = {"type": "wrapped", "module": "attention"}
 MIXERS = [
     "dense",
     WINDOW,
@@ -39,7 +39,7 @@ MODELS = [
     *({"attention": mixer, "projection": "low_rank", "kv_heads": 1} for mixer in MIXERS[:3]),
     {"attention": ["linear", WINDOW], "projection": "low_rank", "qk_norm": True},
     {"attention": WINDOW, "projection": "low_rank", **ALL},
-    {"attention": TWIN, "position": "learned"},
+    {"attention": REWRITTEN, "position": "learned"},
     {"feedforward": "recurrent"},
     {"position": ["rotary", "relative", "learned"], "attention": [WINDOW, "dense"]},
     {"layer_groups": 1, "attention": "cacheless", "modifiers": ["conv"]},
@@ -193,8 +193,8 @@ def test_build_is_told_its_layer_and_a_context_cannot_be_changed():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"attention": "linear", "modifiers": ["cap"]}, "no layer has scores"),
-        ({"attention": "wrapped", "modifiers": ["gate"]}, "no layer has heads"),
+        ({"attention": "linear", "modifiers": ["cap"]}, "no layer has the point scores"),
+        ({"attention": "wrapped", "modifiers": ["gate"]}, "no layer has the point heads"),
         ({"attention": "lsh", "projection": "low_rank"}, "takes a projection"),
         ({"block": "two_norms", "norm_position": "post"}, "its own norms"),
         ({"position": ["rotary"] * 4}, "lists 4"),
@@ -218,13 +218,13 @@ def test_variants_share_first_values_beside_parts_that_draw_their_own(change):
     assert all(plain[name].equal(variant[name]) for name in common)
 
 
-def test_a_plain_twin_of_attention_starts_and_skips_as_the_built_in_one(monkeypatch):
+def test_a_plain_rewrite_of_attention_starts_and_skips_as_the_built_in_one(monkeypatch):
     options = {"dim": 64, "depth": 4, "init": "normal", "position": "learned", "num_classes": 2}
     torch.manual_seed(1)
     ours = build("encoder", **options)
     torch.manual_seed(1)
-    twin = build("encoder", attention=TWIN, **options)
-    maps = twin.stack.blocks[0].attention.module
+    rewritten = build("encoder", attention=REWRITTEN, **options)
+    maps = rewritten.stack.blocks[0].attention.module
     deviations = [it.weight.std().item() for it in (maps.q, maps.k, maps.v, maps.output)]
     assert deviations == pytest.approx([0.02] * 3 + [0.02 / 8**0.5], rel=0.05)
     assert not maps.q.bias.any()
@@ -232,11 +232,11 @@ def test_a_plain_twin_of_attention_starts_and_skips_as_the_built_in_one(monkeypa
     monkeypatch.setattr(skipping, "_WORTH_SKIPPING", 1)
     monkeypatch.setattr(skipping, "_COPY_COST", 0)
     counts = []
-    for model in (ours, twin):
+    for model in (ours, rewritten):
         with FlopCounterMode(display=False) as counter:
             model(IDS, torch.arange(19) < torch.tensor([[19], [5]]))
         counts.append(counter.get_flop_counts()["Global"][torch.ops.aten.addmm])
-    # The twin cannot be told that only 2 of its last output map's 24 tokens are read.
+    # A plain module cannot be told that only 2 of its last output map's 24 tokens are read.
     assert counts[1] - counts[0] == 2 * 22 * 64**2
 
 

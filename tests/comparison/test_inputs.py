@@ -103,9 +103,7 @@ class Peeking(nn.Module):
 
 def test_a_block_that_sees_the_future_is_refused_before_any_training(compare, launched, tmp_path):
     tzoo.register("attention", "peeking", Peeking)
-    with pytest.raises(
-        TzooError, match=r"Peeking lets a token see later tokens.*In the variant 'b'"
-    ):
+    with pytest.raises(TzooError, match=r"'peeking' sees later tokens.*In the variant 'b'"):
         compare(variants={"a": {}, "b": {"model.attention": "peeking"}})
     assert not launched and not (tmp_path / "out").exists()
 

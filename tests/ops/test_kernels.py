@@ -44,7 +44,7 @@ def heads(length, key_heads=4, **kind):
     return [torch.randn(2, count, length, 16, **kind) for count in (4, key_heads, key_heads)]
 
 
-def relative_site():
+def relative_encoder():
     model = tzoo.build("encoder", vocab_size=2, dim=8, position="relative", init={"std": 1})
     return model.stack.position
 
@@ -55,12 +55,12 @@ def relative_site():
 def test_every_kernel_equals_the_reference(pattern, tokens, causal, biased, grouped):
     pattern = options.choose("attention", pattern)
     q, k, v = heads(len(tokens), 2 if grouped and not pattern.reads_content else 4)
-    site = relative_site().double()
+    encoder = relative_encoder().double()
     plan, upstream = AttentionPlan.of(pattern, causal, tokens, len(tokens), k), torch.randn_like(q)
 
     def results(name):
-        out = KERNELS[name](q, k, v, plan, site.score_bias(CPU) if biased else None, 0.3, 0.0)
-        inputs = [q, k, v, site.table.weight]
+        out = KERNELS[name](q, k, v, plan, encoder.score_bias(CPU) if biased else None, 0.3, 0.0)
+        inputs = [q, k, v, encoder.table.weight]
         return out, torch.autograd.grad(out, inputs, upstream, materialize_grads=True)
 
     expected = results("reference")
@@ -78,11 +78,11 @@ def soft_cap(scores, q, k, head):
 def test_every_kernel_takes_a_score_function_and_any_value_width(
     pattern, tokens, causal, modified, width
 ):
-    pattern, site = options.choose("attention", pattern), relative_site().double()
+    pattern, encoder = options.choose("attention", pattern), relative_encoder().double()
     q, k, _ = heads(len(tokens))
     v, upstream = torch.randn(2, 2, 4, len(tokens), width, dtype=torch.float64)
     gain = torch.rand(4, dtype=torch.float64, requires_grad=True)
-    inputs = [q, k, v.requires_grad_(), site.table.weight, gain]
+    inputs = [q, k, v.requires_grad_(), encoder.table.weight, gain]
     plan = AttentionPlan.of(pattern, causal, tokens, len(tokens), k)
 
     def sharpened(scores, q, k, head):
@@ -90,7 +90,7 @@ def test_every_kernel_takes_a_score_function_and_any_value_width(
 
     def results(name):
         change = ScoreMod([soft_cap, sharpened], [gain]) if modified else None
-        out = KERNELS[name](q, k, v, plan, site.score_bias(CPU), 0.3, 0.0, change)
+        out = KERNELS[name](q, k, v, plan, encoder.score_bias(CPU), 0.3, 0.0, change)
         return out, torch.autograd.grad(out, inputs, upstream, materialize_grads=True)
 
     expected = results("reference")
@@ -190,10 +190,14 @@ def test_flex_equals_the_reference(pattern, device):
         options.choose("attention", pattern), True, Tokens.of(mask.long(), mask), 400
     )
     inputs = heads(400, 2, dtype=torch.float32, device=device, requires_grad=trains)
-    site = relative_site().to(device).requires_grad_(trains)
+    encoder = relative_encoder().to(device).requires_grad_(trains)
 
     def results(kernel):
-        out = kernel.attend(*inputs, plan, site.score_bias(device), 0.3, 0.0, ScoreMod([soft_cap]))
-        return out, trains and torch.autograd.grad(out.square().sum(), [*inputs, site.table.weight])
+        out = kernel.attend(
+            *inputs, plan, encoder.score_bias(device), 0.3, 0.0, ScoreMod([soft_cap])
+        )
+        return out, trains and torch.autograd.grad(
+            out.square().sum(), [*inputs, encoder.table.weight]
+        )
 
     torch.testing.assert_close(results(flex), results(reference), atol=2e-3, rtol=2e-3)

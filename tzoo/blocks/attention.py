@@ -37,30 +37,17 @@ class Attention(nn.Module):
         self.key_norm = RootMeanSquare(self.width, 1e-6) if stack.qk_norm else None
         self.output = Linear(stack.heads * value_width, stack.dim, stack.bias, ends_branch=True)
 
-    def softmax_attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        plan: AttentionPlan,
-        bias: Bias | None,
-        context: Context,
-    ) -> Tensor:
-        """`softmax(q @ k.T * scale + bias) @ v`, over the pairs that `plan` allows."""
-        if self.shows_maps(context):
-            return self.weighted(self.weights(self.scores(q, k, plan, bias), context), v)
-        return self.kernel(q, k, v, plan, bias)
-
     def merge(self, heads: Tensor, context: Context) -> Tensor:
         """Concatenates the heads and maps them to (batch, length, dim)."""
         if context.hooks and (point := f"{self.name}.heads") in context.hooks:
             heads = context.eagerly(through, context.hooks, point, heads)
-        return context.tokenwise(self.output, heads.transpose(1, 2).flatten(2), mixed=True)
+        joined = heads.transpose(1, 2).flatten(2)  # b h n d -> b n (h d)
+        return context.tokenwise(self.output, joined, only_read_tokens=True)
 
     def kernel(
         self, q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, bias: Bias | None
     ) -> Tensor:
-        """The softmax by a fused kernel, which never shows its scores."""
+        """`softmax(q @ k.T * scale + bias) @ v` over the pairs that `plan` allows, fused."""
         dropout = self.dropout if self.training else 0.0
         if not q.dtype == k.dtype == v.dtype:  # autocast widens the output of norms on some devices
             q, k = q.to(v.dtype), k.to(v.dtype)
@@ -69,7 +56,7 @@ class Attention(nn.Module):
             self.kernel_name, q, k, v, plan, bias, self.scale, dropout, score_mod
         )
 
-    def shows_maps(self, context: Context) -> bool:
+    def materializes_scores(self, context: Context) -> bool:
         """Whether the three steps below stand in for the kernel.
 
         They do where a hook wants every pair, and in an export, which cannot choose by length.
@@ -80,6 +67,7 @@ class Attention(nn.Module):
         return bool(hooks) and (f"{self.name}.scores" in hooks or f"{self.name}.weights" in hooks)
 
     def scores(self, q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None) -> Tensor:
+        """(batch, heads, queries, keys), as are the weights."""
         plan, score_mod = self._on_scores(q, k, plan, bias)
         return reference.scores(q, k, plan, bias, self.scale, score_mod)
 
@@ -121,19 +109,23 @@ class SelfAttention(Attention):
         self.caches_latents = self.compresses and not self.modifiers_at["qkv"]
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        """`x` is (batch, length, dim). With a cache, `k` and `v` grow longer than `q`."""
         q, k, v = self.project(x, context, self.qkv, self.modifiers_at["qkv"], self.caches_latents)
         q = context.rotate(q)
         if self.caches_latents:  # then `k` and `v` cover the earlier tokens already
             k = context.rotate_cached(self.mixer, k)
         else:
-            k, v = context.remember(self.mixer, context.rotate(k), v)
+            k, v = context.append_to_cache(self.mixer, context.rotate(k), v)
         heads = context.eagerly(self.attend, q, k, v, x, context)
         for modifier in self.modifiers_at["heads"]:
             heads = modifier(heads, x, context)
         return self.merge(heads, context)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, context: Context) -> Tensor:
-        return self.softmax_attention(q, k, v, context.plan(self.mixer, k), context.bias, context)
+        plan, bias = context.plan(self.mixer, k), context.bias
+        if self.materializes_scores(context):
+            return self.weighted(self.weights(self.scores(q, k, plan, bias), context), v)
+        return self.kernel(q, k, v, plan, bias)
 
     def project(
         self,
@@ -146,7 +138,7 @@ class SelfAttention(Attention):
         """Queries, keys and values, modified and normalized but not yet rotated."""
         q, *kv = qkv.project(x, context)
         if caches_latents:
-            kv = [*context.remember(self.mixer, *kv)]
+            kv = [*context.append_to_cache(self.mixer, *kv)]
         k, v = qkv.expand(*kv) if self.compresses else kv
         for modifier in modifiers:
             q, k, v = modifier(q, k, v, context)
@@ -166,7 +158,7 @@ class CrossAttention(Attention):
         self.key_value = Linear(stack.dim, [stack.key_heads * self.width] * 2, stack.bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        q = self.query(x).view(*x.shape[:2], -1, self.width).transpose(1, 2)
+        q = self.query(x).view(*x.shape[:2], -1, self.width).transpose(1, 2)  # b h n d
         q = self.query_norm(q) if self.query_norm else q
         return self.merge(context.eagerly(self.attend, q, context), context)
 
@@ -176,10 +168,13 @@ class CrossAttention(Attention):
         if (context.layer, "cross") not in states:
             states[context.layer, "cross"] = self.keys_of(context.memory.hidden)
         k, v = states[context.layer, "cross"]
-        return self.softmax_attention(q, k, v, context.planned.cross_attention, None, context)
+        plan = context.planned.cross_attention
+        if self.materializes_scores(context):
+            return self.weighted(self.weights(self.scores(q, k, plan, None), context), v)
+        return self.kernel(q, k, v, plan, None)
 
     def keys_of(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values of an encoder's output."""
         both = rearrange(self.key_value(source), "b n (h d) -> b n h d", d=self.width)
-        k, v = (part.transpose(1, 2) for part in both.chunk(2, 2))
+        k, v = (part.transpose(1, 2) for part in both.chunk(2, 2))  # each b h n d
         return self.key_norm(k) if self.key_norm else k, v

@@ -100,7 +100,7 @@ class KVCache:
         self.buffers: dict[Hashable, Tensor] = {}
         self.room = self._room(len(tokens), 0, capacity)
         self._block: Tensor | None = None  # all buffers as one tensor, once rows are selected
-        self._writers: Tensor | None = None  # which row wrote each of the tokens held then
+        self._writers: Tensor | None = None  # the row that wrote each token, as of the last select
 
     def extend(self, new: Tokens) -> None:
         """Makes room for the tokens of another call."""
@@ -182,7 +182,7 @@ class KVCache:
 
 
 def _joined(old: Tokens, new: Tokens) -> Tokens:
-    """A mark that one side lacks is zero there."""
+    """Concatenates two `Tokens`. An attribute that one lacks is filled with zeros."""
     position = _side_by_side(old.position, new.position)
     marks = {name: F.pad(mark, (0, len(new))) for name, mark in old.marks.items()}
     for name, mark in new.marks.items():

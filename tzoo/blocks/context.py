@@ -89,7 +89,7 @@ class Context:
         self.passed[name] = value
 
     def rotate(self, heads: Tensor) -> Tensor:
-        """Turns queries or keys by the position scheme's angles, if it has any."""
+        """Rotates queries or keys by the position scheme's angles, if it has any."""
         return self.rotation(heads) if self.rotation else heads
 
     def rotate_cached(self, pattern: Mask, keys: Tensor) -> Tensor:
@@ -103,7 +103,9 @@ class Context:
         """Which pairs of tokens count under `pattern`. One that reads content needs the `keys`."""
         return self.planned.attention(pattern, keys)
 
-    def remember(self, pattern: Mask | None, *new: Tensor, name: str = "") -> tuple[Tensor, ...]:
+    def append_to_cache(
+        self, pattern: Mask | None, *new: Tensor, name: str = ""
+    ) -> tuple[Tensor, ...]:
         """Appends keys and values, (batch, heads, length, width), to the cache, and gives all."""
         if self.cache is None:
             return new
@@ -123,12 +125,14 @@ class Context:
         states[self.layer, key] = (latest,)
         return windows
 
-    def tokenwise(self, module: nn.Module, x: Tensor, *more: Any, mixed: bool = False) -> Tensor:
+    def tokenwise(
+        self, module: nn.Module, x: Tensor, *more: Any, only_read_tokens: bool = False
+    ) -> Tensor:
         """Calls a module that treats each token alone. Tokens that are skipped get zeros.
 
-        `mixed` says that no other token of this layer will read the result.
+        `only_read_tokens` says that no other token of this layer will read the result.
         """
-        chosen = self.read_rows if mixed else self.real_rows
+        chosen = self.read_rows if only_read_tokens else self.real_rows
         if chosen is None:
             return module(x, *more)
         rows = x.flatten(0, 1)
@@ -139,21 +143,21 @@ class Context:
     def decode(self, module: nn.Module, x: Tensor, may_be_tokenwise: bool = False) -> Tensor:
         """`module(x, self)` with a cache, whether or not the module keeps anything in it.
 
-        If the first call leaves nothing there, the module's inputs are kept in its stead, and it
-        reads them all again in each later call. One that `may_be_tokenwise` is tried first, and
-        spared that if other tokens do not move its output.
+        If the first call stores nothing there, the module's inputs are cached, and each later call
+        reruns it on all of them. One that `may_be_tokenwise` is rerun only if a trial shows that
+        other tokens move its output.
         """
         assert self.cache
         rereads, name = (self.layer, ("rereads", module)), f"input {id(module)}"
         if rereads in self.cache.states:
-            (inputs,) = self.remember(None, x[:, None], name=name)
+            (inputs,) = self.append_to_cache(None, x[:, None], name=name)
             seen = self.planned.kv_cache(None).tokens
             return self._without_cache(module, inputs[:, 0], seen)[:, -x.shape[1] :]
         entries, output = self.cache.entries, module(x, self)
         kept_nothing = self.cache.length == self.tokens.length and self.cache.entries == entries
         if kept_nothing and (not may_be_tokenwise or self._mixes_tokens(module, x)):
             self.cache.states[rereads] = ()
-            self.remember(None, x[:, None], name=name)
+            self.append_to_cache(None, x[:, None], name=name)
         return output
 
     def _mixes_tokens(self, module: nn.Module, like: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 
 def declares(module: object, capability: str) -> bool:
-    """Whether the module's own class sets `capability`. A subclass may do more than its base."""
+    """Whether its own class sets the flag. It is not inherited: a subclass may mix tokens."""
     return bool(vars(type(module)).get(capability, False))
 
 

@@ -20,6 +20,9 @@ class LayerOptions:
     position: Any
     """This layer's position scheme."""
 
+    longest: int
+    """The model's `max_length`, which is 1,024 if unset, or the tokens of an image."""
+
     dim: int
     depth: int
     heads: int

@@ -12,7 +12,7 @@ Width = Annotated[int, Field(gt=0, le=2**17)]
 InnerWidth = Annotated[int, Field(gt=0, le=2**20)]
 ImageSide = Annotated[int, Field(gt=0, le=2**14)]
 Count = Annotated[int, Field(gt=0, le=2**24)]
-"""Of tokens, positions or classes."""
+"""A count of tokens, positions or classes."""
 CountOrZero = Annotated[int, Field(ge=0, le=2**24)]
 Few = Annotated[int, Field(gt=0, le=64)]
-"""Of things that Python loops over, such as rounds of hashing."""
+"""A count of things that Python loops over, such as rounds of hashing."""

@@ -13,9 +13,9 @@ from tzoo.blocks.limits import Depth, Heads, Width
 from tzoo.blocks.mixer.base import Mixer
 from tzoo.blocks.modifiers.base import ATTENTION_POINTS, BRANCH_POINTS, Modifier
 from tzoo.blocks.norms import Norm
-from tzoo.blocks.positions.base import Position
+from tzoo.blocks.positions.base import DEFAULT_MAX_LENGTH, Position
 from tzoo.blocks.projections.base import Projection
-from tzoo.core.errors import OptionError
+from tzoo.core.errors import OptionError, suggest
 from tzoo.core.options import Choice, Options, Part, Probability, as_written
 from tzoo.ops.attention.dispatch import KernelName
 
@@ -99,6 +99,11 @@ class StackOptions(Options):
         return [it for index, it in enumerate(self.positions) if it not in self.positions[:index]]
 
     @property
+    def bounded(self) -> bool:
+        """Whether some part takes no more tokens than the model's `max_length`."""
+        return any(part.bounded for part in (*self.positions, *self.attention, *self.feedforward))
+
+    @property
     def key_heads(self) -> int:
         return self.kv_heads or self.heads
 
@@ -118,7 +123,13 @@ class StackOptions(Options):
         """One of `parts` for each distinct block."""
         return [parts[index % len(parts)] for index in range(self.distinct_layers)]
 
-    def at_layer(self, layer: int, causal: bool = False, cross: bool = False) -> LayerOptions:
+    def at_layer(
+        self,
+        layer: int,
+        causal: bool = False,
+        cross: bool = False,
+        longest: int = DEFAULT_MAX_LENGTH,
+    ) -> LayerOptions:
         """These options as one layer has them, with its entry of each list."""
         index = self.block_of(layer)
         mixer, feedforward, position = (
@@ -126,7 +137,7 @@ class StackOptions(Options):
             for parts in (self.attention, self.feedforward, self.positions)
         )
         own = {"mixer": mixer, "feedforward_part": feedforward, "position": position}
-        return LayerOptions(self, layer=layer, causal=causal, cross=cross, **own)
+        return LayerOptions(self, layer=layer, causal=causal, cross=cross, longest=longest, **own)
 
     def refuse_conflicts(self, causal: bool, grid: bool, cross: bool = False) -> None:
         """Raises `OptionError` if these options have no meaning together in such a stack."""
@@ -162,10 +173,14 @@ class StackOptions(Options):
         present.update(*(mixer.points for mixer in self.attention))
         known = *BRANCH_POINTS, *ATTENTION_POINTS
         for modifier in self.modifiers:
-            if not modifier.points or not set(modifier.points) <= set(known):
-                _refuse("modifiers", modifier, f"its `points` must be some of {', '.join(known)}")
+            if isinstance(modifier.points, str) or not modifier.points:
+                _refuse("modifiers", modifier, "its `points` must be a tuple, such as ('heads',)")
+            for point in (point for point in modifier.points if point not in known):
+                _refuse("modifiers", modifier, f"no point named '{point}'. {suggest(point, known)}")
             if not present & set(modifier.points):
-                _refuse("modifiers", modifier, f"no layer has {' or '.join(modifier.points)}")
+                _refuse(
+                    "modifiers", modifier, f"no layer has the point {' or '.join(modifier.points)}"
+                )
 
     @property
     def memory_span(self) -> int:
@@ -193,6 +208,7 @@ def _refuse_in_layer(layer: LayerOptions, grid: bool) -> None:
             _refuse(key, part, "it needs the rows and columns of image patches")
     _refuse("position", layer.position, layer.position.conflict(layer))
     _refuse("attention", layer.mixer, layer.mixer.conflict(layer, layer.causal))
+    _refuse("feedforward", layer.feedforward_part, layer.feedforward_part.conflict(layer))
     for key, part in (("projection", layer.projection), ("block", layer.block)):
         _refuse(key, part, part.conflict(layer))
     for modifier in layer.modifiers:

@@ -13,14 +13,26 @@ from tzoo.blocks.options import StackOptions
 from tzoo.blocks.plain import as_feedforward, as_mixer
 from tzoo.blocks.positions.base import Position
 from tzoo.blocks.stems import Stem
-from tzoo.core.plain import Plain
+from tzoo.core.plain import Plain, unwrapped
 
 # Each fact that a constructor may ask for, and the option of the layer that holds it.
 _OF_LAYER = {name: name for name in ("dim", "heads", "causal", "layer", "depth", "bias", "dropout")}
-_OF_LAYER |= {"kv_heads": "key_heads", "head_dim": "head_width"}
+_OF_LAYER |= {"kv_heads": "key_heads", "head_dim": "head_width", "max_length": "longest"}
 
 
-class PlainMixer(Plain, Mixer):
+class _InLayer(Plain):
+    """What a plain mixer and a plain feed-forward say of themselves."""
+
+    @property
+    def bounded(self) -> bool:
+        return self.takes("max_length")
+
+    def conflict(self, stack: LayerOptions, causal: bool = False) -> str | None:
+        encoders_only = getattr(unwrapped(self.code()), "encoders_only", False)
+        return "it reads in both directions" if encoders_only and stack.causal else None
+
+
+class PlainMixer(_InLayer, Mixer):
     provides: ClassVar[tuple[str, ...]] = tuple(_OF_LAYER)
 
     @property
@@ -35,8 +47,8 @@ class PlainMixer(Plain, Mixer):
         return as_mixer(self.construct(**_facts(stack)), stack)
 
 
-class PlainFeedForward(Plain, FeedForward):
-    provides: ClassVar[tuple[str, ...]] = ("dim", "causal", "layer", "depth", "bias", "dropout")
+class PlainFeedForward(_InLayer, FeedForward):
+    provides: ClassVar[tuple[str, ...]] = tuple(it for it in _OF_LAYER if "head" not in it)
 
     def build(self, stack: LayerOptions) -> nn.Module:
         return as_feedforward(self.construct(**_facts(stack)), stack)

@@ -14,9 +14,9 @@ Role = Literal["embedding", "hidden", "output", "other"]
 def roles(model: nn.Module) -> dict[str, Role]:
     """The role of each parameter, in the order of `named_parameters`.
 
-    Vectors and biases are `other`, the table of an `nn.Embedding` is `embedding`, and any other
-    matrix is `hidden`. A module overrules this for the matrices inside it with an attribute such
-    as `roles = {"gate.*": "other"}`. The innermost module that names a matrix decides.
+    Vectors, biases and complex numbers are `other`, the table of an `nn.Embedding` is `embedding`,
+    and any other matrix is `hidden`. A module overrules this for the matrices inside it with an
+    attribute such as `roles = {"gate.*": "other"}`. The innermost one that names a matrix decides.
     """
     found = dict(_walk(model, "", []))
     return {name: found[name] for name, _ in model.named_parameters()}
@@ -34,7 +34,7 @@ def _walk(
     for name, parameter in module.named_parameters(recurse=False):
         default: Role = "embedding" if isinstance(module, nn.Embedding) else "hidden"
         named = (role for pattern, role in declared if fnmatchcase(path + name, pattern))
-        is_matrix = parameter.ndim > 1 and "bias" not in name
+        is_matrix = parameter.ndim > 1 and "bias" not in name and not parameter.is_complex()
         yield path + name, next(named, default) if is_matrix else "other"
     for name, child in module.named_children():
         yield from _walk(child, f"{path}{name}.", declared)

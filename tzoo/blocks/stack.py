@@ -7,18 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tzoo.blocks import skipping
+from tzoo.blocks import skipping, trial
 from tzoo.blocks.cache import Cache, Memory
 from tzoo.blocks.context import AuxLoss, Context, call
 from tzoo.blocks.hooks import Hooks, through, under
+from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.layers.base import Layer
-from tzoo.blocks.linear import adopt_plain_maps, mark_branch_end
+from tzoo.blocks.linear import adopt_plain_maps, evaluating, mark_branch_end
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.planning import CallPlan
 from tzoo.blocks.positions.base import PositionEncoder
 from tzoo.blocks.seeding import seeded
 from tzoo.ops.hardware import compute_dtype
 from tzoo.ops.tokens import Tokens
+
+_TRIAL_LENGTH = 7
 
 
 class Stack(nn.Module):
@@ -36,7 +39,8 @@ class Stack(nn.Module):
         self.hooks: Hooks = {}
         self.skips_padding = False
         """Linear maps read the real tokens only, which changes the outputs at padding."""
-        layers = [options.at_layer(n, position.causal, cross) for n in range(options.depth)]
+        how = position.causal, cross, position.max_length
+        layers = [options.at_layer(n, *how) for n in range(options.depth)]
         self._block_of = [options.block_of(n) for n in range(options.depth)]
         self._scheme_of = [options.distinct_positions.index(it.position) for it in layers]
         masks = (mixer.attention_mask for mixer in options.attention)
@@ -49,6 +53,8 @@ class Stack(nn.Module):
                         self.blocks.append(options.block.build(layer))
         final = options.norm_position == "pre" if options.final_norm is None else options.final_norm
         self.norm = options.norm.build(options.dim, options.bias) if final else nn.Identity()
+        if options.users_parts and not any(it.is_meta for it in self.parameters()):
+            self._try_users_modules(layers)
         self._adopt_linear_maps()
 
     def forward(
@@ -155,7 +161,7 @@ class Stack(nn.Module):
         return all(it.ignores_padding for it in self.blocks) and not skipping.is_watched(self)
 
     def _adopt_linear_maps(self) -> None:
-        """Gives plain linear maps what the built-in ones have: speed, and their start."""
+        """Gives plain `nn.Linear`s the fast product and the depth-scaled initialization."""
         adopt_plain_maps(self.blocks)
         for index, block in enumerate(self.blocks):
             for branch in (block.attention, block.feedforward):
@@ -163,11 +169,31 @@ class Stack(nn.Module):
                 mark_branch_end(branch, self.options.dim, run)
 
     def _try_out(self, branch: nn.Module, layer: int) -> None:
-        x = torch.zeros(1, 2, self.options.dim)
-        tokens = Tokens.run(2, x.device)
+        x, tokens = self._trial_input()
+        branch(x, self.plan(x, tokens)[layer])
+
+    def _try_users_modules(self, layers: list[LayerOptions]) -> None:
+        firsts = (layers[self._block_of.index(index)] for index in range(len(self.blocks)))
+        watched = [
+            it
+            for pair in zip(self.blocks, firsts, strict=True)
+            for it in trial.users_modules(*pair)
+        ]
+        if watched:
+            with seeded("trial"), evaluating(self):
+                x, tokens = self._trial_input()
+                x = torch.randn_like(x)
+                trial.try_out(watched, partial(self, x, tokens, memory=Memory(x, tokens)))
+
+    def _trial_input(self) -> tuple[Tensor, Tokens]:
+        """A short text, or a whole image, since a module may take only that many patches."""
+        longest = self.position.max_length
+        length = longest if self.position.grid else min(longest, _TRIAL_LENGTH)
+        x = torch.zeros(1, length, self.options.dim)
+        tokens = Tokens.run(length, x.device)
         if self.position.grid:
             tokens = tokens.marked(row=0 * tokens.position, column=tokens.position)
-        branch(x, self.plan(x, tokens)[layer])
+        return x, tokens
 
 
 @cache

@@ -36,9 +36,10 @@ def train(
 
     folder = (out or Path("runs", Path(run).stem)).expanduser()
     checked = read_run(run, parse_overrides(overrides or []), folder)  # before the slower imports
+    from tzoo.analysis.preflight import check_parts
     from tzoo.training import runner
 
-    result = runner.train(checked, folder, progress=not as_json)
+    result = runner.train(checked, folder, progress=not as_json, check=check_parts)
     if as_json:
         print_json({"folder": str(result.folder), "metrics": result.metrics} | _context(result))
     else:

@@ -63,6 +63,13 @@ def own_files(module: ModuleType) -> dict[str, Path]:
     return _reached([(_root_of(module), file)]) if file else {}
 
 
+def in_same_file(first: object, second: object) -> bool:
+    """Whether one file defines both, though it may have been imported twice."""
+    modules = (sys.modules.get(getattr(each, "__module__", "")) for each in (first, second))
+    one, other = map(_file_of, modules)
+    return bool(one and other and one.samefile(other))
+
+
 def is_installed(module: ModuleType) -> bool:
     """Whether it is part of Python, of tzoo or of a package that pip has put in place."""
     file = _file_of(module)

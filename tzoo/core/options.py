@@ -86,6 +86,11 @@ class Options(BaseModel):
             elif isinstance(value, tuple | list | dict):
                 pending += value.values() if isinstance(value, dict) else value
 
+    @property
+    def users_parts(self) -> list["Part"]:
+        """Those of `parts` that do not come with tzoo."""
+        return [part for part in self.parts() if not part.is_built_in]
+
 
 class Part(Options):
     """Options that the registry knows by name. Each kind has one base class, which sets `kind`."""
@@ -97,6 +102,13 @@ class Part(Options):
     @classmethod
     def entry(cls) -> registry.Entry:
         return registry.entry_of(cls.kind, cls)
+
+    @property
+    def is_built_in(self) -> bool:
+        try:
+            return self.entry().built_in
+        except TzooError:  # it has no name, which building it does not need
+            return False
 
     @classmethod
     def code(cls) -> Any:

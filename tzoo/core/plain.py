@@ -17,18 +17,19 @@ from tzoo.core.errors import TzooError
 from tzoo.core.options import Part, choose
 
 # The names under which a constructor may ask for each fact about the model.
-FACTS = {
+MODEL_ARGUMENTS = {
     "dim": ("dim", "d_model", "embed_dim", "n_embd", "model_dim"),
     "heads": ("heads", "num_heads", "n_heads", "n_head", "nhead"),
     "kv_heads": ("kv_heads", "num_kv_heads", "n_kv_heads"),
     "head_dim": ("head_dim", "dim_head", "d_head"),
     "causal": ("causal", "is_causal"),
     "layer": ("layer", "layer_idx", "layer_index", "layer_id"),
+    "max_length": ("max_length", "max_len", "max_seq_len", "seq_len"),
     "patch_size": ("patch_size",),
     "channels": ("channels", "in_channels", "in_chans"),
 }
 # These have other meanings too, so the model fills them only where they have no default.
-FACTS_IF_REQUIRED = ("bias", "dropout", "depth")
+MODEL_ARGUMENTS_IF_REQUIRED = ("bias", "dropout", "depth")
 # Other words for the width. Beside a `dim` they mean some inner width, and are options.
 WIDTHS = (
     *("input_size", "hidden_size", "in_features", "out_features"),
@@ -137,12 +138,12 @@ def _parameters(target: Callable[..., Any], place: str) -> list[Parameter]:
 
 
 def _facts_for(parameters: list[Parameter], provided: tuple[str, ...]) -> dict[str, str]:
-    named = {name: fact for fact in provided for name in FACTS.get(fact, ())}
+    named = {name: fact for fact in provided for name in MODEL_ARGUMENTS.get(fact, ())}
     facts = {each.name: named[each.name] for each in parameters if each.name in named}
     required = [each.name for each in parameters if each.default is each.empty]
     if "dim" not in facts.values():
         facts |= {name: "dim" for name in required if name in WIDTHS and name not in facts}
-    facts |= {name: name for name in required if name in FACTS_IF_REQUIRED}
+    facts |= {name: name for name in required if name in MODEL_ARGUMENTS_IF_REQUIRED}
     return {name: fact for name, fact in facts.items() if fact in provided}
 
 

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from tzoo.core.documents import Text, read_yaml
 from tzoo.core.errors import TzooError, suggest
-from tzoo.core.imports import forget_if_edited, import_beside
+from tzoo.core.imports import forget_if_edited, import_beside, in_same_file
 from tzoo.core.outputs import RUN
 from tzoo.core.shipped import ROOT
 
@@ -132,6 +132,8 @@ def find(name: str) -> list[Entry]:
 
 def advice(name: object, known: Collection[str]) -> str:
     """What to do about an unknown name. A near match is a slip only where a user wrote it."""
+    for kind in (kind for kind in kinds() if isinstance(name, str) and name in entries(kind)):
+        return f"'{name}' is of the kind {kind}. {suggest(name, known)}"
     written = isinstance(name, Text) and not RUN.is_at(name.folder)
     if written and get_close_matches(str(name).lower(), known):
         return suggest(name, known)
@@ -145,7 +147,7 @@ def entry_of(kind: str, target: type) -> Entry:
     """The entry that names a class."""
     known = entries(kind)
     for entry in known.values():
-        if str(entry.target).endswith(f":{target.__name__}") and entry.load() is target:
+        if str(entry.target).endswith(f":{target.__name__}") and _names(entry, target):
             return entry
     if _loaded.get(target) in known:
         return known[_loaded[target]]
@@ -153,6 +155,12 @@ def entry_of(kind: str, target: type) -> Entry:
         f"{target.__name__} has no name. Give it one with "
         f"tzoo.register('{kind}', NAME, {target.__name__}), or in a registry file."
     )
+
+
+def _names(entry: Entry, target: type) -> bool:
+    """A registry's module that the user imports too may be loaded twice, under two names."""
+    loaded = entry.load()
+    return loaded is target or (not entry.fetch and in_same_file(loaded, target))
 
 
 @cache

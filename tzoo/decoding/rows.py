@@ -1,17 +1,23 @@
 """The sequences that are being written, and the model's cache of them."""
 
+import math
+import operator
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tzoo.blocks.cache import Cache
+from tzoo.blocks.declarations import overrides
+from tzoo.blocks.patterns.base import Pattern
 from tzoo.core.options import Part
 from tzoo.decoding.prompts import PADDING, Prompts
 from tzoo.models.base import Model
 from tzoo.ops.hardware import compute_dtype
 
 _RESERVED = 256  # a generous limit is seldom reached, so the cache grows to it only when needed
+_FIRST_TRIAL, _TRIAL_STEPS = 64, 4
 
 
 class Rows:
@@ -24,8 +30,8 @@ class Rows:
         self.written = 0
         self.firsts = (self.ids == PADDING).sum(1)
         """The column at which each row's context begins."""
-        self.unproven = any(map(_may_misuse_cache, model.options.parts()))
-        """Decoding from the cache is yet to be held against reading everything."""
+        self.verified = 0 if any(map(_may_misuse_cache, model.options.users_parts)) else math.inf
+        """The length up to which decoding from the cache is known to equal a full pass."""
         self.rereads = False
         self.cache = Cache()
         self.logits = self._read_afresh()
@@ -49,20 +55,38 @@ class Rows:
         if self.prompts.grammar:
             self.matchers = self.prompts.grammar.advanced(self.matchers, parents, tokens)
         full = self.context and self.ids.shape[1] - int(self.firsts.min()) > self.context
-        if full or self.rereads:
-            self.logits = self._read_afresh()
-            return
-        self.logits = self._read(new)
-        if self.unproven:
+        if self.ids.shape[1] > self.verified:
             self._try_cache()
+            full = True  # a module that keeps a state of its own has now lost it
+        self.logits = self._read_afresh() if full or self.rereads else self._read(new, self.cache)
 
     def _try_cache(self) -> None:
-        """A user's part may mix tokens and keep nothing. Then every step reads the whole text."""
-        cached, self.logits = self.logits, self._read_afresh()
+        """A user's part may mix tokens and keep nothing. Then every step reads the whole text.
+
+        It may look far back, so the trial is on a text twice as long as the one written so far.
+        """
+        ends = map(operator.add, self.prompts.sizes, self.prompts.limits)
+        longest = min(max(ends) - 1, self.context or sys.maxsize)
+        length = min(max(2 * self.ids.shape[1], _FIRST_TRIAL), longest)
+        self.rereads = length > 1 and not self._cache_agrees(length)
+        self.verified = math.inf if self.rereads or length == longest else length
+
+    def _cache_agrees(self, length: int) -> bool:
+        table = self.model.output_table()
+        assert table is not None
+        generator, device = torch.Generator().manual_seed(0), self.ids.device
+        ids = torch.randint(len(table), (2, length), generator=generator, device="cpu").to(device)
+        first = max(length - _TRIAL_STEPS, 1)
+        padding = ids.new_tensor([[0], [first // 3 if (self.prompts.ids == PADDING).any() else 0]])
+        real = torch.arange(length, device=device) >= padding
+        source = tuple(it[[0, 0]] for it in self.prompts.source or ())
+        marks = {} if self.model.options.prefix_length is None else {"prefix_lengths": 1}
+        whole, cache = self._read(ids, Cache(), real, source, **marks), Cache(length)
+        self._read(ids[:, :first], cache, real[:, :first], source, **marks)
+        steps = [self._read(new, cache, None, source) for new in ids[:, first:].split(1, 1)]
         exact = compute_dtype(next(self.model.parameters())).itemsize >= 4
         tolerance = 1e-4 if exact and not self.model.options.quantization else 3e-2
-        error = (cached - self.logits).abs().max()
-        self.rereads, self.unproven = bool(error > tolerance * self.logits.abs().max()), False
+        return bool((steps[-1] - whole).abs().max() <= tolerance * whole.abs().max())
 
     def prompts_of_rows(self) -> list[int]:
         """Which prompt each row belongs to."""
@@ -88,19 +112,26 @@ class Rows:
         if self.model.options.prefix_length is not None:
             marks["prefix_lengths"] = (width - self.written - self.firsts).clamp(min=0)
         real = columns >= self.firsts[:, None]
-        return self._read(self.ids[:, columns].clamp(min=0), real, **marks)
+        return self._read(self.ids[:, columns].clamp(min=0), self.cache, real, **marks)
 
-    def _read(self, ids: Tensor, real: Tensor | None = None, **marks: Any) -> Tensor:
-        if self.prompts.source:
-            inputs = *self.prompts.source, ids
+    def _read(
+        self,
+        ids: Tensor,
+        cache: Cache,
+        real: Tensor | None = None,
+        source: Any = None,
+        **marks: Any,
+    ) -> Tensor:
+        if source := source or self.prompts.source:
             marks["decoder_attention_mask"] = real
-            logits = self.model(*inputs, cache=self.cache, last_only=True, **marks)
+            logits = self.model(*source, ids, cache=cache, last_only=True, **marks)
         else:
-            logits = self.model(ids, real, cache=self.cache, last_only=True, **marks)
+            logits = self.model(ids, real, cache=cache, last_only=True, **marks)
         return logits[:, -1].float()
 
 
 def _may_misuse_cache(part: Part) -> bool:
-    """A pattern never sees the cache, and a norm or a head sees one token at a time."""
-    harmless = part.kind in ("norm", "head", "init") or getattr(part, "attention_mask", None)
-    return not (harmless or part.entry().built_in)
+    """A pattern sees the cache only through a module of its own, and a head reads one token."""
+    if getattr(part, "attention_mask", None):
+        return overrides(part, Pattern, "build")
+    return part.kind not in ("head", "init")

@@ -13,6 +13,7 @@ from tzoo.blocks.declarations import overrides
 from tzoo.blocks.heads import Head, Predicts, Readout
 from tzoo.blocks.hooks import Hooks, through
 from tzoo.blocks.initialization import Init
+from tzoo.blocks.initialization.authored import with_authors_marked
 from tzoo.blocks.layers.base import Layer
 from tzoo.blocks.limits import Count
 from tzoo.blocks.options import StackOptions
@@ -125,8 +126,8 @@ class Family(Part, StackOptions, ABC):
 
     def build(self) -> "Model":
         with seeded("model"):
-            model = self.assemble()
-            if torch.get_default_device().type != "meta":
+            model = with_authors_marked(self.assemble) if self.users_parts else self.assemble()
+            if not any(weight.is_meta for weight in model.parameters()):
                 self.initialize(model)
         return to_int8(model) if self.quantization else model
 
@@ -167,6 +168,18 @@ class Model(nn.Module, Metadata):
     def reading_length(self) -> int:
         """The longest text that it both takes and was trained to read."""
         return min(filter(None, (self.trained_length, self.options.length_limit)), default=LONGEST)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every cast comes through here. torch's own would drop a tensor's imaginary parts."""
+
+        def cast(tensor: Tensor) -> Tensor:
+            if not tensor.is_complex():
+                return fn(tensor)
+            pairs = fn(torch.view_as_real(tensor.resolve_conj()))
+            fits = pairs.dtype in (torch.float32, torch.float64)  # bfloat16 has no complex type
+            return torch.view_as_complex(pairs) if fits else tensor.to(pairs.device)
+
+        return super()._apply(cast, recurse)
 
     def loss(
         self,

@@ -141,8 +141,25 @@ def read_weights(file: Path) -> dict[str, Tensor]:
         raise TzooError(f"{file}: unreadable ({error}). Restore it from a copy.") from None
 
 
+def require_storable(weights: Mapping[str, Tensor], doubled: bool = False) -> None:
+    """`doubled` says that they will be cast to 64 bits."""
+    for name, value in weights.items():
+        if value.dtype == torch.complex128 or (doubled and value.is_complex()):
+            raise TzooError(
+                f"{name}: safetensors files cannot hold complex128. Use torch.complex64, in a "
+                "model of at most 32 bits."
+            )
+
+
 def write_weights(weights: Mapping[str, Tensor], file: Path, place: Path) -> None:
-    plain = {name: value.cpu().contiguous() for name, value in weights.items()}
+    require_storable(weights)
+    plain, seen = {}, set()
+    for name, value in weights.items():
+        value = value.cpu().contiguous()
+        memory = value.untyped_storage().data_ptr()
+        # safetensors refuses shared memory. Loading ties such weights again.
+        plain[name] = value.clone() if memory in seen else value
+        seen.add(memory)
     # safetensors makes a private file. One that is made in the usual way shows the umask's mode.
     file.touch()
     mode = file.stat().st_mode

@@ -39,7 +39,7 @@ class TextFamily(Family):
 
     @property
     def length_limit(self) -> int | None:
-        bounded = any(it.bounded for stack in self.stacks for it in stack.positions)
+        bounded = any(stack.bounded for stack in self.stacks)
         return self.max_length or DEFAULT_MAX_LENGTH if bounded else None
 
     @property

@@ -3,11 +3,13 @@
 import logging
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from tzoo.blocks.stems.backbone import restoring
 from tzoo.core.documents import merge
@@ -132,15 +134,27 @@ def restore(
     state, changes = _fit(model, original, weights, source, new_output)
     # A user's block may hold tensors outside its state dict, which only a real build makes.
     complete = state.keys() == model.state_dict().keys() >= dict(model.named_buffers()).keys()
-    if not (complete and all(part.entry().built_in for part in options.parts())):
+    if not complete or options.users_parts:
         with restoring(state):
             model = options.build()
-    model.load_state_dict(state, strict=False, assign=True)
+    model.load_state_dict(_tied_as_in(model, state), strict=False, assign=True)
     model.changes = changes | dict.fromkeys(weights.unused, "unused: it belongs to another head")
     if changes:
         listed = _listed(model.changes)
         log.warning("%s: weights that were not loaded as they are:\n%s", source, listed)
     return model
+
+
+def _tied_as_in(model: Model, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With one object for the names of a shared weight, which assigning would else untie."""
+    tied, first_names = dict(state), dict[Tensor, str]()
+    for name, held in model.state_dict(keep_vars=True).items():
+        first = first_names.setdefault(held, name)
+        if first != name and {first, name} <= state.keys() and state[first].equal(state[name]):
+            if isinstance(held, nn.Parameter) and not isinstance(tied[first], nn.Parameter):
+                tied[first] = nn.Parameter(state[first], held.requires_grad)
+            tied[name] = tied[first]
+    return tied
 
 
 def _through_floats(
@@ -156,8 +170,24 @@ def _through_floats(
 
 
 def skeleton(options: Family) -> Model:
-    with torch.device("meta"):
-        return options.build()
+    """The model with shapes but no weights."""
+    if not options.users_parts:
+        with torch.device("meta"):
+            return options.build()
+    # A constructor may read values, as with `.item()`, and then gets as few real tensors as do.
+    with torch.random.fork_rng(devices=[]):
+        with suppress(RuntimeError, TypeError), torch.device("meta"):
+            return options.build()
+        with (
+            suppress(RuntimeError, TypeError),
+            register_module_parameter_registration_hook(_on_meta),
+        ):
+            return options.build().to("meta")
+        return options.build().to("meta")
+
+
+def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+    return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
 
 def _require_exact(model: Model, weights: Mapping[str, Tensor], source: object) -> None:

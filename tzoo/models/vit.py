@@ -147,7 +147,7 @@ class VitModel(Model):
         options, size = self.options, self.options.patch_size
         shape = tuple(pixels.shape)
         fits = len(shape) == 4 and shape[1] == (options.channels or 3)
-        if any(position.bounded for position in options.positions):
+        if options.bounded:
             fits = fits and shape[2:] == options.image_shape
         else:
             fits = fits and not (shape[2] % size or shape[3] % size)

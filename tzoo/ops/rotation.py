@@ -1,4 +1,4 @@
-"""Turns queries and keys by angles: value i of a head is paired with value i + pairs."""
+"""Rotates queries and keys by angles: value i of a head is paired with value i + pairs."""
 
 from typing import Any
 
@@ -18,27 +18,29 @@ class Rotation:
     def __call__(self, heads: Tensor) -> Tensor:
         """Takes and gives (batch, heads, length, width). Values beyond the pairs stay."""
         x, width = heads.transpose(1, 2), self.cos.shape[-1]
-        turn = _Turn.apply if takes_custom_gradient(x) and not self.cos.requires_grad else _turned
+        rotate = (
+            _Rotate.apply if takes_custom_gradient(x) and not self.cos.requires_grad else _rotated
+        )
         if width == x.shape[-1]:
-            return turn(x, self.cos, self.sin, 1).transpose(1, 2)
-        turned = turn(x[..., :width], self.cos, self.sin, 1)
-        return torch.cat([turned, x[..., width:]], -1).transpose(1, 2)
+            return rotate(x, self.cos, self.sin, 1).transpose(1, 2)
+        rotated = rotate(x[..., :width], self.cos, self.sin, 1)
+        return torch.cat([rotated, x[..., width:]], -1).transpose(1, 2)
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     first, second = x.chunk(2, -1)
     partners = torch.cat([second, first], -1)
     return (x * cos).addcmul_(partners, sin, value=direction)
 
 
-class _Turn(torch.autograd.Function):
+class _Rotate(torch.autograd.Function):
     """The gradient of a rotation is the rotation back, which takes fewer passes than autograd's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
         ctx.back = cos, sin, -direction
-        return _turned(x, cos, sin, direction)
+        return _rotated(x, cos, sin, direction)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Turn.apply(gradient, *ctx.back), None, None, None
+        return _Rotate.apply(gradient, *ctx.back), None, None, None

@@ -70,7 +70,8 @@ class AdamW(Optimizer):
         groups = decay_groups(self.roles(model), self.weight_decay)
         groups = [group | _DECOUPLED for group in groups]
         lr = self.lr or self.default_lr(None)
-        return torch.optim.AdamW(groups, lr, self.betas, self.eps, fused=True)
+        real = not any(map(torch.is_complex, trainable(model)))  # as the fused kernel needs
+        return torch.optim.AdamW(groups, lr, self.betas, self.eps, fused=real)
 
 
 class Sgd(Optimizer):

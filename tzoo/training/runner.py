@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,8 +12,11 @@ from typing import Any, TypeVar
 import torch
 
 from tzoo.core.errors import TzooError
+from tzoo.core.notices import Notice
 from tzoo.core.storage import hold
 from tzoo.core.streams import Lenient
+from tzoo.models.base import Family
+from tzoo.models.storage import require_storable
 from tzoo.training import launch, ranks
 from tzoo.training.assessment import announce
 from tzoo.training.budget import Progress
@@ -40,9 +44,11 @@ def train(
     progress: bool = True,
     loggers: Sequence[Any] = (),
     callbacks: Sequence[Any] = (),
+    check: Callable[[Family], Sequence[Notice]] | None = None,
 ) -> Result:
     """Trains `run` in `out`, from its latest checkpoint if it has one.
 
+    `check` sees the model's options first. It may refuse them, or give notices for the result.
     On Ctrl-C, SIGTERM or SIGHUP it saves, then raises KeyboardInterrupt or SystemExit.
     """
     folder = RunFolder(Path(out).absolute())
@@ -50,8 +56,11 @@ def train(
         setup = _prepared_in(folder, read_run(run, folder=folder.path))
         folder.check(setup)
         if not folder.result.exists():
+            require_storable(setup.outline.state_dict(), setup.run.train.precision == "64-true")
+            if check:
+                setup.notices = tuple(check(setup.options))
             if progress and setup.run.train.steps != 0:
-                announce(setup.data.notices)  # while a stop still costs nothing
+                announce([*setup.data.notices, *setup.notices])  # while a stop still costs nothing
             on_devices(setup, partial(_train, folder, progress, loggers, callbacks))
     except Interrupted as stop:
         number, step = stop.args
@@ -84,12 +93,14 @@ def on_devices(setup: Setup, work: Callable[[Setup], T]) -> T:
             os.environ.update(job)
             launch.join(device.type)
         elif count > 1 or train.strategy == "fsdp":
-            return launch.launch(partial(_prepared, setup.run, work), count, device.type)
+            return launch.launch(
+                partial(_prepared, setup.run, setup.notices, work), count, device.type
+            )
         return work(setup)
 
 
-def _prepared(run: Run, work: Callable[[Setup], T]) -> T:
-    return work(prepare(run))
+def _prepared(run: Run, notices: tuple[Notice, ...], work: Callable[[Setup], T]) -> T:
+    return work(replace(prepare(run), notices=notices))
 
 
 def _train(

@@ -162,10 +162,10 @@ class BatchNormStem(Stem):
 
 
 class RoundedAngles(Position):
-    def modules(self, site):
+    def modules(self, encoder):
         holder = nn.Module()
         holder.register_buffer("rates", torch.tensor([1.0, 0.001]))
         return {"holder": holder}
 
-    def angles(self, tokens, site):
-        return tokens.position[..., None] * site.holder.rates
+    def angles(self, tokens, encoder):
+        return tokens.position[..., None] * encoder.holder.rates

@@ -78,7 +78,7 @@ def gradients(subject: Subject, length: int) -> None:
             return
         # Under any one draw, a router may send no token to some expert.
         for weight in (weight for weight in model.parameters() if weight.ndim > 1):
-            weight.data *= torch.randn_like(weight).sign()
+            weight.data *= torch.randn_like(weight).real.sign()
     raise Violation(f"The gradient of {min(unused)} is always zero.", sample)
 
 
@@ -119,10 +119,10 @@ def bf16(subject: Subject, length: int) -> None:
     _expect_near(sample, sample.differentiate(half)[0], wanted, "bfloat16", 0.15)
     single.forward = torch.autocast("cpu", torch.bfloat16)(single.forward)  # type: ignore[method-assign]
     _expect_near(sample, sample.differentiate(single)[0], wanted, "bfloat16 autocast", 0.15)
-    sites = [
+    encoders = [
         [m for m in model.modules() if isinstance(m, PositionEncoder)] for model in (half, single)
     ]
-    for narrow, wide in zip(*sites, strict=True):
+    for narrow, wide in zip(*encoders, strict=True):
         _expect_same_positions(narrow, wide)
 
 
@@ -180,14 +180,14 @@ def _expect_same_positions(narrow: PositionEncoder, wide: PositionEncoder) -> No
     last = wide.max_length if wide.scheme.bounded else 4096
     tokens = Tokens.run(min(last, 64), torch.device("cpu"), max(last - 64, 0))
 
-    def hooks(site: PositionEncoder) -> dict[str, Tensor]:
-        scheme, head = site.scheme, torch.arange(site.heads).view(1, -1, 1, 1)
+    def hooks(encoder: PositionEncoder) -> dict[str, Tensor]:
+        scheme, head = encoder.scheme, torch.arange(encoder.heads).view(1, -1, 1, 1)
         pairs = tokens.as_queries(), tokens.as_keys()
-        angles = scheme.angles(tokens, site)
+        angles = scheme.angles(tokens, encoder)
         found = {
-            "offsets": scheme.offsets(tokens, site),
+            "offsets": scheme.offsets(tokens, encoder),
             "angles": None if angles is None else angles.float().sin(),
-            "bias": scheme.bias(*pairs, head, site) if scheme.biases_scores else None,
+            "bias": scheme.bias(*pairs, head, encoder) if scheme.biases_scores else None,
         }
         return {name: values for name, values in found.items() if values is not None}
 

@@ -30,8 +30,7 @@ def future(subject: Subject, length: int) -> None:
     cuts = torch.linspace(first, length - 1, CUTS).long().unique()
     later = torch.arange(length) >= cuts[:, None]
     sample = subject.sample(unpadded(length, len(cuts)))
-    starts = " or ".join(map(str, cuts.tolist()))
-    claim = f"Changing each row from its token {starts} on moves an earlier output"
+    claim = "Changing later tokens moves an earlier output"
     _expect_unmoved(subject.model(length), sample, sample.changed(later), ~later, claim)
 
 

@@ -1,6 +1,6 @@
-"""The quick checks for leaks that users' parts pass before a comparison trains them."""
+"""The quick checks for leaks that users' parts pass before they are trained."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -29,38 +29,53 @@ LONG = 150  # more than a chunk of 128
 SIDES = ("encoder", "decoder", "image", "text")
 
 
-def refuse_leaks(options: Family) -> None:
+def refuse_leaks(options: Family, tolerated: Collection[str] = ()) -> list[str]:
     """Raises `TzooError` if a user's part makes this model read what it may not.
 
-    The model is made small, and keeps all of its parts and their options.
+    For the `tolerated` ones of `LEAKS`, it returns the message instead. The model is made small,
+    and keeps all of its parts and their options.
     """
-    own = [part for part in options.parts() if not part.entry().built_in]
+    own = options.users_parts
     if not own:
-        return
+        return []
     with preserved(), within_memory(f"{_names(own)} cannot be checked", "Make it smaller."):
         for subject in _small_models(options):
-            if not (crash := _try(own, subject)):
-                return
-    assert crash
-    if isinstance(crash.__cause__, TzooError):
+            leaks, crashes = _try(own, subject, tolerated)
+            if not crashes:
+                return leaks
+    name, crash = next(iter(crashes.items()))
+    if isinstance(crash.__cause__, TzooError) and name not in tolerated:
         raise crash.__cause__
-    raise TzooError(
-        f"{_names(own)} cannot be checked for leaks on padded and packed rows. "
-        f"{crash.explanation}. Mend it, and try it with `tzoo check`."
+    message = (
+        f"{_names(own)} cannot be checked for leaks ({', '.join(crashes)}). {crash.explanation}. "
+        "Mend it, and try it with `tzoo check`."
     )
+    # The checks run on the CPU, where a part with a CUDA kernel of its own cannot.
+    if name in tolerated or (tolerated and torch.cuda.is_available()):
+        return [*leaks, message]
+    raise TzooError(message)
 
 
-def _try(own: list[Part], subject: Subject) -> Violation | None:
-    """Raises at a leak. It returns what kept the model from running, if anything did."""
+def _try(
+    own: list[Part], subject: Subject, tolerated: Collection[str]
+) -> tuple[list[str], dict[str, Violation]]:
+    """Raises at a leak that is not tolerated. Gives the others, and the checks that crashed."""
+    leaks, crashes = [], {}
     past_prefix = (subject.options.prefix_length or 0) + SHORT
     lengths = sorted({past_prefix, max(past_prefix, subject.longest)})
-    for length in [SHORT] if subject.options.images else lengths:
-        for name, (test, _) in LEAKS.items():
-            if violation := _violation(test, subject, length):
-                if violation.__cause__:
-                    return violation
-                _blame(own, subject, length, name, violation)
-    return None
+    for name, (test, _) in LEAKS.items():
+        for length in [SHORT] if subject.options.images else lengths:
+            if not (violation := _violation(test, subject, length)):
+                continue
+            if violation.__cause__:
+                crashes[name] = violation
+                break
+            if message := _blame(own, subject, length, name, violation):
+                if name not in tolerated:
+                    raise TzooError(message)
+                leaks.append(message)
+                break
+    return leaks, crashes
 
 
 def _small_models(options: Family) -> Iterator[Subject]:
@@ -92,8 +107,10 @@ def _violation(test: Test, subject: Subject, length: int) -> Violation | None:
         return None
 
 
-def _blame(own: list[Part], subject: Subject, length: int, name: str, violation: Violation) -> None:
-    """Raises, unless built-in parts do the same by design, as passages that hops link do."""
+def _blame(
+    own: list[Part], subject: Subject, length: int, name: str, violation: Violation
+) -> str | None:
+    """Names the guilty, unless built-in parts do the same by design, as hops between rows do."""
     test, fault = LEAKS[name]
 
     def leaks_without(parts: list[Part]) -> bool:
@@ -111,11 +128,12 @@ def _blame(own: list[Part], subject: Subject, length: int, name: str, violation:
     else:
         alone = (p for p in inner if leaks_without([q for q in inner if q.entry() != p.entry()]))
         guilty = list(alone) or inner
-    if guilty:
-        raise TzooError(
-            f"{_names(guilty)} {fault} in this model, so its scores would be wrong. {violation} "
-            f"Mend it, and try it with `tzoo check {guilty[0].entry().name} --only {name}`."
-        )
+    if not guilty:
+        return None
+    return (
+        f"{_names(guilty)} {fault} in this model, which makes its scores wrong. {violation} "
+        f"Mend it, and try it with `tzoo check {guilty[0].entry().name} --only {name}`."
+    )
 
 
 def _without(document: Any, parts: list[Part]) -> Any:

@@ -107,7 +107,9 @@ class Subject:
             torch.manual_seed(0)
             model = choose("model", self.sized(length)).build()
             # Fresh weights are small or zero, and would hide faults behind them.
-            for weight in filter(Tensor.is_floating_point, model.parameters()):
+            for weight in (
+                it for it in model.parameters() if it.is_floating_point() or it.is_complex()
+            ):
                 spread = 0.7 * weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1
                 weight.data += spread * torch.randn_like(weight)
             self._built[length] = model

@@ -71,9 +71,9 @@ def hollowed(model: Model) -> Model:
 
     It is in float64, where no fast path hides a product inside an operator of its own.
     """
-    zero = torch.zeros((), dtype=torch.float64)
     stand_ins: dict[int, Any] = {id(b): torch.zeros_like(b, device="cpu") for b in model.buffers()}
     for weight in model.parameters():
+        zero = torch.zeros((), dtype=torch.promote_types(weight.dtype, torch.float64))
         stand_ins[id(weight)] = nn.Parameter(zero.expand(weight.shape), weight.requires_grad)
     return copy.deepcopy(model, stand_ins).double().train()
 
@@ -88,7 +88,7 @@ def trace(hollow: Model, call: Callable[[], object], length: int, hurried: bool)
     tracer = _Tracer(hollow, length, hurried)
     # A modifier or a user's layer may depend on its index, or on what earlier layers pass on.
     parts = hollow.options.parts()
-    alike = all(part.entry().built_in and part.kind != "modifier" for part in parts)
+    alike = all(part.is_built_in and part.kind != "modifier" for part in parts)
     with ExitStack() as stack:
         for module in (module for module in hollow.modules() if isinstance(module, Stack)):
             stack.enter_context(tracer.watching(module, alike))

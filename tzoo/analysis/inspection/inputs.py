@@ -25,7 +25,7 @@ _MOST_PIECES = 8  # of the characters that straddle tokens, before one ends with
 
 
 @dataclass
-class Shown:
+class InspectedInput:
     arguments: Batch
     tokens: list[str]
     text: str = ""
@@ -47,7 +47,7 @@ def reader_of(model: Model, given: Any) -> tuple[Model, str]:
     return tower, f"{side}."
 
 
-def read_input(model: Model, given: Any, target: str | None) -> Shown:
+def read_input(model: Model, given: Any, target: str | None) -> InspectedInput:
     options = model.options
     writes = options.interface == "seq2seq" and isinstance(options.head, LanguageModel)
     if target is not None and not writes:
@@ -68,7 +68,7 @@ def read_input(model: Model, given: Any, target: str | None) -> Shown:
     else:
         row = encode(model, texts, options.length_limit)
     _refuse_long(model, len(row.ids) + row.truncated, "input")
-    shown = Shown({"input_ids": torch.tensor([row.ids])}, names_of(tokenizer, row.ids))
+    shown = InspectedInput({"input_ids": torch.tensor([row.ids])}, names_of(tokenizer, row.ids))
     shown.text = "\n".join(texts)
     if row.types and options.interface != "seq2seq" and getattr(options, "token_types", None):
         shown.arguments["token_type_ids"] = torch.tensor([row.types])
@@ -97,7 +97,9 @@ def names_of(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
     return names
 
 
-def _target(model: Model, writer: Tokenizer, shown: Shown, target: str | None) -> list[int]:
+def _target(
+    model: Model, writer: Tokenizer, shown: InspectedInput, target: str | None
+) -> list[int]:
     if target is not None:
         ids = writer.encode(strings(target, 2, (1,))[0], framed=False)
         ending = [] if model.special.end is None else [model.special.end]
@@ -108,14 +110,14 @@ def _target(model: Model, writer: Tokenizer, shown: Shown, target: str | None) -
     return generate(model, source, do_sample=False)[0].tolist()
 
 
-def _image(model: Model, options: Vit, given: Any) -> Shown:
+def _image(model: Model, options: Vit, given: Any) -> InspectedInput:
     assert model.preprocess
     if not isinstance(given, str | Path | Image):
         raise TzooError("this model reads images. Give a path or a PIL image.")
     _refuse_long(model, options.patches + options.has_cls, "image")
     pixels = model.preprocess.pixels(given)
     patches = [f"row {row}, column {column}" for row, column in np.ndindex(options.grid)]
-    return Shown(
+    return InspectedInput(
         {"pixel_values": model.preprocess.normalize(torch.from_numpy(pixels))[None]},
         ["CLS"] * options.has_cls + patches,
         text="" if isinstance(given, Image) else Path(given).name,

@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from tzoo.analysis.inspection.inputs import Shown
+from tzoo.analysis.inspection.inputs import InspectedInput
 from tzoo.core.errors import TzooError
 from tzoo.models import recording
 from tzoo.models.base import Model
@@ -37,7 +37,7 @@ class Maps:
         return f"{self.stack}.{layer}.{self.kind}"
 
 
-def record_maps(model: Model, shown: Shown, prefix: str) -> list[Maps]:
+def record_maps(model: Model, shown: InspectedInput, prefix: str) -> list[Maps]:
     """Cross-attention comes first, then each stack's self-attention."""
     if not any(name.endswith(".weights") for name in recording.names(model)):
         raise TzooError("this model has no attention maps to show: its mixers record none.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from tzoo.analysis.inspection.inputs import Shown
+from tzoo.analysis.inspection.inputs import InspectedInput
 from tzoo.analysis.inspection.maps import Maps
 from tzoo.models.base import Family
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Observations:
     source: str
     options: Family
-    shown: Shown
+    shown: InspectedInput
     maps: list[Maps]
     rollout: Tensor | None
     """For an image: (rows, columns) of patches."""

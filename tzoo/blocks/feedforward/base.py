@@ -18,9 +18,18 @@ class FeedForward(Part, ABC):
         """Whether it adds an auxiliary loss that is computed over the whole batch."""
         return False
 
+    @property
+    def bounded(self) -> bool:
+        """Whether it takes no more tokens than `stack.longest`."""
+        return False
+
     @abstractmethod
     def build(self, stack: LayerOptions) -> nn.Module:
         """A module called with `(x, context)`, from (..., dim) to (..., dim).
 
         If its class sets `tokenwise = True`, it is called only on the tokens that are needed.
         """
+
+    def conflict(self, stack: LayerOptions) -> str | None:
+        """Why it has no meaning in such a stack, if so. The config is then refused."""
+        return None

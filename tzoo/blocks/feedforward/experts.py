@@ -87,14 +87,14 @@ class MoeModule(nn.Module):
             for expert, part in zip(self.experts, inputs, strict=True)
         ]
         weighted = torch.cat(outputs) * gates.flatten()[order, None].to(x.dtype)
-        # A checkpointed block runs again in the backward pass, and must not be charged twice.
+        # A checkpointed block runs again in the backward pass, and must not add its loss twice.
         if self.balance and context.aux_losses is not None and not ModuleTracker().is_bw:
             share = partial(self._imbalance, probabilities.sum(0))
             context.aux_losses.append(AuxLoss(probabilities.new_tensor(loads), share))
         return torch.zeros_like(rows).index_add_(0, sources, weighted.to(x.dtype)).view_as(x)
 
     def _through_all(self, x: Tensor, context: Context) -> Tensor:
-        """The same result with shapes that no value decides: unchosen experts weigh zero."""
+        """Static shapes: every expert runs on every token, with weight 0 if it was not chosen."""
         probabilities = self._probabilities(x)
         gates, chosen = self._gates(probabilities)
         weights = torch.zeros_like(probabilities).scatter(-1, chosen, gates)

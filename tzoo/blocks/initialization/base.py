@@ -5,6 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from tzoo.blocks.initialization.authored import set_by_author
 from tzoo.blocks.roles import roles
 from tzoo.blocks.seeding import seeded
 from tzoo.core.options import Part
@@ -31,13 +32,13 @@ class Init(Part, ABC):
         for name, role in roles(model).items():
             path, _, own = name.rpartition(".")
             module, weight = model.get_submodule(path), model.get_parameter(name)
-            if role == "other":
+            if role == "other" or set_by_author(weight):
                 continue
-            # Leaves out a plain module's wrapper, so that a twin starts as the built-in block.
+            # Without its wrapper's name, a plain module with the built-in names gets their values.
             with seeded(name.replace(".module.", ".")):
                 if isinstance(module, nn.MultiheadAttention):  # it holds its maps as bare matrices
                     self.matrix(weight, None)
-                elif own != "weight" or _set_by_author(weight):
+                elif own != "weight":
                     continue
                 elif isinstance(module, nn.Embedding):
                     self.table(weight)
@@ -47,12 +48,5 @@ class Init(Part, ABC):
                     around = (n for stack, n in depths.items() if name.startswith(f"{stack}."))
                     ends_branch = getattr(module, "ends_branch", False)
                     self.matrix(weight, 2 * next(around, 1) if ends_branch else None)
-                    if module.bias is not None and not _set_by_author(module.bias):
+                    if module.bias is not None and not set_by_author(module.bias):
                         module.bias.zero_()
-
-
-def _set_by_author(weight: Tensor) -> bool:
-    """Whether it was written to after torch drew it, as a gate that starts closed is."""
-    # torch counts its own draw as one write. A write through `.data` is not counted.
-    rewritten = not weight.is_inference() and weight._version > 1
-    return rewritten or (weight.numel() > 1 and bool(weight.amin() == weight.amax()))

@@ -70,9 +70,10 @@ class Layer(nn.Module, ABC):
         module: Any = self._modules[name]  # `getattr` takes a microsecond, which decoding notices
         x = x.to(compute_dtype(x))
         if name == "attention" and context.read_rows is not None and not self._mixer_skips_unread:
-            context = context.eagerly(_reading_all, context)  # it may mix what it has attended to
+            # A custom mixer may mix tokens after its output map, so none is skipped.
+            context = context.eagerly(_reading_all, context)
         if name == "feedforward" and self._tokenwise_feedforward:
-            x = context.tokenwise(module, x, context, mixed=True)
+            x = context.tokenwise(module, x, context, only_read_tokens=True)
         elif context.cache and self._may_reread[name]:
             undeclared = name == "feedforward" and not declares(module, "mixes_tokens")
             x = context.decode(module, x, may_be_tokenwise=undeclared)

@@ -31,6 +31,11 @@ class Mixer(Part, ABC):
         return None
 
     @property
+    def bounded(self) -> bool:
+        """Whether it takes no more tokens than `stack.longest`."""
+        return False
+
+    @property
     def misses_positions(self) -> bool:
         """It has attention heads, but no way to get rotary angles or a bias of the scores."""
         return False

@@ -23,7 +23,7 @@ EPSILON = 1e-6
 class LinearAttention(Mixer):
     """Weighs values by `f(q) . f(k)`, with `f = elu + 1` (Katharopoulos et al., 2020).
 
-    Rotary positions turn the features in the numerator only, which keeps the denominator positive
+    Rotary positions rotate the features in the numerator only, which keeps the denominator positive
     (Su et al., 2021). No weights are ever formed, so `dropout` does not act on them.
     """
 
@@ -67,8 +67,8 @@ class Kernelized(SelfAttention):
         # Sums over thousands of keys lose their small terms in 16 bits.
         wide = torch.promote_types(v.dtype, torch.float32)
         q, k = (F.elu(part.to(wide)) + 1 for part in (q, k))
-        turned = context.rotate(q), context.rotate(k)
-        heads = context.eagerly(self.average, *turned, q, k, v.to(wide), context).to(v.dtype)
+        rotated = context.rotate(q), context.rotate(k)
+        heads = context.eagerly(self.average, *rotated, q, k, v.to(wide), context).to(v.dtype)
         for modifier in self.modifiers_at["heads"]:
             heads = modifier(heads, x, context)
         return self.merge(heads, context)
@@ -94,7 +94,7 @@ class Kernelized(SelfAttention):
                 "under linear attention every token already sees all others; "
                 "leave out global_attention_mask."
             )
-        if self.shows_maps(context):
+        if self.materializes_scores(context):
             implied = _implied_weights(turned_q, turned_k, q, k, context)
             return self.weighted(through(context.hooks, "attention.weights", implied), v)
         states = context.cache.states if context.cache else {}
@@ -111,7 +111,7 @@ class Kernelized(SelfAttention):
 def _implied_weights(
     turned_q: Tensor, turned_k: Tensor, q: Tensor, k: Tensor, context: Context
 ) -> Tensor:
-    """What the sums amount to. Under rotary positions some are negative."""
+    """The weights that linear attention implies. Under rotary positions some are negative."""
     if context.cache:
         raise TzooError(
             "linear attention keeps no keys in a cache. Record its weights without one."

@@ -35,6 +35,10 @@ class Modifier(Part, ABC):
         return None
 
 
+def module_name(modifier: Modifier) -> str:
+    return modifier.entry().name.replace(".", "_")
+
+
 def attach_modifiers(
     owner: nn.Module, stack: LayerOptions, points: Iterable[str], attribute: str = "modifiers"
 ) -> dict[str, tuple[nn.Module, ...]]:
@@ -45,7 +49,7 @@ def attach_modifiers(
     built: dict[str, dict[str, nn.Module]] = {point: {} for point in points}
     for point, modules in built.items():
         for modifier in (each for each in stack.modifiers if point in each.points):
-            name = modifier.entry().name.replace(".", "_")
+            name = module_name(modifier)
             while name in modules or hasattr(nn.ModuleDict, name):
                 name += "_"
             with seeded(f"{point}.{name}"):

@@ -32,7 +32,7 @@ class Pattern(Mixer):
 
     @abstractmethod
     def allows(self, q: Tokens, k: Tokens, causal: bool) -> Tensor:
-        """True where query `q` sees key `k`, from elementwise operations on their facts."""
+        """True where query `q` sees key `k`, from elementwise operations on their attributes."""
 
     def keeps(self, scores: Tensor) -> Tensor:
         """With `reads_scores`: true for the keys that stay. Pairs not allowed score -inf."""
@@ -43,16 +43,16 @@ class Pattern(Mixer):
         return None
 
     def spans(self, q: Tokens, causal: bool) -> list[Span] | None:
-        """Stretches that hold all keys allowed to each query, if they can be named."""
+        """Ranges of key offsets that cover all that each query may see, or None."""
         reach = self.reach(causal)
         return None if reach is None else [(-reach, reach)]
 
     def mark(self, tokens: Tokens, causal: bool, keys: Tensor | None) -> Tokens:
-        """Adds the facts that `allows` reads, working them out once for each token."""
+        """Adds the per-token attributes that `allows` reads, so that each is computed once."""
         return tokens
 
     def rounds(self, tokens: Tokens, causal: bool) -> list[Round] | None:
-        """Splits the allowed pairs, without overlap, where no one order makes them local."""
+        """Splits the pairs into disjoint rounds, each banded in its own order, as LSH does."""
         return None
 
     def lookahead(self, q: Tokens) -> Tensor | None:

@@ -56,7 +56,7 @@ class GlobalProjections(SelfAttention):
             return super().attend(q, k, v, x, context)
         global_q, global_k, global_v = self._project_globally(x, context)
         is_global = plan.queries["is_global"][..., None]
-        if self.shows_maps(context):
+        if self.materializes_scores(context):
             own = self.scores(global_q, global_k, plan, context.bias)
             scores = own.where(is_global, self.scores(q, k, plan, context.bias))
             weights = self.weights(scores, context)
@@ -71,7 +71,9 @@ class GlobalProjections(SelfAttention):
     def _project_globally(self, x: Tensor, context: Context) -> tuple[Tensor, ...]:
         aside = context.replace(passed={})  # later layers get what the local projections pass on
         q, k, v = self.project(x, aside, self.global_qkv, self.global_modifiers_at["qkv"])
-        return context.rotate(q), *context.remember(self.mixer, context.rotate(k), v, name="global")
+        return context.rotate(q), *context.append_to_cache(
+            self.mixer, context.rotate(k), v, name="global"
+        )
 
     def inherit(self, name: str, weights: Mapping[str, Tensor], source: nn.Module) -> Tensor | None:
         """copied from the local projections"""

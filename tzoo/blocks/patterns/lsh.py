@@ -39,7 +39,7 @@ class Lsh(Pattern):
     """Fixes the random rotations."""
 
     def allows(self, q: Tokens, k: Tokens, causal: bool) -> Tensor:
-        found = reduce(or_, (self._near(q, k, causal, turn) for turn in range(self.hashes)))
+        found = reduce(or_, (self._near(q, k, causal, index) for index in range(self.hashes)))
         return found & ((q["place0"] != k["place0"]) | q["alone"])
 
     def mark(self, tokens: Tokens, causal: bool, keys: Tensor | None) -> Tokens:
@@ -56,18 +56,20 @@ class Lsh(Pattern):
         groups, order = (tokens.segment * self.buckets + bucket).int().sort(stable=True)
         opens = F.pad(groups.diff() != 0, (1, 0), value=True)
         lonely = opens if causal else opens & opens.roll(-1, -1)
-        # Places count through the sorted tokens and leap between buckets, so that one subtraction
+        # Ranks in bucket order, with a gap wider than the window between buckets. One subtraction
         # tells whether two tokens share a bucket and lie within a window of it.
         place = torch.arange(length, device=keys.device) + opens.cumsum(-1) * self.window
         place, lonely = (x.scatter(-1, order, x) for x in (place.int(), lonely))
-        places = {f"place{turn}": place[turn] for turn in range(self.hashes)}
+        places = {f"place{index}": place[index] for index in range(self.hashes)}
         return tokens.marked(alone=lonely.all(0), **places)
 
     def rounds(self, tokens: Tokens, causal: bool) -> list[Round]:
         span = (-self._side(causal), 0 if causal else self._side(causal))
         return [
-            Round(tokens[f"place{turn}"].argsort(), span, partial(self._first_found, causal, turn))
-            for turn in range(self.hashes)
+            Round(
+                tokens[f"place{index}"].argsort(), span, partial(self._first_found, causal, index)
+            )
+            for index in range(self.hashes)
         ]
 
     @property
@@ -89,14 +91,14 @@ class Lsh(Pattern):
     def _side(self, causal: bool) -> int:
         return self.window if causal else self.window // 2
 
-    def _near(self, q: Tokens, k: Tokens, causal: bool, turn: int) -> Tensor:
-        return (q[f"place{turn}"] - k[f"place{turn}"]).abs() <= self._side(causal)
+    def _near(self, q: Tokens, k: Tokens, causal: bool, index: int) -> Tensor:
+        return (q[f"place{index}"] - k[f"place{index}"]).abs() <= self._side(causal)
 
-    def _first_found(self, causal: bool, turn: int, q: Tokens, k: Tokens) -> Tensor:
-        found = self._near(q, k, causal, turn)
-        if turn == 0:
+    def _first_found(self, causal: bool, index: int, q: Tokens, k: Tokens) -> Tensor:
+        found = self._near(q, k, causal, index)
+        if index == 0:
             return found & ((q["place0"] != k["place0"]) | q["alone"])
-        return found & ~reduce(or_, (self._near(q, k, causal, past) for past in range(turn)))
+        return found & ~reduce(or_, (self._near(q, k, causal, past) for past in range(index)))
 
 
 @lru_cache(16)

@@ -57,16 +57,16 @@ class DetachedMemory(SelfAttention):
         held_k = context.rotate(held_k)
         plan, bias, size = context.plan(self.mixer, k), context.bias, self.mixer.segment
         segment = (context.tokens.position // size)[..., None]
-        if self.shows_maps(context):
+        if self.materializes_scores(context):
             own = segment == segment.mT
             live, held = (self.scores(q, keys, plan, bias) for keys in (k, held_k))
             weights = self.weights(live.where(own, held), context)
             return self.weighted(weights * own, v) + self.weighted(weights * ~own, held_v)
-        # A key is live for its own segment and held for later ones. Segments that lie too far apart
-        # to see each other take a turn together, which any kernel can then compute.
-        turns = min(1 + self.mixer.carries // size, ceil(q.shape[2] / size))
+        # A key has a gradient in its own segment and is detached for later ones. Segments that
+        # cannot see each other are computed in one kernel call.
+        calls = min(1 + self.mixer.carries // size, ceil(q.shape[2] / size))
         heads = []
-        for own in (segment % turns == turn for turn in range(turns)):
+        for own in (segment % calls == call for call in range(calls)):
             heads.append(
                 own * self.kernel(q, k.where(own, held_k), v.where(own, held_v), plan, bias)
             )

@@ -26,7 +26,7 @@ class Position(Part):
     bounded: ClassVar[bool] = False
     """It knows only `max_length` positions."""
     unit_offsets: ClassVar[bool] = False
-    """Its offsets are fixed and large, so embeddings are scaled up to be heard beside them."""
+    """Its offsets are fixed and large. Embeddings are scaled up, so that they do not dominate."""
 
     def modules(self, encoder: "PositionEncoder") -> dict[str, nn.Module]:
         """What it trains. Each module becomes an attribute of `encoder`."""
@@ -37,7 +37,7 @@ class Position(Part):
         return None
 
     def angles(self, tokens: Tokens, encoder: "PositionEncoder") -> Tensor | None:
-        """Turns of queries and keys: (batch or 1, 1, length, n), with channel i paired to n + i."""
+        """To rotate queries and keys by: (batch or 1, 1, length, n). Channels i and n + i pair."""
         return None
 
     def bias(self, q: Tokens, k: Tokens, head: Tensor, encoder: "PositionEncoder") -> Tensor:
@@ -111,7 +111,7 @@ class PositionEncoder(nn.Module):
         return [self, *(self.others or ())]  # type: ignore[list-item]
 
     def rotation(self, tokens: Tokens, dtype: torch.dtype) -> Rotation | None:
-        """What turns the queries and keys of these tokens, if the scheme has angles."""
+        """What rotates the queries and keys of these tokens, if the scheme has angles."""
         angles = self.scheme.angles(tokens, self)
         return None if angles is None else Rotation(angles, dtype)
 

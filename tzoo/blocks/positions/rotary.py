@@ -17,18 +17,18 @@ class Rotary(Position):
     base: PositiveFloat = 10_000
     """Wavelengths run from 2 pi to 2 pi x base."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of each head's channels that turn."""
+    """The share of each head's channels that rotate."""
 
     def angles(self, tokens: Tokens, encoder: PositionEncoder) -> Tensor:
-        return self.turns(tokens.position, encoder)
+        return self.angles_at(tokens.position, encoder)
 
-    def turns(self, coordinate: Tensor, encoder: PositionEncoder) -> Tensor:
+    def angles_at(self, coordinate: Tensor, encoder: PositionEncoder) -> Tensor:
         pairs = self._pairs(encoder.head_dim)
         return phases(coordinate, pairs, self.base, 1 / pairs)
 
     def conflict(self, stack: LayerOptions) -> str | None:
         if not self._pairs(stack.head_width):
-            return f"it turns {2 * self.axes} channels of a head at least; widen the heads"
+            return f"it rotates {2 * self.axes} channels of a head at least; widen the heads"
         return None
 
     def _pairs(self, head_dim: int) -> int:
@@ -36,7 +36,7 @@ class Rotary(Position):
 
 
 class Rotary2d(Rotary):
-    """Turns half of each head by a patch's row, and half by its column (Heo et al., 2024)."""
+    """Rotates half of each head by a patch's row, and half by its column (Heo et al., 2024)."""
 
     needs_grid: ClassVar[bool] = True
     axes: ClassVar[int] = 2
@@ -45,4 +45,4 @@ class Rotary2d(Rotary):
     """Wavelengths run from 2 pi to 2 pi x base."""
 
     def angles(self, tokens: Tokens, encoder: PositionEncoder) -> Tensor:
-        return torch.cat([self.turns(tokens[axis], encoder) for axis in ("row", "column")], -1)
+        return torch.cat([self.angles_at(tokens[axis], encoder) for axis in ("row", "column")], -1)

@@ -17,7 +17,7 @@ class Projection(Part, ABC):
     Its module's `project` then gives `(q, *latents)`, and `expand(*latents)` gives `(k, v)`.
     """
     is_plain: ClassVar[bool] = False
-    """It is one linear map, so a mixer that makes its own keys does not go against it."""
+    """True for the fused linear projection, which a mixer may replace with its own."""
 
     @abstractmethod
     def build(self, stack: LayerOptions) -> nn.Module:
