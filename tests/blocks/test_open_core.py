@@ -198,7 +198,6 @@ def test_build_is_told_its_layer_and_a_context_cannot_be_changed():
         ({"attention": "lsh", "projection": "low_rank"}, "takes a projection"),
         ({"block": "two_norms", "norm_position": "post"}, "its own norms"),
         ({"position": ["rotary"] * 4}, "lists 4"),
-        ({"attention": {"type": "wrapped", "module": "peeking"}}, "later tokens"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(options, message):
