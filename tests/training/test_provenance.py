@@ -106,3 +106,11 @@ def test_a_saved_model_follows_the_umask_and_needs_its_hashes(tmp_path):
     (folder / storage.HISTORY).write_bytes(b"damaged")
     with pytest.raises(tzoo.TzooError, match=r"history\.hashes: unreadable"):
         tzoo.load(folder)
+
+
+def test_format_1_draws_anew_to_evaluate_and_flags_its_overlap_in_training(tmp_path):
+    first = run_on(save(tmp_path / "a.csv", ROWS))
+    later = run_on(save(tmp_path / "b.csv", [("new", "a"), *ROWS]), saved(first, tmp_path / "one"))
+    assert texts(read_run(later, {"format": 1, "train.steps": 0}), "val") == texts(first, "val")
+    [notice] = prepare(read_run(later, {"format": 1})).data.notices
+    assert notice.kind == "overlap" and "earlier run" in notice.text

@@ -95,7 +95,9 @@ class Pool(Generic[T]):
             if data.learnt or data.earlier:
                 rows = self.hashes(name)
                 now, before = (it.holds(rows, False) for it in (data.learnt, data.earlier))
-                found = (now | before) & ~data.learnt.was_held_out(keys_of(rows))
+                drawn, kept = (it.was_held_out(keys_of(rows)) for it in (data.learnt, data.earlier))
+                # The draw of format 1 may take what an earlier run trained on.
+                found = np.where(drawn, before & ~kept, now | before)
                 data.counts[f"{name}/in_train"] = count = int(found.sum())
                 amount = f"{count:,} of its {len(rows):,} {self.unit}"
                 data.notices += overlap_notices(name, amount, count > 0, (found & ~now).any())

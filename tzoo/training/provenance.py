@@ -64,7 +64,7 @@ def note_data(model: Metadata, source: DataSource, data: Data, trains: bool, ane
     if anew:
         model.trained_length = None if data.length_is_free else data.length
         model.layouts, model.longest_target = data.layouts, data.longest_target
-        options = source.dump() if isinstance(source, UserFiles) else {}
+        options: dict[str, Any] = source.dump() if isinstance(source, UserFiles) else {}
         model.data_options = {k: v for k, v in options.items() if k not in _NOT_OF_READING}
     if not trains:
         return
