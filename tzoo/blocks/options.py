@@ -101,7 +101,9 @@ class StackOptions(Options):
     @property
     def bounded(self) -> bool:
         """Whether some part takes no more tokens than the model's `max_length`."""
-        return any(part.bounded for part in (*self.positions, *self.attention, *self.feedforward))
+        parts: list[Position | Mixer | FeedForward]
+        parts = [*self.positions, *self.attention, *self.feedforward]
+        return any(part.bounded for part in parts)
 
     @property
     def key_heads(self) -> int:

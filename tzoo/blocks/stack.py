@@ -1,6 +1,7 @@
 """The stack of layers that serves every family."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -193,6 +194,7 @@ class Stack(nn.Module):
         tokens = Tokens.run(length, x.device)
         if self.position.grid:
             tokens = tokens.marked(row=0 * tokens.position, column=tokens.position)
+            tokens = replace(tokens, layout=(tokens.layout, length))  # plans are cached by it
         return x, tokens
 
 

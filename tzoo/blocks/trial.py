@@ -14,6 +14,7 @@ from tzoo.blocks.layers.base import Layer
 from tzoo.blocks.modifiers.base import module_name
 from tzoo.core.errors import TzooError, is_out_of_memory
 from tzoo.core.options import Part
+from tzoo.ops.attention import dense
 from tzoo.ops.attention.dispatch import intercept
 
 _ARGUMENTS = {
@@ -56,8 +57,8 @@ def try_out(watched: list[Watched], run: Callable[[], object]) -> None:
         running.pop()
 
     with ExitStack() as undo:
-        # This kernel takes every call, and compiles nothing.
-        undo.enter_context(intercept(lambda call, proceed: proceed(call._replace(kernel="dense"))))
+        # This kernel takes every call and compiles nothing, and no outer handler sees the trial.
+        undo.enter_context(intercept(lambda call, _: dense.attend(*call[1:])))
         for each in watched:
             undo.enter_context(each.module.register_forward_pre_hook(partial(enter, each)))
             undo.enter_context(each.module.register_forward_hook(partial(leave, each)))

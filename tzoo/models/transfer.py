@@ -186,7 +186,7 @@ def skeleton(options: Family) -> Model:
         return options.build().to("meta")
 
 
-def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
     return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
 

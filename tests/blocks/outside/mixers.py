@@ -30,12 +30,12 @@ class PlainAttention(nn.Module):
 
 class Wrapped(Mixer):
     subquadratic = property(lambda self: False)
-    module: Literal["gru", "attention", "peeking"] = "gru"
+    module: Literal["gru", "attention"] = "gru"
 
     def build(self, stack):
         if self.module == "gru":
             return as_mixer(nn.GRU(stack.dim, stack.dim), stack)
-        causal = stack.causal and self.module != "peeking"
+        causal = stack.causal
         return as_mixer(PlainAttention(stack.dim, stack.heads, causal), stack)
 
 
