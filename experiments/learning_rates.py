@@ -92,12 +92,12 @@ CASES = {
     "distilbert_lora": (partial(tuned, DISTILBERT, lora=True), RATES[4:]),
     "bert_base": (partial(tuned, "google-bert/bert-base-uncased"), RATES[:4]),
     "distilgpt2": (partial(tuned, "distilbert/distilgpt2"), RATES[1:5]),
-    "smollm2": (partial(tuned, "HuggingFaceTB/SmolLM2-135M-Instruct"), RATES[1:5]),
     "t5_small": (partial(tuned, "google-t5/t5-small", writes=True), RATES[3:]),
     "vit_base": (partial(tuned, "google/vit-base-patch16-224", digits), RATES[1:5]),
     "new_256": (partial(new, 256, "pre"), RATES[4:]),
+    "new_256_post": (partial(new, 256, "post"), RATES[2:6]),
     "new_768": (partial(new, 768, "pre"), RATES[3:6]),
-    "new_768_post": (partial(new, 768, "post"), RATES[3:6]),
+    "new_768_post": (partial(new, 768, "post"), RATES[1:5]),
 }
 
 

@@ -46,6 +46,15 @@ def test_the_rate_follows_what_is_trained(wide, settings, rate):
     assert prepare(reviews(WIDE)).run.train.optimizer.lr == 1e-3
 
 
+@pytest.mark.parametrize(
+    ("model", "optimizer", "rate"),
+    [({}, "adamw", 5e-4), ({"norm_position": "post"}, "adamw", 1.3e-4), ({}, "muon", 0.02)],
+)
+def test_a_wide_new_model_gets_a_lower_rate(model, optimizer, rate):
+    run = reviews(WIDE | {"dim": 640} | model, optimizer=optimizer)
+    assert prepare(run).run.train.optimizer.lr == pytest.approx(rate, rel=0.05)
+
+
 def test_the_chosen_rate_is_used_and_recorded(wide, tmp_path):
     train(reviews({"from": wide}, steps=2, schedule={"type": "constant", "warmup": 0}), tmp_path)
     assert json.loads((tmp_path / "result.json").read_text())["choices"]["lr"] == 3.1e-4

@@ -251,7 +251,7 @@ def test_a_changed_teacher_makes_caches_and_trials_stale(data, teachers, tmp_pat
         found.append((loss.item(), run_key(RunRecord.of(setup))))
     assert all(before != after for before, after in zip(*found, strict=True))
     alone = prepare(tiny(data, "classification", model__dim=8))
-    assert scoring_keys(setup) == scoring_keys(alone)
+    assert scoring_keys(setup, alone) == scoring_keys(alone, alone)
 
 
 def test_training_flops_count_the_teacher_and_inference_flops_do_not(data, teachers):

@@ -102,6 +102,8 @@ def describe(
     for section, options in found.config.items():
         if isinstance(options, dict):
             print(f"{section}:", *(f"{k}: {inline(v)}" for k, v in options.items()), sep="\n  ")
+        else:
+            print(f"{section}: {options}")
     print("\nFor", " and ".join(f"{name} {_shape(shape)}" for name, shape in found.inputs.items()))
     rows = [
         (branch, layer.type, _shape(layer.shape or []), f"{layer.parameters:,}")

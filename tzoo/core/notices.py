@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["cut", "unknown", "overlap", "trivial", "changed", "unread"]
+Kind = Literal["cut", "unknown", "overlap", "trivial", "changed", "unread", "leak"]
 
 
 @dataclass(frozen=True)

@@ -132,8 +132,7 @@ def _limit(model: Model, options: Generation, size: int, default: int) -> int:
             "tokens. Raise it, or give max_new_tokens."
         )
     wanted = asked or max(default, _minimum(options, size))
-    bounded = any(position.bounded for position in model.options.stacks[-1].positions)
-    most = model.options.length_limit if bounded else None
+    most = model.options.length_limit if model.options.stacks[-1].bounded else None
     if most is None or (options.context and options.context <= most):
         return wanted
     room = most - size + 1  # the last token is written, but never read

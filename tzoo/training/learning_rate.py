@@ -2,9 +2,10 @@
 
 import math
 
-from tzoo.models.base import Model
+from tzoo.models.base import Family, Model
 
 _HIGHEST = 1e-3
+_FROM_SCRATCH = {"pre": 0.32, "post": 0.08}  # over the width
 _FINE_TUNING = 0.12  # over the width and the root of the depth
 # These start with larger weights than BERT, so that the same step changes them less.
 _LARGE_WEIGHTS = {"t5": 5, "gpt2": 1.5}
@@ -12,10 +13,16 @@ _SHORT_RUN = 100  # steps
 _MOST_HASTE = 4
 
 
+def from_scratch_rate(options: Family) -> float:
+    """AdamW's rate for a new model. Wide ones bear less, and so do those that normalize last."""
+    rates = (_FROM_SCRATCH[stack.norm_position] / stack.dim for stack in options.stacks)
+    return _rounded(min(rates))
+
+
 def fine_tuning_rate(
     model: Model, origin: str | None, new_classes: int, steps: int | None
 ) -> float | None:
-    """AdamW's rate for a trained model, or None if it should be that of a new one.
+    """AdamW's rate for a trained model, or None where the optimizer's usual one suits.
 
     `model` is an outline with those parts frozen that the run freezes.
     """
@@ -31,4 +38,8 @@ def fine_tuning_rate(
     rate = _FINE_TUNING / (stack.dim * math.sqrt(stack.depth)) * _LARGE_WEIGHTS.get(origin or "", 1)
     # A new output layer with many classes has far to go, and a short run gives it little time.
     haste = math.sqrt(new_classes / 2 * min(1, _SHORT_RUN / (steps or math.inf)))
-    return float(f"{min(rate * min(max(haste, 1), _MOST_HASTE), _HIGHEST):.1e}")
+    return _rounded(rate * min(max(haste, 1), _MOST_HASTE))
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{min(rate, _HIGHEST):.1e}")

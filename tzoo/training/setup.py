@@ -22,7 +22,7 @@ from tzoo.tasks.regression import Regression
 from tzoo.training import provenance
 from tzoo.training.adaptation import adapt
 from tzoo.training.config import Pretrained, Run
-from tzoo.training.learning_rate import fine_tuning_rate
+from tzoo.training.learning_rate import fine_tuning_rate, from_scratch_rate
 from tzoo.training.recovery import recover
 
 # A trained model keeps these: its tables may have spare rows, or it may have no token types.
@@ -209,14 +209,21 @@ def _needs(run: Run, options: Family, start: str | None, teachers: list[Model]) 
 
 
 def _with_rate(setup: Setup) -> Setup:
-    run, start, labels, rate = setup.run, setup.start or Metadata(), setup.data.labels, None
-    trained = setup.start or run.task.copies_weights(setup.options)
-    if trained and run.format > 1 and run.train.optimizer.settled() != run.train.optimizer:
-        origin = start.origin.model_type if start.origin else None
-        new_classes = len(labels or ()) if setup.has_new_labels else 0
-        rate = fine_tuning_rate(setup.outline, origin, new_classes, setup.steps)
-    train = run.train.model_copy(update={"optimizer": run.train.optimizer.settled(rate)})
+    run, optimizer = setup.run, setup.run.train.optimizer
+    rate = _suggested_rate(setup) if run.format > 1 and optimizer.settled() != optimizer else None
+    train = run.train.model_copy(update={"optimizer": optimizer.settled(rate)})
     return replace(setup, run=run.model_copy(update={"train": train}))
+
+
+def _suggested_rate(setup: Setup) -> float | None:
+    if not (setup.start or setup.run.task.copies_weights(setup.options)):
+        # Muon's updates are already scaled to their matrices.
+        adamw = setup.run.train.optimizer.entry().name == "adamw"
+        return from_scratch_rate(setup.options) if adamw else None
+    origin = setup.start and setup.start.origin
+    new_classes = len(setup.data.labels or ()) if setup.has_new_labels else 0
+    model_type = origin.model_type if origin else None
+    return fine_tuning_rate(setup.outline, model_type, new_classes, setup.steps)
 
 
 def _anew(run: Run, teachers: list[Model]) -> Setup:

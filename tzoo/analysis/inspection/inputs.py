@@ -17,7 +17,7 @@ from tzoo.data.tokenizer import Tokenizer
 from tzoo.data.tokenizer_types import ROLES
 from tzoo.models.base import Model
 from tzoo.models.vit import Vit
-from tzoo.tasks.prediction import encode, encode_masked, strings
+from tzoo.tasks.input_texts import encode, encode_masked, strings
 
 MOST_WEIGHTS = 2**26  # over all layers and heads; the page takes a byte for each
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
