@@ -48,7 +48,7 @@ def test_the_rate_follows_what_is_trained(wide, settings, rate):
 
 @pytest.mark.parametrize(
     ("model", "optimizer", "rate"),
-    [({}, "adamw", 5e-4), ({"norm_position": "post"}, "adamw", 1.3e-4), ({}, "muon", 0.02)],
+    [({}, "adamw", 5e-4), ({"norm_position": "post"}, "adamw", 1.6e-4), ({}, "muon", 0.02)],
 )
 def test_a_wide_new_model_gets_a_lower_rate(model, optimizer, rate):
     run = reviews(WIDE | {"dim": 640} | model, optimizer=optimizer)

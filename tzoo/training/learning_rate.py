@@ -5,7 +5,8 @@ import math
 from tzoo.models.base import Family, Model
 
 _HIGHEST = 1e-3
-_FROM_SCRATCH = {"pre": 0.32, "post": 0.08}  # over the width
+# The widest new model that bears the highest rate, and the power by which it falls beyond.
+_FROM_SCRATCH = {"pre": (320, 1), "post": (256, 2)}
 _FINE_TUNING = 0.12  # over the width and the root of the depth
 # These start with larger weights than BERT, so that the same step changes them less.
 _LARGE_WEIGHTS = {"t5": 5, "gpt2": 1.5}
@@ -15,8 +16,8 @@ _MOST_HASTE = 4
 
 def from_scratch_rate(options: Family) -> float:
     """AdamW's rate for a new model. Wide ones bear less, and so do those that normalize last."""
-    rates = (_FROM_SCRATCH[stack.norm_position] / stack.dim for stack in options.stacks)
-    return _rounded(min(rates))
+    rules = ((*_FROM_SCRATCH[stack.norm_position], stack.dim) for stack in options.stacks)
+    return _rounded(_HIGHEST * min((widest / dim) ** power for widest, power, dim in rules))
 
 
 def fine_tuning_rate(
