@@ -13,6 +13,7 @@ from tzoo import TzooError
 from tzoo.comparison import assessing
 from tzoo.comparison.job import Job
 from tzoo.tasks.causal_lm import CausalLm
+from tzoo.training.failures import explained
 
 TWO = {"a": {}, "b": {"model.position": "alibi"}}
 
@@ -73,7 +74,8 @@ def test_a_moved_project_resumes_with_its_stages(base, launched, tmp_path):
 def test_running_out_of_memory_at_one_length_loses_only_that_cell(compare, monkeypatch, killed):
     def assess(folder, changes, original=assessing.assess):
         if changes["data.length"] == 64 and "b-" in folder.name:
-            raise SystemExit if killed else torch.OutOfMemoryError("out of memory")
+            with explained():
+                raise SystemExit if killed else torch.OutOfMemoryError("CUDA out of memory.")
         return original(folder, changes)
 
     def call(job, original=Job.__call__):
@@ -89,6 +91,7 @@ def test_running_out_of_memory_at_one_length_loses_only_that_cell(compare, monke
     assert not found.failures and b.verdict
     assert (list(a.lengths), list(b.lengths)) == ([8, 64], [8])
     assert "memory" in b.trials[0].outcome.unscored["64"]
+    assert killed or "| out of memory |" in found.paths["markdown"].read_text()
     assert list(compare(**experiment).results.rows[1].lengths) == [8, 64]
 
 
@@ -106,6 +109,19 @@ def test_a_block_that_sees_the_future_is_refused_before_any_training(compare, la
     with pytest.raises(TzooError, match=r"'peeking' sees later tokens.*In the variant 'b'"):
         compare(variants={"a": {}, "b": {"model.attention": "peeking"}})
     assert not launched and not (tmp_path / "out").exists()
+
+
+class Inverting(nn.Module):
+    def forward(self, x):
+        return x @ torch.linalg.inv(torch.eye(x.shape[-1]))
+
+
+def test_a_budget_of_flops_is_refused_for_a_block_that_cannot_be_counted(compare, launched):
+    tzoo.register("feedforward", "inverting", Inverting)
+    variants = {"a": {}, "b": {"model.feedforward": "inverting"}}
+    with pytest.raises(TzooError, match=r"linalg_inv_ex cannot be counted.*In the variant 'b'"):
+        compare(variants=variants, budget="flops")
+    assert not launched and not compare(variants=variants, budget="tokens").failures
 
 
 class Scaled(CausalLm):

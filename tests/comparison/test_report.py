@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -13,11 +14,12 @@ from scipy import stats
 from tzoo import TzooError
 from tzoo.cli import comparing
 from tzoo.comparison import runner
-from tzoo.comparison.plan import Plan
+from tzoo.comparison.plan import Plan, Request
 from tzoo.comparison.report import charts, tables
 from tzoo.comparison.report.axes import Axis
-from tzoo.comparison.report.formats import count
-from tzoo.comparison.statistics import Noise
+from tzoo.comparison.report.formats import Scale, count
+from tzoo.comparison.statistics import Estimate, Noise
+from tzoo.comparison.trials import Outcome, read_influences, write_influences
 
 LUCK = np.array([2.0, 2.3, 1.8])
 NOISE = np.array([0.002, -0.001, -0.001])
@@ -52,6 +54,12 @@ def rewritten(found, change):
     return runner.report(found.folder)
 
 
+def texts_of(found, capsys):
+    comparing._print_comparison(found, as_json=False)
+    files = [found.paths[kind].read_text() for kind in ("html", "markdown", "latex", "json")]
+    return [text.replace("\\%", "%") for text in (*files, repr(found), capsys.readouterr().out)]
+
+
 def test_pairing_finds_differences_far_smaller_than_the_luck_of_a_seed(invented):
     found = invented(losses(low=-0.05, high=0.05, near=0.0), margin=0.02)
     assert [it["verdict"] for it in found.variants] == [None, "better", "worse", "equivalent"]
@@ -65,10 +73,75 @@ def test_pairing_finds_differences_far_smaller_than_the_luck_of_a_seed(invented)
     )
 
 
-def test_an_inconclusive_verdict_says_how_many_seeds_it_needs(invented):
-    variant = invented(losses(close=0.002)).variants[1]
+def test_an_inconclusive_verdict_says_how_many_seeds_it_needs(invented, capsys):
+    found = invented(losses(close=0.002))
+    variant = found.variants[1]
     assert variant["verdict"] == "inconclusive"
     assert variant["note"] == f"needs about {variant['seeds_needed']} seeds"
+    for text in texts_of(found, capsys):
+        assert "if the difference is as large as it looks" in text
+
+
+def test_every_format_says_what_the_brackets_are_and_which_rules_changed(invented, capsys):
+    folder = invented(losses(low=-0.05, high=0.05)).folder
+    found = runner.report(folder, {"baseline": "low", "confidence": 0.5})
+    for text in texts_of(found, capsys):
+        assert "50% intervals" in text and "corrected for 2 comparisons" in text
+        assert "another baseline and confidence" in text and "up to 50% of experiments" in text
+
+
+def test_rounding_keeps_three_digits_and_a_difference_stays_in_its_metrics_range(invented):
+    first = invented({"a": [0.609, 0.609], "b": [0.552, 0.752]})
+    for trial in (trial for row in first.results.rows for trial in row.trials):
+        stored = read_influences(folder := first.folder / trial.folder)
+        write_influences(folder, {k: replace(it, bounds=(0, 1)) for k, it in stored.items()})
+    found = runner.report(first.folder)
+    a, b = tables.quality_table(found.results).rows
+    assert (a[1].text, b[1].text, str(b[2])) == ("0.609", "0.652", "+0.043 [−1.000, +1.000]")
+    assert list(found.pairs[["difference_low", "difference_high"]].iloc[0]) == [-1, 1]
+
+
+def test_a_bound_near_zero_keeps_its_sign():
+    assert Scale(3).interval(Estimate(-0.004, -0.008, -0.00031), "+") == "[−0.008, −0.0003]"
+    assert Scale(3).interval(Estimate(0, 0, 0), "+") == "[+0.000, +0.000]"
+
+
+def test_a_finished_auto_comparison_that_is_judged_anew_is_not_running(invented):
+    wild = [2.1, 2.2, 1.9, 1.9, 2.1]
+    scores = {"base": [*LUCK, 2, 2], "high": [*(LUCK + 0.1 + NOISE), "pending", "pending"]}
+    first = invented(scores | {"wild": wild})
+    plan = first.results.plan
+    replace(plan, request=Request(plan.seeds, 3, plan.asked.stages)).write(first.folder)
+    found = runner.report(first.folder, {"baseline": "high"})
+    assert [it["stopped"] for it in found.variants] == ["verdict", None, "rejudged"]
+    assert [(it["seeds"], it["shared_seeds"]) for it in found.variants[::2]] == [(5, 3)] * 2
+    assert found.paths["markdown"].read_text().count("(on 3 shared seeds)") == 2
+    Outcome().write(first.folder / first.results.rows[2].trials[4].folder)
+    assert runner.report(first.folder, {"baseline": "high"}).variants[2]["stopped"] == "pending"
+
+
+def test_learning_curves_show_a_metric_that_all_variants_logged(invented):
+    found = invented(losses(short=0.1))
+
+    def log(text):
+        for trial in found.results.rows[1].trials:
+            (found.folder / trial.folder / "metrics.csv").write_text(text)
+
+    log("tokens,seconds,val/loss\n1,1,3\n2,2,2.5\n3,3,2\n")
+    assert charts.learning_curves(found.results)[0].variants == [0, 1]
+    log("")
+    assert "short</bdi> has no comparable" in runner.report(found.folder).paths["html"].read_text()
+
+
+def test_trivial_scores_get_one_notice_that_says_whose_they_are(invented):
+    def add(row, trial, result):
+        text = f"The model gives one answer, '{row.name[0] * (trial.seed + 1)}'."
+        notices = [{"kind": "trivial", "split": "val", "text": text}]
+        result["notices"] = notices * (row.name == "base" or trial.seed < 2)
+
+    (caution,) = rewritten(invented(losses(dull=0.1)), add).cautions
+    assert caution.startswith("trivial (base on 3 of 3 seeds and dull on 2 of 3 seeds, val data)")
+    assert caution.endswith("For example, base, seed 0: The model gives one answer, 'b'.")
 
 
 def test_one_seed_gives_no_verdict(invented):
@@ -269,6 +342,7 @@ def test_positions_with_few_tokens_are_pooled_by_their_counts(invented):
     assert list(line.x) == pytest.approx([2, (8 * 5000 + 20 * 9) / 5009])
     assert list(line.mean) == pytest.approx([17 / 3, (2 * 5000 + 9) / 5009])
     assert len(found.positions) == 3 * 5
+    assert "band spans the seeds" in found.paths["html"].read_text().partition('"positions"')[2]
 
 
 def test_a_real_comparison_has_its_figures_and_dataframes(base, launched, tmp_path, drawing):

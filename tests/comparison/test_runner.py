@@ -204,8 +204,10 @@ def test_a_preview_times_what_is_left_and_writes_nothing(compare, base, tmp_path
     a, b, c = found.runs
     assert [run["done"] for run in found.runs] == [True, False, False]
     assert a["seconds"] == 0 < b["seconds"] < c["seconds"]
-    assert found.seconds == pytest.approx(b["seconds"] + c["seconds"])
+    assert found.seconds == pytest.approx(runner.START_SECONDS + b["seconds"] + c["seconds"])
     assert set(folder.rglob("*")) == files
+    tiny = runner.preview({"base": base, "grid": {"model.dim": [8]}, "seeds": 50}, folder, jobs=1)
+    assert tiny.seconds > runner.START_SECONDS + 50 * runner.TRIAL_SECONDS
     assert Path(a["folder"]).is_dir()
 
 

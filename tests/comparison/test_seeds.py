@@ -84,13 +84,50 @@ def test_a_rerun_with_more_seeds_is_a_further_look_and_the_same_command_is_not(c
     assert looks[-1].rows[1].noise.seeds > 2 * at_once.rows[1].noise.seeds
 
 
-def test_models_that_are_only_scored_get_verdicts_from_one_seed(compare, base, launched, tmp_path):
+def test_a_folder_goes_on_correcting_for_the_variants_that_were_dropped(compare, launched):
+    variants = VARIANTS | {"unlike": {"model.position": "sinusoidal"}}
+    whole = compare(variants=variants, seeds=2).results
+    for kept in (["plain", "alike", "unlike"], ["plain", "alike"], ["plain", "alike"]):
+        found = compare(variants={name: variants[name] for name in kept}, seeds=2).results
+        assert not launched and found.plan.dropped == 4 - len(kept)
+        # Holm's first step, which gave neither a verdict.
+        assert found.rows[1].difference == whole.rows[2].difference
+        assert found.pairs[0].noise in [pair.noise for pair in whole.pairs]
+    assert "corrected for 3 comparisons (Holm), counting 2 that this folder" in found.method
+    assert compare(variants={"plain": {}, "new": {"model.dim": 8}}).results.plan.dropped == 3
+    assert compare(variants={"other": {"model.dim": 32}}).results.plan.dropped == 0
+
+
+def test_a_dropped_variant_counts_once_however_it_was_tuned(compare):
+    tuning = {"tune": {"train.optimizer.lr": [1e-4, 1e-3]}, "widen": 0}
+    compare(grid={"model.dim": [16, 8]}, **tuning)
+    assert compare(grid={"model.dim": [16]}, **tuning).results.plan.dropped == 1
+
+
+def test_a_rerun_under_other_rules_says_so(compare):
+    def caution(variants, **rules):
+        return " ".join(it for it in compare(variants=variants, **rules).cautions if "Judged" in it)
+
+    two = {name: VARIANTS[name] for name in ("plain", "alike")}
+    assert not caution(two)
+    for _ in range(2):
+        assert "another baseline and metric than" in caution(
+            two, metric="accuracy", baseline="alike"
+        )
+    assert "another baseline than" in caution(dict(reversed(two.items())))
+    assert "another margin and confidence than" in caution(two, margin=0.1, confidence=0.9)
+    assert not caution({"renamed": {}, "alike": two["alike"]}, metric="val/loss", confidence=0.99)
+
+
+@pytest.mark.parametrize("seeds", [{}, {"seeds": "auto"}])
+def test_models_that_are_only_scored_get_verdicts_from_one_seed(base, launched, tmp_path, seeds):
     good, bad = (
         str(tzoo.train(base, tmp_path / f"{lr}", {"train.optimizer.lr": lr}, progress=False).folder)
         for lr in (0.03, 1e-4)
     )
     base |= {"model": {"from": bad}, "train": {"steps": 0}}
-    found = compare(variants={"bad": {}, "good": {"model.from": good}}, seeds="auto").results
+    variants = {"bad": {}, "good": {"model.from": good}}
+    found = tzoo.compare({"base": base, "variants": variants, **seeds}, tmp_path / "out").results
     row = found.rows[1]
     assert (len(launched), row.verdict, row.noise.seeds) == (2, "better", 0)
     assert row.difference.low < row.difference.mean < row.difference.high < 0

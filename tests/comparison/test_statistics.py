@@ -71,6 +71,21 @@ def test_few_disputed_examples_name_a_winner_about_where_mcnemars_exact_test_doe
             assert (found.verdict != "inconclusive") == (p < 0.05), (wins, losses)
 
 
+def test_on_sixty_examples_a_verdict_takes_seven_wins_to_none():
+    verdicts = [fixed(1).decide(disputing(wins, 0))[0].verdict for wins in (6, 7)]
+    assert verdicts[0] == "inconclusive" != verdicts[1]
+
+
+def test_keeping_only_the_most_promising_of_nine_equal_challengers_makes_no_winner():
+    random, forgetting, remembering = np.random.default_rng(0), 0, 0
+    for _ in range(400):
+        baseline, *others = random.normal(size=(10, 3))
+        best = exact(max(others - baseline, key=lambda it: it.mean() / it.std()))
+        forgetting += fixed(3).decide([best])[0].verdict == "better"
+        remembering += fixed(3).decide([best], dropped=8)[0].verdict == "better"
+    assert remembering / 400 < 0.035 and forgetting / 400 > 0.1
+
+
 @pytest.mark.parametrize(("examples", "verdict"), [(60, "inconclusive"), (900, "equivalent")])
 def test_models_that_never_disagree_are_equivalent_only_on_enough_examples(examples, verdict):
     assert fixed(1, margin=0.01).decide(disputing(0, 0, examples))[0].verdict == verdict

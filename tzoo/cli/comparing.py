@@ -116,7 +116,8 @@ def _print_comparison(comparison: "Comparison", as_json: bool) -> None:
             for row in table.rows
         ]
         print_table([name.replace(" ", "\n", 1) for name in table.header], rows, table.title)
-    print(*map(one_line, [comparison.conclusion, *comparison.cautions]), sep="\n")
+    words = [comparison.conclusion, findings.method(results), *comparison.cautions]
+    print(*map(one_line, words), sep="\n")
     if unequal := [it.what for it in findings.conditions(results) if not it.equal]:
         print(f"Not equal: {listed(unequal)}.")
     return print(f"The report is {comparison.paths['html']}")

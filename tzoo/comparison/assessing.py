@@ -6,7 +6,7 @@ from typing import Any
 
 from tzoo.comparison.trials import Outcome, read_influences, records_file, write_influences
 from tzoo.core.documents import read_yaml
-from tzoo.core.errors import TzooError
+from tzoo.core.errors import TzooError, is_out_of_memory
 from tzoo.core.options import choose
 from tzoo.hub import sources
 from tzoo.tasks.base import Task
@@ -33,7 +33,9 @@ def assess_trial(folder: Path, outcome: Outcome, lengths: list[int]) -> None:
         try:
             _assess_length(folder, outcome, int(key)) if key else _assess_run(folder, outcome)
         except (TzooError, MemoryError, RuntimeError) as error:
-            outcome.unscored[key] = str(error)[:1000] or "memory ran out"
+            # The error's own advice is for training.
+            full = any(it and is_out_of_memory(it) for it in (error, error.__context__))
+            outcome.unscored[key] = "out of memory" if full else str(error)[:1000]
         else:
             outcome.assessed.append(key)
             outcome.unscored.pop(key, None)

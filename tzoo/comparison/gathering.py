@@ -1,6 +1,7 @@
 """From a plan and the folders of its trials to figures and verdicts."""
 
 import itertools
+import math
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +13,7 @@ from tzoo.comparison.statistics import Estimate, Evidence, Noise
 from tzoo.comparison.trials import Search, Trial, read_influences
 from tzoo.comparison.verdicts import Finding, Judge
 from tzoo.core.notices import Notice
+from tzoo.core.options import parse
 
 MOST_PAIRED = 30
 """With more variants than this, pairs are not judged."""
@@ -25,6 +27,9 @@ def gather(folder: Path, plan: Plan, judging: Judging) -> Results:
     for row, finding in zip(scoring.challengers, scoring.findings, strict=True):
         scoring.compare(row, finding)
     results.baseline.note = _shortfall(results.baseline)
+    if (waiting := [row for row in results.rows if row.stopped == "pending"]) and _ended(results):
+        for row in waiting:
+            row.stopped = "rejudged"
     return replace(
         results, effects=scoring.effects(), pairs=scoring.pairs(), notices=_notices(results)
     )
@@ -46,6 +51,15 @@ def seeds_wanted(folder: Path, plan: Plan, judging: Judging) -> list[int]:
     return [max(count, plan.asked.first) for count in counts.values()]
 
 
+def _ended(results: Results) -> bool:
+    """Whether the rules that it was run under want no further trial."""
+    wanted = seeds_wanted(results.folder, results.plan, parse(Judging, results.plan.judging))
+    return all(
+        sum(trial.outcome.status != "pending" for trial in row.trials) >= count
+        for row, count in zip(results.rows, wanted, strict=True)
+    )
+
+
 class _Scoring:
     """Reads each variant's trials once, and judges them against the baseline."""
 
@@ -60,7 +74,8 @@ class _Scoring:
         for row in self.challengers:
             row.obstacle = _obstacle(row.recipe, baseline.recipe, plan.split, measure)
         self.findings = self.judge.decide(
-            [None if row.obstacle else self._between(row, baseline) for row in self.challengers]
+            [None if row.obstacle else self._between(row, baseline) for row in self.challengers],
+            plan.dropped,
         )
 
     def _row(self, variant: Variant) -> Row:
@@ -113,7 +128,7 @@ class _Scoring:
                 row.lengths[length] = self._evidence(row, seeds, metric).score(confidence)
 
     def compare(self, row: Row, finding: Finding) -> None:
-        baseline, family = self.results.baseline, len(self.challengers)
+        baseline = self.results.baseline
         if row.obstacle:
             row.note = f"not comparable: {row.obstacle}"
             return
@@ -133,14 +148,16 @@ class _Scoring:
             row.note = "the held-out sample's luck is unknown"
             row.stopped = "sample" if self.results.adaptive else None
             return
+        evidence = self._between(row, baseline)
+        assert evidence
+        row.difference = evidence.clipped(finding.difference)
         if self.results.adaptive:
             stuck = finding.stopped == "pending" and (self.is_stuck(row) or self.is_stuck(baseline))
             row.stopped = "failed" if stuck else finding.stopped
         if row.verdict is None:
             row.note = "one seed"
         elif row.verdict == "inconclusive":
-            evidence = self._between(row, baseline)
-            assert evidence
+            family = len(self.challengers) + self.results.plan.dropped
             row.seeds_needed, row.sample_needed = self.judge.remedy(evidence, family)
             if row.seeds_needed:
                 row.note = f"needs about {row.seeds_needed} seeds"
@@ -154,18 +171,20 @@ class _Scoring:
     def pairs(self) -> list[Pair]:
         ranking = self.results.ranking
         rows = list(itertools.combinations(ranking, 2)) if len(ranking) <= MOST_PAIRED else []
-        findings = self.judge.decide([self._between(*pair) for pair in rows])
+        family = [self._between(*pair) for pair in rows]
+        dropped = math.comb(len(ranking) + self.results.plan.dropped, 2) - len(rows)
+        findings = self.judge.decide(family, dropped)
         return [
             Pair(
                 a.name,
                 b.name,
                 min(len(a.scores), len(b.scores)),
-                it.difference,
+                evidence.clipped(it.difference),
                 it.verdict,
                 it.noise,
             )
-            for (a, b), it in zip(rows, findings, strict=True)
-            if it.difference
+            for (a, b), evidence, it in zip(rows, family, findings, strict=True)
+            if evidence and it.difference
         ]
 
     def effects(self) -> list[Effect]:
@@ -182,11 +201,11 @@ class _Scoring:
             chosen = [row for row in rows if row.variant.levels[factor] == level]
             return [(sign / len(chosen), self._evidence(row, row.seeds)) for row in chosen]
 
-        effects = []
+        effects, family = [], len(contrasts) + plan.dropped
         for factor, level, reference in contrasts:
             evidence = Evidence.weighted(mean_at(factor, level, 1) + mean_at(factor, reference, -1))
             by_seed = dict(zip(plan.seeds, evidence.values.tolist(), strict=False))
-            difference = self.judge.interval(evidence, len(contrasts))
+            difference = evidence.clipped(self.judge.interval(evidence, family))
             effects.append(Effect(factor, level, reference, by_seed, difference))
         return effects
 

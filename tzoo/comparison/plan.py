@@ -79,10 +79,26 @@ class Variant:
     recipes: list[Recipe]
     """One, unless there is tuning."""
 
+    @property
+    def stages(self) -> list[str]:
+        """The last stage of each recipe."""
+        return [recipe.stages[-1].name for recipe in self.recipes]
+
     def tried(self, key: str) -> list[Any]:
         """The distinct values of a tuned key."""
         values = [recipe.point[key] for recipe in self.recipes]
         return [value for index, value in enumerate(values) if value not in values[:index]]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What verdicts go by, in terms that outlast a variant's renaming."""
+
+    baseline: list[str]
+    """Its `Variant.stages`."""
+    metric: str
+    margin: float | None
+    confidence: float
 
 
 @dataclass(frozen=True)
@@ -94,6 +110,9 @@ class Request:
     """How many of them every variant gets. Fewer than all under `seeds: auto`."""
     stages: list[str]
     """The last stage of each recipe, by which a later command knows the same question."""
+    variants: list[list[str]] | None = None
+    """The same stages by variant. None stands for one each."""
+    rules: Rules | None = None
 
 
 @dataclass(frozen=True)
@@ -133,6 +152,44 @@ class Plan:
         stages = [recipe.stages[-1].name for recipe in self.recipes]
         return self.request or Request(self.seeds, len(self.seeds), stages)
 
+    def as_earlier(self) -> Request:
+        """What later commands must remember of this one."""
+        rules = self.rules(parse(Judging, self.judging))
+        return replace(self.asked, variants=[it.stages for it in self.variants], rules=rules)
+
+    @property
+    def related(self) -> list[Request]:
+        """The earlier commands that compared some of these variants with each other."""
+        stages = set(self.asked.stages)
+        return [each for each in self.earlier if len(stages.intersection(each.stages)) > 1]
+
+    @property
+    def dropped(self) -> int:
+        """How many variants earlier commands held against any of these, and this one leaves out."""
+        now = {stage for variant in self.variants for stage in variant.stages}
+        known, count = set(now), 0
+        for request in (each for each in self.earlier if now.intersection(each.stages)):
+            for stages in request.variants or [[stage] for stage in request.stages]:
+                count += known.isdisjoint(stages)
+                known.update(stages)
+        return count
+
+    def rules(self, judging: Judging) -> Rules:
+        baseline, metric = self.variants[self.baseline(judging)], self.measure(judging)[0]
+        return Rules(baseline.stages, metric.name, judging.margin, judging.confidence)
+
+    def changed_rules(self, judging: Judging) -> list[str]:
+        """Those that are not as when these variants were first judged, and could make a verdict."""
+        earlier = (request.rules for request in self.related if request.rules)
+        first, now = next(earlier, self.rules(parse(Judging, self.judging))), self.rules(judging)
+        changed = {
+            "baseline": set(first.baseline).isdisjoint(now.baseline),
+            "metric": now.metric != first.metric,
+            "margin": now.margin not in (None, first.margin),
+            "confidence": now.confidence < first.confidence,
+        }
+        return [name for name in changed if changed[name]]
+
     @property
     def adaptive(self) -> bool:
         return self.asked.first < len(self.seeds)
@@ -141,8 +198,7 @@ class Plan:
     def looks(self) -> list[Look]:
         """Those of the earlier commands whose seeds these continue, and then this command's."""
         now, looks = self.asked, list[Look]()
-        related = (each for each in self.earlier if len({*each.stages} & {*now.stages}) > 1)
-        asked = list(dict.fromkeys((tuple(it.seeds), it.first) for it in (*related, now)))
+        asked = list(dict.fromkeys((tuple(it.seeds), it.first) for it in (*self.related, now)))
         # The same seeds again are the same look, and one seed gives a trained model no verdict.
         asked = asked[: asked.index((tuple(now.seeds), now.first)) + 1]
         asked = [each for each in asked[:-1] if len(each[0]) > 1] + asked[-1:]

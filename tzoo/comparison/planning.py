@@ -85,7 +85,9 @@ class Planner:
             variants.append(Variant(cell.name, cell.levels, recipes))
         variants.insert(baseline, variants.pop(0))
         seeds = experiment.all_seeds
-        if experiment.adaptive and not any(it.recipes[0].trained for it in variants):
+        by_default = "seeds" not in experiment.model_fields_set and not self.released
+        trained = any(recipe.trained for it in variants for recipe in it.recipes)
+        if (experiment.adaptive or by_default) and not trained:  # each seed would score the same
             seeds = seeds[:1]
         plan = Plan(
             experiment=written,

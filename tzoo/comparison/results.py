@@ -33,7 +33,7 @@ class Row:
     verdict: Verdict | None = None
     noise: Noise | None = None
     seeds_needed: int | None = None
-    """How many seeds in all would probably settle an inconclusive difference."""
+    """How many seeds in all would probably settle it, if the difference is as large as it looks."""
     sample_needed: float | None = None
     """If no number of seeds would: how many times the held-out data."""
     stopped: Stop | None = None
@@ -153,7 +153,12 @@ class Results:
                 f"Means over seeds, with {level} intervals that cover the luck of training and of "
                 "the held-out sample; differences are paired on both."
             ]
-        if others > 1:
+        if dropped := self.plan.dropped:
+            words.append(
+                f"Verdicts are corrected for {others + dropped} comparisons (Holm), counting "
+                f"{dropped} that this folder made earlier and the experiment now leaves out."
+            )
+        elif others > 1:
             words.append(f"Verdicts are corrected for {others} comparisons (Holm).")
         if self.adaptive:
             words.append(
@@ -161,10 +166,13 @@ class Results:
             )
         if self.look > 1:
             words.append(f"Intervals are widened for look {self.look} at these variants.")
-        if self.judging.baseline != self.plan.judging.get("baseline"):
-            words.append("If the scores led to this baseline, go by the verdicts of all pairs.")
         if self.judging.margin:
             words.append(f"Within ±{self.judging.margin:g} counts as equivalent.")
+        if any(row.seeds_needed or row.sample_needed for row in self.rows):
+            words.append(
+                "The seeds or data that a variant needs are enough only if the difference is as "
+                "large as it looks."
+            )
         return " ".join(words)
 
     def records(

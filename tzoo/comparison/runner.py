@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 Source = str | Path | Mapping[str, Any]
 
 LAUNCHERS = ("local", "slurm")
+START_SECONDS = 10
+"""About what a command spends on imports, planning and its report."""
+TRIAL_SECONDS = 0.3
+"""About what the smallest trial spends on starting, saving and samples."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Preview:
     """Each one's `name`, `folder`, whether it is `done`, and its estimated `seconds`."""
     at_once: int
     seconds: float
-    """Until all that are not done would end, on this machine."""
+    """Until all that are not done would end on this machine, start-up and report included."""
 
 
 def compare(
@@ -122,7 +126,7 @@ def preview(
             stage, done = Path(job.folder).name.rpartition("-seed")[0], job.done
             if not done and stage not in seconds:
                 seconds[stage] = estimate_seconds(planner.setups[stage], threads)
-            needed = 0 if done else seconds[stage] / job.devices
+            needed = 0 if done else TRIAL_SECONDS + seconds[stage] / job.devices
             runs[job.folder] = {
                 "name": job.title,
                 "folder": job.folder,
@@ -130,7 +134,8 @@ def preview(
                 "seconds": needed,
             }
             load += needed * (1 if jobs else job.devices) / at_once
-    return Preview(list(runs.values()), at_once, max(load, *(r["seconds"] for r in runs.values())))
+    longest = max(run["seconds"] for run in runs.values())
+    return Preview(list(runs.values()), at_once, START_SECONDS + max(load, longest))
 
 
 def report(
@@ -176,7 +181,7 @@ def _plan(rules: Experiment, out: Path, local: bool) -> tuple["Planner", Plan]:
     while planner.widen(plan):
         pass
     if before:
-        seen = [before.asked] if _was_seen(out, before) else []
+        seen = [before.as_earlier()] if _was_seen(out, before) else []
         plan.earlier = before.earlier + [each for each in seen if each not in before.earlier]
     return planner, plan
 

@@ -126,6 +126,13 @@ class Evidence:
         unit = "blocks of text" if self.like.running_text else "examples"
         return Noise(seeds, sample, self.like.units, unit)
 
+    def clipped(self, difference: Estimate) -> Estimate:
+        """Two scores differ by no more than their metric's range."""
+        if not self.like or difference.low is None or difference.high is None:
+            return difference
+        span = self.like.bounds[1] - self.like.bounds[0]
+        return replace(difference, low=max(difference.low, -span), high=min(difference.high, span))
+
     def score(self, confidence: float) -> Estimate:
         """One variant's own score. With one seed, the interval is that of this one model."""
         mean, seeds = float(self.values.mean()), len(self.values)

@@ -17,7 +17,7 @@ from tzoo.comparison.statistics import Estimate, Evidence, Noise, Spread
 from tzoo.core.uncertainty import student
 
 Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
-Stop = Literal["verdict", "limit", "sample", "failed", "pending"]
+Stop = Literal["verdict", "limit", "sample", "failed", "pending", "rejudged"]
 
 POWER = 0.8
 MOST_SEEDS = 1000
@@ -49,8 +49,12 @@ class Judge:
     confidence: float = 0.95
     margin: float | None = None
 
-    def decide(self, family: Sequence[Evidence | None]) -> list[Finding]:
-        """Holm's step-down: each difference that is found frees its share for the others."""
+    def decide(self, family: Sequence[Evidence | None], dropped: int = 0) -> list[Finding]:
+        """Holm's step-down: each difference that is found frees its share for the others.
+
+        `dropped` more differences were looked at before. They keep their shares.
+        """
+        size = len(family) + dropped
         findings, found = [Finding() for _ in family], dict[int, tuple[int, Verdict]]()
         usable = {i: each for i, each in enumerate(family) if each and each.parts is not None}
         for look in self.looks:
@@ -65,7 +69,7 @@ class Judge:
                 before = None
                 while before != len(found):
                     before = len(found)
-                    sizes = len(family), max(len(family) - before, 1)
+                    sizes = size, max(size - before, 1)
                     for index, spread in spreads.items():
                         if index not in now or now[index].verdict == "inconclusive":
                             now[index] = self._finding(usable[index], spread, look, *sizes)

@@ -74,7 +74,7 @@ def of(results: Results) -> Charts:
 
 
 def learning_curves(results: Results) -> list[Chart]:
-    """The judged metric during training, or else the nearest one that training logged."""
+    """The judged metric during training, or else the nearest one that all variants logged."""
     rows = _comparable(results)
     names = [f"val/{results.measure.name.partition('@')[0]}"]
     if len({row.recipe.scoring["tokenizer"] for row in rows.values()}) == 1:
@@ -83,11 +83,15 @@ def learning_curves(results: Results) -> list[Chart]:
         index: [frames.log(results.folder, trial, trial.reached, names) for trial in row.finished]
         for index, row in rows.items()
     }
-    for fewest, name in itertools.product((4, 2), names):
-        points = {index: _side_by_side(seeds, name) for index, seeds in logs.items()}
-        if points := {index: each for index, each in points.items() if each.shape[1] >= fewest}:
+    name, points = "", dict[int, np.ndarray]()
+    for fewest, other in itertools.product((4, 2), names):
+        found = {index: _side_by_side(seeds, other) for index, seeds in logs.items()}
+        found = {index: each for index, each in found.items() if each.shape[1] >= fewest}
+        if len(found) > len(points):  # a variant that is only scored has none of them
+            name, points = other, found
+        if len(points) == len(logs):
             break
-    else:
+    if not points:
         return []
     late = [each[:, int(EARLY * each.shape[1]) :, -1].ravel() for each in points.values()]
     y, charts = Axis.over(findings.metric_in_words(name), np.concatenate(late)), []

@@ -88,7 +88,8 @@ class Comparison:
         return DataFrame(table.texts(), columns=table.header).to_string(index=False)
 
     def __repr__(self) -> str:
-        return "\n\n".join([self.table, self.conclusion, *self.cautions])
+        method = findings.method(self.results)
+        return "\n\n".join([self.table, self.conclusion, method, *self.cautions])
 
     def _repr_markdown_(self) -> str:
         return markdown(self.results)

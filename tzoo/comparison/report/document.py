@@ -35,6 +35,7 @@ def variants(results: Results) -> list[dict[str, Any]]:
             "notices": " ".join(str(it) for it in shared if row.name in it.seeds),
             "rank": ranks.get(row.name),
             "seeds": len(row.scores),
+            "shared_seeds": len(row.differences) or None,
             "stopped": row.stopped,
             **_noise(row.noise),
             "seeds_needed": row.seeds_needed,

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tzoo.comparison.changes import label
-from tzoo.comparison.experiment import TOLERANCE, TUNING_SEED, Judging
+from tzoo.comparison.experiment import TOLERANCE, TUNING_SEED
 from tzoo.comparison.report import notices
 from tzoo.comparison.report.formats import Scale, count, duration, listed
 from tzoo.comparison.results import Results, Row
-from tzoo.core.options import parse
 
 MOST_NAMED = 3
 MOST_QUEUED = 0.1
+LOW_CONFIDENCE = 0.9
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def conclusion(results: Results, mark: Callable[[str], str] = str) -> str:
 
     def by(row: Row) -> str:
         assert row.difference
-        return f"by {scale.plain(abs(row.difference.mean))}"
+        return f"by {scale.nonzero(abs(row.difference.mean))}"
 
     clauses = []
     for verdict in ("better", "worse", "equivalent", "inconclusive", None):
@@ -154,10 +154,16 @@ def cautions(results: Results) -> list[str]:
             f"{len(failures)} of the trials did not finish. A variant that lacks a seed shows the "
             "mean of the others and gets no verdict."
         )
-    if changed := _changed_rules(results):
+    if changed := results.plan.changed_rules(results.judging):
         found.append(
-            f"Judged with another {listed(changed)} than the experiment's. The confidence holds "
-            "only for rules that were chosen without looking at the results."
+            f"Judged with another {listed(changed)} than at first. The confidence holds only for "
+            "rules that were chosen without looking at the results."
+            + " If the scores led to this baseline, go by the verdicts of all pairs."
+            * ("baseline" in changed and len(results.rows) > 2)
+        )
+    if (confidence := results.judging.confidence) < LOW_CONFIDENCE:
+        found.append(
+            f"At this confidence, up to {1 - confidence:.0%} of experiments name a false winner."
         )
     for key in results.plan.tune:
         if names := [row.name for row in results.rows if key in row.search.edges]:
@@ -177,12 +183,3 @@ def cautions(results: Results) -> list[str]:
     if results.plan.tune and results.plan.split == "val":
         found.append("Tuning and scoring use the same validation data; add data.test to part them.")
     return found
-
-
-def _changed_rules(results: Results) -> list[str]:
-    plan, planned = results.plan, parse(Judging, results.plan.judging)
-    rules = {
-        "metric": (plan.measure(planned)[0], results.measure),
-        "margin": (planned.margin, results.judging.margin or planned.margin),
-    }
-    return [name for name, (before, now) in rules.items() if before != now]

@@ -60,7 +60,7 @@ def code_point(character: str) -> str:
 
 @dataclass(frozen=True)
 class Scale:
-    """Prints scores to one number of decimals, which shows two digits of their uncertainty."""
+    """One number of decimals, which shows three digits of each score and two of its uncertainty."""
 
     decimals: int
 
@@ -71,16 +71,24 @@ class Scale:
         bounds = [(e.low, e.high) for e in estimates if e.low is not None and e.high is not None]
         halves = [(high - low) / 2 for low, high in bounds if high > low]
         step = median(halves or [abs(score.mean) / 100 for score in scores] or [0]) or 0.01
-        return cls(min(max(1 - math.floor(math.log10(step)), 1), 6))
+        sizes = [step, *(abs(score.mean) / 10 for score in scores if score.mean)]
+        return cls(min(max(1 - math.floor(math.log10(min(sizes))), 1), 6))
 
     def plain(self, value: float, sign: str = "") -> str:
         style = f".{self.decimals}f" if abs(value) < 1e6 else ".2e"
         return f"{value:{sign}z{style}}".replace("-", "−")
 
+    def nonzero(self, value: float, sign: str = "") -> str:
+        """With one digit where rounding would leave none: a verdict hangs on its sign."""
+        if value and not round(value, self.decimals):
+            return f"{value:{sign}.1g}".replace("-", "−")
+        return self.plain(value, sign)
+
     def interval(self, found: "Estimate | None", sign: str = "") -> str:
         if found is None or found.low is None or found.high is None:
             return ""
-        return f"[{self.plain(found.low, sign)}, {self.plain(found.high, sign)}]"
+        show = self.nonzero if sign else self.plain
+        return f"[{show(found.low, sign)}, {show(found.high, sign)}]"
 
     def estimate(self, found: "Estimate | None", sign: str = "") -> str:
         if found is None:

@@ -32,17 +32,22 @@ def gather(results: Results) -> list[Shared]:
             for notice in _of_trial(trial):
                 if notice.kind == "trivial" and notice.split != results.plan.split:
                     continue  # the report shows no such score
-                # A notice about a score quotes it, so each trial's differs in its numbers.
-                words = tuple(_NUMBER.split(notice.text)[::2])
-                key = notice.kind, notice.split, words if notice.kind == "trivial" else notice.text
+                # A notice about a score quotes it, so each trial's is another.
+                key = notice.kind, notice.split, "" if notice.kind == "trivial" else notice.text
                 groups.setdefault(key, []).append((row, trial, notice))
     found = []
     for group in groups.values():
         seeds: dict[str, set[int]] = {}
         for row, trial, _ in group:
             seeds.setdefault(row.name, set()).add(trial.seed)
-        first = group[0][2]
-        text = _with_ranges([notice.text for *_, notice in group])
+        (row, trial, first), texts = group[0], [notice.text for *_, notice in group]
+        if len({tuple(_NUMBER.split(text)[::2]) for text in texts}) == 1:
+            text = _with_ranges(texts)
+        else:
+            text = (
+                "Not clearly better than a model that never reads its input. For example, "
+                f"{row.name}, seed {trial.seed}: {first.text}"
+            )
         found.append(Shared(Notice(first.kind, first.split, text), seeds, _who(results, seeds)))
     return found
 
@@ -76,10 +81,9 @@ def _who(results: Results, seeds: dict[str, set[int]]) -> str:
     scored = {row.name: len(row.finished) for row in results.rows if row.finished}
     if len(results.rows) > 1 and {name: len(its) for name, its in seeds.items()} == scored:
         return "every variant" if len(scored) == len(results.rows) else "every scored variant"
-    return listed(
-        name if len(its) == scored[name] else f"{name} on {len(its)} of {scored[name]} seeds"
-        for name, its in seeds.items()
-    )
+    if all(len(its) == scored[name] for name, its in seeds.items()):
+        return listed(seeds)
+    return listed(f"{name} on {len(its)} of {scored[name]} seeds" for name, its in seeds.items())
 
 
 def _with_ranges(texts: list[str]) -> str:

@@ -34,6 +34,7 @@ STOPS = {
     "sample": "too little held-out data",
     "failed": "a trial failed",
     "pending": "still running",
+    "rejudged": "ended under the earlier rules",
 }
 NOISES = {"seeds": "seeds", "sample": "held-out data", None: MISSING}
 STANDINGS = {
@@ -77,11 +78,14 @@ def quality_table(results: Results) -> Table:
     for row, name in _named(results):
         kinds = ", ".join(notices.kinds_of_score(results, shared, row))
         verdict = "baseline" if row is results.baseline else row.verdict or "none"
+        shared_seeds = len(row.differences)
+        fewer = 0 < shared_seeds < max(len(row.scores), len(results.baseline.scores))
+        basis = f"on {shared_seeds} shared seed{'s' * (shared_seeds > 1)}" if fewer else ""
         rows.append(
             [
                 name,
                 replace(_estimate(scale, row.score), note=kinds, style="warned" if kinds else ""),
-                _estimate(scale, row.difference, "+"),
+                replace(_estimate(scale, row.difference, "+"), note=basis),
                 Cell(verdict, note=row.note, style=verdict),
             ]
         )
@@ -144,6 +148,8 @@ def noise_table(results: Results) -> Table:
     )
     if noise := next((row.noise for row in results.rows if row.noise and row.noise.units), None):
         note += f" The held-out sample is {noise.units:,} {noise.unit}."
+    if any(row.seeds_needed or row.sample_needed for row in results.rows):
+        note += " What would settle it holds if the difference is as large as it looks."
     if any(row.seeds_needed for row in results.rows):
         note += (
             " Adding seeds in this folder keeps the stated confidence, since the intervals allow "
@@ -185,9 +191,10 @@ def ranking_table(results: Results) -> Table:
     ]
     note = "Ordered by mean; a place in that order is no verdict."
     if cells:
+        dropped = " and those with variants that were dropped" * bool(results.plan.dropped)
         note += (
-            f" Verdicts are corrected for all {len(results.pairs)} pairs, so they are stricter "
-            "than those against the baseline."
+            f" Verdicts are corrected for all {len(results.pairs)} pairs{dropped}, so they are "
+            "stricter than those against the baseline."
         )
     return Table("Ranking", ["rank", "variant", results.metric, *kinds], rows, frozenset({2}), note)
 
