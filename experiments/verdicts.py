@@ -18,38 +18,40 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from tzoo.comparison.looks import Look, nominal_error
-from tzoo.comparison.statistics import Evidence
+from tzoo.comparison.looks import InterimAnalysis, nominal_error
+from tzoo.comparison.statistics import SeedScores
 from tzoo.comparison.verdicts import Judge
 from tzoo.core.uncertainty import Influence
 from tzoo.tasks.intervals import TEXT_BLOCKS
 
 MOST = 20
 DESIGNS = {
-    **{f"{n} seeds": [Look(n, n)] for n in (2, 3, 5, MOST)},
-    "auto": [Look(3, MOST, began_auto=True)],
-    "reruns": [Look(n, n, number) for number, n in enumerate(range(3, MOST + 1), 1)],
+    **{f"{n} seeds": [InterimAnalysis(n, n)] for n in (2, 3, 5, MOST)},
+    "auto": [InterimAnalysis(3, MOST, began_auto=True)],
+    "reruns": [InterimAnalysis(n, n, number) for number, n in enumerate(range(3, MOST + 1), 1)],
 }
 MIX = (1, 1.5, 2.5, 4, 8)
 """Five challengers' effects, in deviations of a paired difference."""
 PARTS = 60
 """Simulated examples are drawn in this many equal groups, from the groups' sums."""
 
-Draw = Callable[[np.random.Generator, int, int, int], list[Evidence]]
+Draw = Callable[[np.random.Generator, int, int, int], list[SeedScores]]
 """Equally good variants, from a generator and the numbers of variants, seeds and examples."""
 
 
-def from_means(means: np.ndarray, resolution: float = 0, trained: bool = True) -> list[Evidence]:
+def from_means(means: np.ndarray, resolution: float = 0, trained: bool = True) -> list[SeedScores]:
     """From the mean score of each equal part of the sample: (variants, seeds, parts)."""
     values, count = means.mean(-1), means.shape[-1]
     parts = (means - values[..., None]) / math.sqrt(count * (count - 1))
-    return [Evidence(*each, resolution, trained) for each in zip(values, parts, strict=True)]
+    return [SeedScores(*each, resolution, trained) for each in zip(values, parts, strict=True)]
 
 
 def losses(ratio: float, unequal: bool = False) -> Draw:
     """Normal noise. At 600 examples, one seed's luck is `ratio` times that of the sample."""
 
-    def draw(rng: np.random.Generator, variants: int, seeds: int, examples: int) -> list[Evidence]:
+    def draw(
+        rng: np.random.Generator, variants: int, seeds: int, examples: int
+    ) -> list[SeedScores]:
         scales = 3 ** rng.uniform(-1, 1, (3, variants, 1, 1)) if unequal else np.ones((3, 1, 1, 1))
         of_part = math.sqrt(PARTS / examples)
         means = scales[0] * rng.normal(size=(variants, 1, PARTS)) * of_part
@@ -65,7 +67,9 @@ def losses(ratio: float, unequal: bool = False) -> Draw:
 def answers(disputed: float, trained: bool = True) -> Draw:
     """Accuracy. Models agree but on a share of the examples, where each variant has its bent."""
 
-    def draw(rng: np.random.Generator, variants: int, seeds: int, examples: int) -> list[Evidence]:
+    def draw(
+        rng: np.random.Generator, variants: int, seeds: int, examples: int
+    ) -> list[SeedScores]:
         size = examples // PARTS
         part = np.repeat(np.arange(PARTS), rng.binomial(size, disputed, PARTS))
         bent = rng.beta(0.5, 0.5, (variants, 1, len(part)))
@@ -90,12 +94,12 @@ WORLDS = {
 SCORED = {"loss": losses(0, unequal=True), "accuracy": answers(0.2, trained=False)}
 
 
-def against_first(variants: Sequence[Evidence]) -> list[Evidence]:
-    return [Evidence.weighted([(1, each), (-1, variants[0])]) for each in variants[1:]]
+def against_first(variants: Sequence[SeedScores]) -> list[SeedScores]:
+    return [SeedScores.weighted([(1, each), (-1, variants[0])]) for each in variants[1:]]
 
 
 def false_winners(
-    draw: Draw, looks: Sequence[Look], variants: int, examples: int, experiments: int
+    draw: Draw, looks: Sequence[InterimAnalysis], variants: int, examples: int, experiments: int
 ) -> float:
     """The share of experiments in which a winner is named at any look, though all are equal."""
     rng, named = np.random.default_rng([variants, examples, looks[-1].last]), 0
@@ -107,8 +111,8 @@ def false_winners(
 
 def auto(scores: np.ndarray, most: int = MOST) -> tuple[np.ndarray, int]:
     """Which challengers of (variants, seeds) are found better, and the trials that it takes."""
-    family = against_first([Evidence(each, np.zeros((len(each), PARTS))) for each in scores])
-    findings = Judge(True, [Look(3, most, began_auto=True)]).decide(family)
+    family = against_first([SeedScores(each, np.zeros((len(each), PARTS))) for each in scores])
+    findings = Judge(True, [InterimAnalysis(3, most, began_auto=True)]).decide(family)
     seeds, verdicts = zip(*(each.first_found or (most, None) for each in findings), strict=True)
     return np.array(verdicts) == "better", sum(seeds) + max(seeds)
 
@@ -186,7 +190,7 @@ def print_errors(experiments: int) -> None:
     """A cell has the mean and the worst of 2, 5 and 10 variants on 60, 600 and 10,020 examples."""
     sizes = list(itertools.product((2, 5, 10), (60, 600, 10_020)))
 
-    def cell(draw: Draw, looks: list[Look]) -> str:
+    def cell(draw: Draw, looks: list[InterimAnalysis]) -> str:
         count = experiments // 2 if looks[0].first < looks[-1].last else experiments
         rates = [false_winners(draw, looks, *size, count) for size in sizes]
         return f"{np.mean(rates):.1%} ({max(rates):.1%})"
@@ -195,7 +199,7 @@ def print_errors(experiments: int) -> None:
     for name, draw in WORLDS.items():
         print(f"| {name} |", " | ".join(cell(draw, it) for it in DESIGNS.values()), "|", flush=True)
     for name, draw in SCORED.items():
-        print(f"only scored, {name}, 1 seed:", cell(draw, [Look(1, 1)]))
+        print(f"only scored, {name}, 1 seed:", cell(draw, [InterimAnalysis(1, 1)]))
 
 
 SMALL = {"dim": 16, "depth": 1, "heads": 2, "init": "fan_in"}
@@ -233,7 +237,9 @@ def from_pool(pool: np.ndarray, running_text: bool, counts_answers: bool) -> Dra
     """Seeds and a small held-out set from the pool, less each variant's mean on all of it."""
     pool = pool - pool.mean((1, 2), keepdims=True)
 
-    def draw(rng: np.random.Generator, variants: int, seeds: int, examples: int) -> list[Evidence]:
+    def draw(
+        rng: np.random.Generator, variants: int, seeds: int, examples: int
+    ) -> list[SeedScores]:
         rows = rng.integers(pool.shape[2], size=examples)
         if running_text:  # one stretch of the text
             rows = (rows[0] + np.arange(examples)) % pool.shape[2]
@@ -251,7 +257,7 @@ def from_pool(pool: np.ndarray, running_text: bool, counts_answers: bool) -> Dra
 
 def print_real(folder: Path, seeds: int, experiments: int) -> None:
     pools = {name: train_pool(name, folder, seeds) for name in POOLS}
-    designs = {"only scored": [Look(1, 1)], **DESIGNS}
+    designs = {"only scored": [InterimAnalysis(1, 1)], **DESIGNS}
     print("| |", " | ".join(designs), "|")
     cases = [("sentences", "accuracy"), ("sentences", "loss"), ("running text", "loss")]
     for (name, metric), examples in itertools.product(cases, (60, 600)):

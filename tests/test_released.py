@@ -150,6 +150,9 @@ def test_a_comparison_is_judged_anew_from_its_stored_models(project):
     frame = report(folder).dataframe
     after = read("judged/results.json")
     assert before["format"] == 1 and len(frame) == 2
+    assert after["variants"][1]["verdict"] == "inconclusive"
+    assert after["variants"][1]["dominant_noise"] is not None
+    assert len(list(Path("judged").glob("trials/*/records/val.parquet"))) == 4
     assert [v["mean"] for v in after["variants"]] == pytest.approx(
         [v["mean"] for v in before["variants"]]
     )

@@ -117,7 +117,7 @@ def predict(
     columns: Sequence[str] | None = None,
     prefix: str | None = None,
 ) -> list[dict[str, Any]]:
-    """What the model's head says of each text, pair of texts, list of words, image or table row.
+    """Predicts for each text, pair of texts, list of words, image or table row.
 
     A dual encoder chooses among `labels`, each put into the `{}` of the `templates`.
     A table is read as in training, unless `columns` or `prefix` say otherwise.
@@ -147,7 +147,7 @@ def record(model: "Model", *names: str) -> "AbstractContextManager[dict[str, tor
 def intervene(
     model: "Model", hooks: "Mapping[str, Callable[[torch.Tensor], torch.Tensor]]"
 ) -> AbstractContextManager[None]:
-    """While it is open, each value that a name picks is replaced by what its function returns."""
+    """Inside this context, each named activation is replaced by what its hook returns."""
     from tzoo.models import recording
 
     return recording.intervene(model, hooks)
@@ -156,7 +156,7 @@ def intervene(
 def ablate(
     model: "Model", heads: Mapping[str, int | Iterable[int]]
 ) -> AbstractContextManager[None]:
-    """While it is open, some heads give zero, as in `{"stack.3.attention": [0, 5]}`."""
+    """Inside this context, the given heads output zero: `{"stack.3.attention": [0, 5]}`."""
     from tzoo.models import recording
 
     return recording.ablate(model, heads)

@@ -8,7 +8,7 @@ from PIL import Image
 
 import tzoo
 from tzoo.comparison import runner
-from tzoo.comparison.plan import Measure, Picture, Plan, Recipe, Stage, Variant
+from tzoo.comparison.plan import MetricSpec, PatternImage, Plan, Stage, TrialRecipe, Variant
 from tzoo.comparison.trials import Outcome, write_influences
 from tzoo.core.uncertainty import Influence
 
@@ -75,17 +75,19 @@ def invent(out, losses, levels=None, scoring=None, threads=None, **judging):
     """`losses` holds, for each name, each seed's loss or its status."""
     stream = io.BytesIO()
     Image.fromarray(~np.tri(32, dtype=bool)).save(stream, "png")
-    picture = Picture("dense", 32, 0.52, base64.b64encode(stream.getvalue()).decode())
+    picture = PatternImage("dense", 32, 0.52, base64.b64encode(stream.getvalue()).decode())
     variants = []
     for index, (name, by_seed) in enumerate(losses.items()):
         config = {"model": {"dim": 64 + 8 * index}, "data": {"note": name}}
         stage = Stage(f"variant-{index}", config, 1e6 * (1 + index * 7 % 11), 0)
         keys = {"task": "t", "val": "v", "tokenizer": "k"} | (scoring or {}).get(name, {})
-        recipe = Recipe({}, [stage], 100_000 + 9000 * index, 1e5, keys, "order", "64", [picture])
+        recipe = TrialRecipe(
+            {}, [stage], 100_000 + 9000 * index, 1e5, keys, "order", "64", [picture]
+        )
         variants.append(Variant(name, (levels or {}).get(name, {"variant": name}), [recipe]))
         for seed, loss in enumerate(by_seed):
             _invent_trial(out / stage.folder(seed), name, loss, index, (threads or {}).get(name, 1))
-    measures = [Measure("loss", False, True), Measure("bits_per_byte", False, False)]
+    measures = [MetricSpec("loss", False, True), MetricSpec("bits_per_byte", False, False)]
     experiment = {"variants": dict.fromkeys(losses), "grid": levels}
     seeds = list(range(len(by_seed)))
     Plan(experiment, judging, seeds, {}, None, [], [], measures, variants).write(out)

@@ -113,7 +113,7 @@ def test_only_figures_that_the_report_wrote_are_replaced_removed_or_shelved(tmp_
     assert kept == ["figures/edited.svg"]
     assert (place / "same.pdf").read_text().endswith(" 2")
     (tmp_path / "report.md").write_text("the report's")
-    ownership.shelve(tmp_path, shelf := tmp_path / "earlier/1")
+    ownership.archive_report(tmp_path, shelf := tmp_path / "earlier/1")
     assert {path.name: path.read_bytes() for path in place.iterdir()} == users
     assert {path.name for path in shelf.rglob("*.*")} == {"report.md", "same.pdf"}
     assert (tmp_path / "report.pdf").exists()

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from tzoo.comparison.looks import FIRST_SHARE, Look, nominal_error
-from tzoo.comparison.statistics import Estimate, Evidence, pareto_front
+from tzoo.comparison.grid_extension import beyond
+from tzoo.comparison.looks import FIRST_SHARE, InterimAnalysis, nominal_error
+from tzoo.comparison.statistics import Estimate, SeedScores, pareto_front
 from tzoo.comparison.verdicts import Judge
-from tzoo.comparison.widening import beyond
 from tzoo.core.options import choose
 from tzoo.core.shipped import ROOT
 from tzoo.tasks.base import by_row
@@ -22,17 +22,17 @@ study = SimpleNamespace(**runpy.run_path(str(ROOT / "experiments/verdicts.py")))
 
 
 def fixed(seeds, **options):
-    return Judge(True, [Look(seeds, seeds)], **options)
+    return Judge(True, [InterimAnalysis(seeds, seeds)], **options)
 
 
 def exact(differences):
     """Scores on an endless held-out sample."""
-    return Evidence(np.array(differences, float), np.zeros((len(differences), 60)))
+    return SeedScores(np.array(differences, float), np.zeros((len(differences), 60)))
 
 
 def scored(right, trained=False):
     found = influence(choose("metric", "accuracy"), by_row(correct=right, count=[1] * len(right)))
-    return Evidence.of([found.value], [found], trained)
+    return SeedScores.of([found.value], [found], trained)
 
 
 def disputing(first_only, second_only, examples=60, both=40, **options):
@@ -119,7 +119,7 @@ def test_the_boundary_errs_as_often_as_stated(error, first, last):
 
 @pytest.mark.parametrize("began_auto", [False, True])
 def test_all_reruns_together_spend_no_more_than_the_whole_error_rate(began_auto):
-    assert 0.999 < sum(Look(n, n, n, began_auto).share for n in range(1, 10_000)) <= 1
+    assert 0.999 < sum(InterimAnalysis(n, n, n, began_auto).share for n in range(1, 10_000)) <= 1
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_a_variant_at_the_margin_is_seldom_called_equivalent():
     verdicts = []
     for _ in range(1000):
         (equal,) = study.against_first(draw(rng, 2, 5, 600))
-        shifted = Evidence(equal.values + 0.3, equal.parts)
+        shifted = SeedScores(equal.values + 0.3, equal.parts)
         verdicts.append(fixed(5, margin=0.3).decide([shifted])[0].verdict)
     assert 0 < verdicts.count("equivalent") <= 25 + 1000 * sampling_error(0.025, 1000)
 
@@ -174,7 +174,7 @@ def test_a_difference_that_is_found_frees_its_share_for_the_others():
 
 @pytest.mark.parametrize(("fourth", "verdict"), [(3, "better"), (-9, "inconclusive")])
 def test_a_verdict_stands_on_a_rerun_unless_the_new_seeds_speak_against_it(fourth, verdict):
-    judge = Judge(True, [Look(3, 3), Look(4, 4, 2)])
+    judge = Judge(True, [InterimAnalysis(3, 3), InterimAnalysis(4, 4, 2)])
     assert judge.decide([exact([1.5, 2, 2.5, fourth])])[0].verdict == verdict
 
 
@@ -195,7 +195,7 @@ def test_auto_stops_when_the_sample_is_too_small_and_says_how_much_more_would_do
 @pytest.mark.parametrize(("mean", "margin"), [(0.8, None), (0.0, 1.0)])
 def test_the_seeds_needed_give_a_verdict_four_times_in_five_on_a_rerun(mean, margin):
     seeds, _ = fixed(3, margin=margin).remedy(exact(mean + np.array([-1, 0, 1])), 1)
-    rerun = Judge(True, [Look(3, 3), Look(seeds, seeds, 2)], margin=margin)
+    rerun = Judge(True, [InterimAnalysis(3, 3), InterimAnalysis(seeds, seeds, 2)], margin=margin)
     drawn = np.random.default_rng(0).normal(mean, 1, (600, seeds))
     rate = np.mean([rerun.decide([exact(each)])[0].verdict != "inconclusive" for each in drawn])
     assert 0.74 < rate < 0.9

@@ -16,7 +16,7 @@ from tzoo.core.options import choose
 from tzoo.data.base import Needs
 from tzoo.data.examples import Example, hashed
 from tzoo.data.hashes import passages
-from tzoo.data.history import History
+from tzoo.data.history import SeenData
 from tzoo.data.pool import Pool
 from tzoo.data.tokenizer_types import Byte
 
@@ -36,7 +36,7 @@ def lines(count, seed=0):
 
 def pool(texts, history=None, form="classes", **needs):
     rows = hashed({"train": [Example((text,), len(text.strip()) % 2) for text in texts]}, form)
-    return Pool(rows, FRACTIONS).drawn(Needs(form, history=history or History(), **needs))
+    return Pool(rows, FRACTIONS).drawn(Needs(form, history=history or SeenData(), **needs))
 
 
 def inputs(drawn):
@@ -44,7 +44,7 @@ def inputs(drawn):
 
 
 def rows_of(options, form, history=None):
-    needs = Needs(form, history=history or History())
+    needs = Needs(form, history=history or SeenData())
     return choose("data", options).pool(needs).drawn(needs)
 
 
@@ -56,7 +56,7 @@ def text_of(data, split):
 def text(prepare, write):
     def run(content, history=None, **options):
         options = {"type": "text", "train": write("a.txt", content), **options}
-        return prepare(options, "text", tokenizer=BYTES, history=history or History())
+        return prepare(options, "text", tokenizer=BYTES, history=history or SeenData())
 
     return run
 
@@ -70,7 +70,7 @@ def test_distinct_rows_are_drawn_as_in_format_1(count):
 @given(st.lists(st.integers(1, 4), min_size=40, max_size=80), st.randoms(use_true_random=False))
 def test_copies_stay_together_and_no_edit_lets_a_trained_row_out(copies, draw):
     texts = [f"row {n}" for n, count in enumerate(copies) for _ in range(count)]
-    history, trained = History(), set()
+    history, trained = SeenData(), set()
     for stage in range(3):
         texts = [draw.choice([str.upper, str.lower, " {}".format])(text) for text in texts]
         texts += [f"new {stage} {n}" for n in range(draw.randint(0, 20))]
@@ -213,7 +213,7 @@ def test_an_image_is_known_again_in_another_format(prepare, whole, write, kind):
         levels = (values * found.preprocess.std[0] + found.preprocess.mean[0]) * 255
         return found.learnt, sorted(levels.round().tolist())
 
-    history, held_out = data("png", range(30), History())
+    history, held_out = data("png", range(30), SeenData())
     assert data("bmp", range(29, -1, -1), history)[1] == held_out
 
 

@@ -171,17 +171,17 @@ def _training_window(model: "Model") -> int | None:
     """The length of a decoder's rows in training, if it has never read a longer text."""
     from tzoo.decoding.prompts import has_source
 
-    # Pretraining or a memory carries a model past the length of its last run.
+    # A pretrained or recurrent-memory model can handle more than the length of its last run.
     if has_source(model) or model.origin or model.options.memory_span:
         return None
     return model.trained_length if model.trained_length != model.options.length_limit else None
 
 
 def _context(model: "Model", prompt_size: int) -> int | None:
-    """A decoder reads all that its positions allow.
+    """Returns the default `context` of a decoder, which is usually its position limit.
 
-    One that has only seen short texts writes nonsense past their length, so it writes in windows
-    of that length, unless the prompt alone would fill one.
+    A model trained only on short texts writes nonsense past that length, so its context is the
+    training length instead, unless the prompt alone would fill it.
     """
     from tzoo.decoding.prompts import has_source
 
@@ -193,7 +193,7 @@ def _context(model: "Model", prompt_size: int) -> int | None:
 
 
 def _length(model: "Model", given: dict[str, Any]) -> dict[str, int]:
-    """A decoder writes a paragraph, unless the user or the checkpoint says otherwise."""
+    """Sets a decoder's default `max_new_tokens`, unless the user or checkpoint gives a limit."""
     from tzoo.decoding.options import LIMITS, Generation
     from tzoo.decoding.prompts import has_source
 

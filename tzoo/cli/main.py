@@ -85,7 +85,8 @@ def _registries_first(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
-    # Importing torch makes a million objects that all stay: collecting among them doubles its time.
+    # Importing torch creates a million long-lived objects, and collecting meanwhile doubles its
+    # time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     survive_closed_pipes()

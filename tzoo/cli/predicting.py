@@ -76,7 +76,7 @@ def predict(
         raise TzooError("there is nothing to predict. Give texts, image paths or --file FILE.")
     results = api.predict(source, given, top_k, batch_size, label, template)
     if as_json:
-        # An image that a table holds itself has no name to show.
+        # An image that is embedded in a table has no file name to show.
         print_json([it | {"input": _shown(it["input"])} if _is_image(it) else it for it in results])
         return
     for result in results:
@@ -120,7 +120,7 @@ def placed(model: "Model", device: str | None) -> "Model":
 
 
 def _holds_bare_pairs(file: Path, model: "Model") -> bool:
-    """Two texts a line with a tab between them, under no header that the model knows."""
+    """Whether the file is a TSV without a header that the model knows, so each line is a pair."""
     from tzoo.data.files import read_lines, suffix_of
 
     if suffix_of(file) not in (".tsv", ".txt"):

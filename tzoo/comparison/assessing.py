@@ -1,4 +1,4 @@
-"""Keeps, for each score of a trial, how it depends on the held-out examples."""
+"""Stores each trial's per-example records and jackknife influences, for the intervals."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -82,7 +82,7 @@ def _assess_length(folder: Path, outcome: Outcome, length: int) -> None:
 
 
 def _add_influences(folder: Path, stored: dict[str, StoredRecords], suffix: str) -> None:
-    """Worked out here, so that a report needs neither the records nor a user's metric."""
+    """Stores the influences now, so that a report needs neither the records nor a user's metric."""
     task: Task = choose("task", read_yaml(RunFolder(folder).config)["task"]).scored
     found = {
         f"{split}/{name}{suffix}": influence

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tzoo.core.documents import Text
+from tzoo.core.documents import LocatedStr
 
 Changes = dict[Any, Any]
 """Dotted keys of a run with their values. Typed `Any` so that keys keep their file and line."""
@@ -15,8 +15,8 @@ def flatten(changes: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
     """Each value that is no mapping, under its whole dotted key."""
     for key, value in changes.items():
         dotted = f"{prefix}.{key}" if prefix else key
-        if isinstance(key, Text):
-            dotted = Text.at(dotted, key.place, key.folder)
+        if isinstance(key, LocatedStr):
+            dotted = LocatedStr.at(dotted, key.place, key.folder)
         if isinstance(value, Mapping) and value:
             yield from flatten(value, dotted)
         else:

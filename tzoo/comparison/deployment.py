@@ -17,7 +17,7 @@ EXAMPLES = 8
 
 
 def measure(setup: Setup, folder: Path) -> dict[str, float]:
-    """Of the model in `folder`, which `setup` loads. Latency is for one held-out example."""
+    """Measures the size of the model in `folder`, and its latency on one held-out example."""
     device, splits = pick_device(setup.run.train), setup.data.splits
     name = "test" if "test" in splits else "val"
     model, seconds = setup.build_model().to(device).eval(), []

@@ -11,19 +11,19 @@ from tzoo.core.errors import TzooError
 
 
 @dataclass(frozen=True)
-class Share:
-    """What one trial holds."""
+class DeviceSet:
+    """The cores and GPUs of one trial."""
 
     cores: list[int]
     gpus: list[str]
 
     @property
     def threads(self) -> int:
-        """One for each core, unless OMP_NUM_THREADS asks for fewer."""
+        """The number of threads: one for each core, unless OMP_NUM_THREADS asks for fewer."""
         return min(len(self.cores), torch.get_num_threads())
 
     def occupy(self) -> None:
-        """Confines this process, and those that it starts, to the share."""
+        """Restricts this process and its children to these cores and GPUs."""
         if self.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
         if hasattr(os, "sched_setaffinity"):
@@ -33,13 +33,13 @@ class Share:
 
 
 def seconds_queued() -> float:
-    """How long this thread has stood ready while others held its core. Only Linux tells."""
+    """The seconds that this thread has waited in the run queue. It is 0 except on Linux."""
     figures = Path("/proc/thread-self/schedstat")
     return int(figures.read_text().split()[1]) / 1e9 if figures.exists() else 0
 
 
 def physical_cores() -> list[int]:
-    """One processor of each core that this process may use: two threads of a core share it."""
+    """One logical CPU for each physical core that this process may use."""
     if not hasattr(os, "sched_getaffinity"):
         return list(range(psutil.cpu_count(logical=False) or 1))
     by_core = {}
@@ -54,8 +54,8 @@ def visible_gpus() -> list[str]:
     return [named[index] if named[0] else str(index) for index in range(torch.cuda.device_count())]
 
 
-def divide(cores: list[int], gpus: list[str], count: int) -> list[Share]:
-    """`count` equal shares with nothing in common: one GPU each, if there are GPUs."""
+def divide(cores: list[int], gpus: list[str], count: int) -> list[DeviceSet]:
+    """Divides the machine into `count` equal, disjoint sets, with one GPU each if it has GPUs."""
     if count > len(gpus or cores):
         raise TzooError(
             f"{count} trials or devices at once need as many {'GPUs' if gpus else 'cores'}, and "
@@ -63,10 +63,10 @@ def divide(cores: list[int], gpus: list[str], count: int) -> list[Share]:
         )
     width = max(len(cores) // count, 1)
     return [
-        Share((cores * count)[index * width : (index + 1) * width], gpus[index : index + 1])
+        DeviceSet((cores * count)[index * width : (index + 1) * width], gpus[index : index + 1])
         for index in range(count)
     ]
 
 
-def join(shares: list[Share]) -> Share:
-    return Share([c for s in shares for c in s.cores], [g for s in shares for g in s.gpus])
+def join(shares: list[DeviceSet]) -> DeviceSet:
+    return DeviceSet([c for s in shares for c in s.cores], [g for s in shares for g in s.gpus])

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from tzoo.comparison.changes import Changes, combinations, describe, flatten, label
-from tzoo.core.documents import Text, merge, read_yaml
+from tzoo.core.documents import LocatedStr, merge, read_yaml
 from tzoo.core.errors import OptionError, TzooError, suggest
 from tzoo.core.options import Options, parse
 from tzoo.core.shipped import find_config
@@ -221,18 +221,18 @@ class Cell:
 
     name: str
     levels: dict[str, str]
-    """Where it stands on each factor."""
+    """Its value of each factor: the variant's name and each key of the grid."""
     stages: list[Changes]
     """The changes to the base run, for each stage in turn."""
 
 
 def find_baseline(name: str | None, rows: Sequence[tuple[str, Mapping[str, str]]]) -> int:
-    """Among rows' names and levels. A variant's name means its first point of the grid."""
+    """Returns the baseline's row index. A variant's name selects its first grid point."""
     names = [each for each, _ in rows]
     variants = [levels.get("variant") for _, levels in rows]
     if name is None or name in names or name in variants:
         return 0 if name is None else (names if name in names else variants).index(name)
-    place = f"{name.place}: " if isinstance(name, Text) else ""
+    place = f"{name.place}: " if isinstance(name, LocatedStr) else ""
     raise TzooError(f"{place}baseline: no variant named '{name}'. {suggest(name, names)}")
 
 
@@ -263,7 +263,7 @@ def read_experiment(
 
 
 def with_own_margin(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A margin is in its metric's units, so another metric does not inherit it."""
+    """Resets `margin` if the overrides change `metric`, since it is in the metric's units."""
     return ({"margin": None} if "metric" in (overrides or {}) else {}) | dict(overrides or {})
 
 
@@ -285,7 +285,7 @@ def _stages(variant: Changes | None, point: Changes | None = None) -> list[Chang
     if not (stages and isinstance(stages, list) and all(isinstance(s, dict) for s in stages)):
         raise _refusal(key, "expected a list with the changes of each stage, as in [{}, {}]")
     shared |= point or {}
-    # A later stage takes over the model as it is, but for its own changes.
+    # A later stage starts from the previous model, so only its own `model` keys apply.
     later = {key: value for key, value in shared.items() if key.split(".")[0] != "model"}
     return [shared | stages[0], *(later | stage for stage in stages[1:])]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import fmean
 
 from tzoo.comparison.experiment import Judging
-from tzoo.comparison.plan import Measure, Plan, Recipe, Variant
+from tzoo.comparison.plan import MetricSpec, Plan, TrialRecipe, Variant
 from tzoo.comparison.results import Effect, Pair, Results, Row
-from tzoo.comparison.statistics import Estimate, Evidence, Noise
+from tzoo.comparison.statistics import Estimate, Noise, SeedScores
 from tzoo.comparison.trials import Search, Trial, read_influences
 from tzoo.comparison.verdicts import Finding, Judge
 from tzoo.core.notices import Notice
@@ -44,7 +44,7 @@ def seeds_wanted(folder: Path, plan: Plan, judging: Judging) -> list[int]:
         for row, finding in zip(scoring.challengers, scoring.findings, strict=True)
         if finding.wanted and not (scoring.is_stuck(row) or scoring.is_stuck(baseline))
     }
-    # Only those that are furthest behind: what they show may decide the others.
+    # Add seeds only to the variants with the fewest, since their results may settle others.
     for row, seeds in wanted.items():
         if seeds == min(wanted.values()):
             counts[row] = counts[baseline] = seeds
@@ -67,7 +67,7 @@ class _Scoring:
         measure, substitution = plan.measure(judging)
         self.results = results = Results(folder, plan, judging, measure, substitution, [])
         self.judge = Judge(measure.higher_is_better, plan.looks, judging.confidence, judging.margin)
-        self._known: dict[tuple[str, ...], Evidence] = {}
+        self._known: dict[tuple[str, ...], SeedScores] = {}
         results.rows.extend(map(self._row, plan.variants))
         baseline = results.baseline
         self.challengers = [row for row in results.rows if row is not baseline]
@@ -91,24 +91,24 @@ class _Scoring:
         scored = (t for t in trials if t.finished and metric in t.outcome.metrics)
         return Row(variant, search, trials, {t.seed: t.outcome.metrics[metric] for t in scored})
 
-    def _evidence(self, row: Row, seeds: list[int], metric: str | None = None) -> Evidence:
-        """Variants that share their trials get one object, by which they are known as equal."""
+    def _evidence(self, row: Row, seeds: list[int], metric: str | None = None) -> SeedScores:
+        """Cached, so that variants that share trials get the same object and cancel exactly."""
         metric, trials = metric or self.results.metric, [t for t in row.trials if t.seed in seeds]
         if (key := (metric, *(trial.folder for trial in trials))) not in self._known:
             values = [trial.outcome.metrics[metric] for trial in trials]
             found = [read_influences(self.results.folder / t.folder).get(metric) for t in trials]
-            self._known[key] = Evidence.of(values, found, row.recipe.trained)
+            self._known[key] = SeedScores.of(values, found, row.recipe.trained)
         return self._known[key]
 
     def _unbroken(self, row: Row) -> list[int]:
         """Its seeds up to the first without a score."""
         return list(itertools.takewhile(row.scores.__contains__, row.seeds))
 
-    def _between(self, first: Row, second: Row) -> Evidence | None:
+    def _between(self, first: Row, second: Row) -> SeedScores | None:
         terms = [(1.0, first), (-1.0, second)]
         if not all(self._unbroken(row) for _, row in terms):
             return None
-        return Evidence.weighted(
+        return SeedScores.weighted(
             [(w, self._evidence(row, self._unbroken(row))) for w, row in terms]
         )
 
@@ -136,7 +136,7 @@ class _Scoring:
         row.differences = {seed: row.scores[seed] - baseline.scores[seed] for seed in shared}
         lacking = [seed for seed in row.seeds if seed in baseline.seeds and seed not in shared]
         if lacking or not shared:
-            # The seeds that survive are the lucky ones, so they decide nothing.
+            # Ignoring the failed seeds would bias the mean, so there is no verdict.
             row.note = _shortfall(row) or "the baseline is incomplete"
             row.difference = Estimate(fmean(row.differences.values())) if shared else None
             stuck = self.is_stuck(row) or self.is_stuck(baseline)
@@ -197,13 +197,15 @@ class _Scoring:
         }
         contrasts = [(f, level, found[0]) for f, found in levels.items() for level in found[1:]]
 
-        def mean_at(factor: str, level: str, sign: int) -> list[tuple[float, Evidence]]:
+        def mean_at(factor: str, level: str, sign: int) -> list[tuple[float, SeedScores]]:
             chosen = [row for row in rows if row.variant.levels[factor] == level]
             return [(sign / len(chosen), self._evidence(row, row.seeds)) for row in chosen]
 
         effects, family = [], len(contrasts) + plan.dropped
         for factor, level, reference in contrasts:
-            evidence = Evidence.weighted(mean_at(factor, level, 1) + mean_at(factor, reference, -1))
+            evidence = SeedScores.weighted(
+                mean_at(factor, level, 1) + mean_at(factor, reference, -1)
+            )
             by_seed = dict(zip(plan.seeds, evidence.values.tolist(), strict=False))
             difference = evidence.clipped(self.judge.interval(evidence, family))
             effects.append(Effect(factor, level, reference, by_seed, difference))
@@ -244,7 +246,9 @@ def _notices(results: Results) -> list[Notice]:
     return [Notice("changed", "", text) for text in texts]
 
 
-def _obstacle(recipe: Recipe, baseline: Recipe, split: str, measure: Measure) -> str | None:
+def _obstacle(
+    recipe: TrialRecipe, baseline: TrialRecipe, split: str, measure: MetricSpec
+) -> str | None:
     reasons = {"task": "other targets", split: "other held-out data"}
     if measure.per_token:
         reasons["tokenizer"] = "another tokenizer"

@@ -1,4 +1,4 @@
-"""Hashes that tell when a finished run still answers the question, and when scores are alike."""
+"""Hashes that tell whether a finished run can be reused, and which scores are comparable."""
 
 from dataclasses import asdict, replace
 from hashlib import sha256
@@ -15,12 +15,12 @@ _SAMPLED_ROWS = 64
 
 
 def run_key(record: RunRecord) -> str:
-    """Covers all that the run rests on but its seed. Files count by content, so they can move."""
+    """Hashes all of a run's inputs but its seed. Files count by content, so they can move."""
     return key_of(record.key, speed_settings(record))[:10]
 
 
 def speed_settings(record: RunRecord) -> dict[str, Any]:
-    """A comparison measures time and memory too, so every setting of training tells runs apart."""
+    """All training settings but the seed. Each counts, as time and memory are compared too."""
     return without_paths(record.run["train"]) | {"seed": None}
 
 
@@ -31,7 +31,7 @@ def inputs(record: RunRecord) -> dict[str, Any]:
 def changed_inputs(planned: dict[str, Any], now: RunRecord, follows_a_stage: bool) -> list[str]:
     """How the data, the models and the code differ from those that were planned with."""
     before = replace(RunRecord(now.run, **planned), release=now.release)
-    if follows_a_stage and now.models:  # whose model did not exist yet
+    if follows_a_stage and now.models:  # its starting model did not exist at planning
         start = {"model.from": now.models["model.from"]}
         before = replace(before, models=(before.models or {}) | start)
     return before.changes(now)

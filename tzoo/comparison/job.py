@@ -1,4 +1,4 @@
-"""One run of a comparison, as the process that is given it sees it."""
+"""One run of a comparison, with all that a worker process needs to carry it out."""
 
 import math
 import sys
@@ -40,7 +40,7 @@ class Job:
     """Measures the model's size and latency too."""
     steps: int | None = None
     inputs: dict[str, Any] = field(default_factory=dict)
-    """What the plan rests on. The job is refused if it finds other data, models or code."""
+    """Hashes of the planned data, models and code. The job fails if they have changed."""
     follows_a_stage: bool = False
     registry: str = field(default_factory=handover.pack, repr=False, compare=False)
     """The user's own parts, which the worker cannot import by their names."""
@@ -51,7 +51,7 @@ class Job:
 
     @property
     def done(self) -> bool:
-        """A run that diverged would diverge again; one that failed may not fail again."""
+        """Whether nothing is left to do. A diverged run is done, but a failed one is retried."""
         outcome = self.outcome
         scored = {"", *map(str, self.lengths)} <= {*outcome.assessed, *outcome.unscored}
         scored = scored and bool(outcome.deployment or not self.timed)
@@ -97,7 +97,7 @@ class Job:
         if self.timed and not outcome.deployment:
             outcome.deployment = deployment.measure(prepare(self._scoring(run)), folder.model)
         assess_trial(folder.path, outcome, self.lengths)
-        if self.lengths:  # each of which read the data again
+        if self.lengths:  # scoring at each length read the data again
             self._refuse_other_inputs(RunRecord.of(prepare(run)), outcome)
         return outcome
 

@@ -17,7 +17,7 @@ from tzoo.comparison.experiment import Slurm
 from tzoo.core.errors import TzooError
 
 if TYPE_CHECKING:
-    from tzoo.comparison.devices import Share
+    from tzoo.comparison.devices import DeviceSet
     from tzoo.comparison.job import Job
 
 Endings = Iterator[tuple["Job", str]]
@@ -45,7 +45,7 @@ class LocalLauncher:
         )
         self.busy = False
 
-    def run(self, jobs: "list[Job]", shares: "list[Share]", at_once: int) -> Endings:
+    def run(self, jobs: "list[Job]", shares: "list[DeviceSet]", at_once: int) -> Endings:
         assert self.server.stdin and self.server.stdout
         request = {"jobs": jobs, "shares": shares, "at_once": at_once}
         self.busy = True

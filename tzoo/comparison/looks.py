@@ -1,4 +1,4 @@
-"""How the allowed rate of false verdicts is spent over all the times that scores are looked at."""
+"""Alpha spending: divides the false-positive rate over repeated looks at the scores."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -9,15 +9,15 @@ from scipy import special
 from tzoo.core.uncertainty import student
 
 FIRST_SHARE = 0.8
-"""Of the error rate, for a folder's first number of seeds. The rest pays for all its reruns."""
+"""The share of alpha for a folder's first command. The rest is for reruns with other seeds."""
 FIRST_SHARE_IF_AUTO = 0.9
 """`seeds: auto` adds seeds itself, so less is kept for reruns."""
 _PATHS = 4000
 
 
 @dataclass(frozen=True)
-class Look:
-    """One command's seeds: a verdict is sought at each count from `first` to `last`."""
+class InterimAnalysis:
+    """One command's look at the scores, which tests at each seed count from `first` to `last`."""
 
     first: int
     last: int
@@ -28,12 +28,12 @@ class Look:
 
     @property
     def share(self) -> float:
-        """Of the error rate. The shares of all numbers sum to 1."""
+        """The share of alpha that this look may spend. The shares of all looks sum to 1."""
         n, first = self.number, FIRST_SHARE_IF_AUTO if self.began_auto else FIRST_SHARE
         return first if n == 1 else (1 - first) / (n * (n - 1))
 
     def critical(self, error: float, seeds: int) -> float:
-        """The t that a mean over `seeds` must pass, if all looks together may err at `error`."""
+        """The critical t for a mean over `seeds`, given the alpha `error` over all looks."""
         if seeds < 2:
             return 0
         return student(nominal_error(error * self.share, self.first, self.last), seeds - 1)
@@ -41,7 +41,7 @@ class Look:
 
 @cache
 def nominal_error(error: float, first: int, last: int) -> float:
-    """The level of t-tests at each count of seeds at which any of them errs at the rate `error`.
+    """The per-test alpha that gives t-tests at all these seed counts an overall alpha of `error`.
 
     This is Pocock's boundary for Student's t. The rate is found by the importance sampling of Owen,
     Maximov and Chertkov (2019), which is as precise for tiny rates as for large ones: draw paths
@@ -59,7 +59,7 @@ def nominal_error(error: float, first: int, last: int) -> float:
     residuals /= np.linalg.norm(residuals, axis=1, keepdims=True)
     n, level = counts[first - 1 :], error / tests
     for _ in range(4):
-        # The early draws keep their length, and turn towards their mean until they give this t.
+        # Rotate the early draws towards their mean, keeping their norm, until they give this t.
         angle = np.arctan2(np.sqrt(erring - 1), -special.stdtrit(erring - 1, tail * level / 2))
         turned = radius * (np.cos(angle) / np.sqrt(erring) + np.sin(angle) * residuals)
         paths = np.where(early, turned, draws)

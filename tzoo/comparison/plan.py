@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tzoo.comparison.experiment import Judging, find_baseline
-from tzoo.comparison.looks import Look
+from tzoo.comparison.looks import InterimAnalysis
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.options import parse
 from tzoo.core.storage import read_versioned, write_json
@@ -17,7 +17,7 @@ NEUTRAL_METRIC = "bits_per_byte"
 
 @dataclass(frozen=True)
 class Stage:
-    """One run, up to its seed."""
+    """The config of one training run, without its seed."""
 
     name: str
     """Ends with a hash of everything that decides its result, earlier stages included."""
@@ -42,19 +42,19 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Picture:
-    """What one attention pattern allows."""
+class PatternImage:
+    """An image of the query-key pairs that one attention pattern allows."""
 
     name: str
     length: int
     share: float
-    """Of all query-key pairs."""
+    """The fraction of all query-key pairs that are allowed."""
     png: str
-    """In base 64."""
+    """The image as a base64 PNG."""
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrialRecipe:
     """A variant at one point of the tuning grid."""
 
     point: dict[str, Any]
@@ -67,7 +67,7 @@ class Recipe:
     """A hash of what, with the seed, decides the training batches."""
     context: str
     """How much of a text the model is shown when it is scored."""
-    patterns: list[Picture]
+    patterns: list[PatternImage]
     trained: bool = True
     """False if it only scores a model whose weights are all given, so that no seed matters."""
 
@@ -76,8 +76,8 @@ class Recipe:
 class Variant:
     name: str
     levels: dict[str, str]
-    recipes: list[Recipe]
-    """One, unless there is tuning."""
+    recipes: list[TrialRecipe]
+    """One recipe for each point of the tuning grid, or just one without tuning."""
 
     @property
     def stages(self) -> list[str]:
@@ -109,14 +109,14 @@ class Request:
     first: int
     """How many of them every variant gets. Fewer than all under `seeds: auto`."""
     stages: list[str]
-    """The last stage of each recipe, by which a later command knows the same question."""
+    """The name of each recipe's last stage, to tell whether a rerun tests the same variants."""
     variants: list[list[str]] | None = None
     """The same stages by variant. None stands for one each."""
     rules: Rules | None = None
 
 
 @dataclass(frozen=True)
-class Measure:
+class MetricSpec:
     """A metric as a comparison uses it."""
 
     name: str
@@ -135,17 +135,17 @@ class Plan:
     """The metric that tuning goes by; it stays when a report is rebuilt with another."""
     eval_lengths: list[int]
     prompts: list[str]
-    measures: list[Measure]
+    measures: list[MetricSpec]
     """The metrics that every variant reports, the main one first."""
     variants: list[Variant]
     shares: int = 0
     """Into how many parts this machine was divided, so that later trials are timed alike."""
     request: Request | None = None
-    """Of the command that made this plan. None stands for all of `seeds` at once."""
+    """The seeds that this plan's command asked for. None means all of `seeds` at once."""
     earlier: list[Request] = field(default_factory=list)
-    """What commands before it asked. Each has used up some of the rate of false verdicts."""
+    """The seeds that earlier commands asked for. Each has spent part of alpha."""
     inherited: dict[str, str] | None = None
-    """In a folder of release 0.1, the names that it gave to stages, by their key of today."""
+    """In a folder of release 0.1, the name that it gave to each stage, by the current key."""
 
     @property
     def asked(self) -> Request:
@@ -195,9 +195,9 @@ class Plan:
         return self.asked.first < len(self.seeds)
 
     @property
-    def looks(self) -> list[Look]:
-        """Those of the earlier commands whose seeds these continue, and then this command's."""
-        now, looks = self.asked, list[Look]()
+    def looks(self) -> list[InterimAnalysis]:
+        """The looks of earlier commands whose seeds these continue, and then this command's."""
+        now, looks = self.asked, list[InterimAnalysis]()
         asked = list(dict.fromkeys((tuple(it.seeds), it.first) for it in (*self.related, now)))
         # The same seeds again are the same look, and one seed gives a trained model no verdict.
         asked = asked[: asked.index((tuple(now.seeds), now.first)) + 1]
@@ -208,22 +208,22 @@ class Plan:
             if list(seeds[:shared]) == now.seeds[:shared]:
                 seen = max((look.last for look in looks), default=0)
                 start = max(first, seen + 1) if seen < len(seeds) else first
-                looks.append(Look(start, len(seeds), number, began_auto))
+                looks.append(InterimAnalysis(start, len(seeds), number, began_auto))
         return looks
 
     def baseline(self, judging: Judging) -> int:
         return find_baseline(judging.baseline, [(it.name, it.levels) for it in self.variants])
 
     @property
-    def recipes(self) -> list[Recipe]:
+    def recipes(self) -> list[TrialRecipe]:
         return [recipe for variant in self.variants for recipe in variant.recipes]
 
     @property
     def split(self) -> str:
-        """Where the final figure comes from."""
+        """The split of the final score: `test` if every variant has one, and else `val`."""
         return "test" if all("test" in recipe.scoring for recipe in self.recipes) else "val"
 
-    def measure(self, judging: Judging) -> tuple[Measure, str | None]:
+    def measure(self, judging: Judging) -> tuple[MetricSpec, str | None]:
         """The metric to judge by, and why, if it is not the one that was asked for."""
         known = {measure.name: measure for measure in self.measures}
         asked = (judging.metric or self.measures[0].name).removeprefix(f"{self.split}/")
@@ -241,7 +241,9 @@ class Plan:
                     f"margin: {why}. Set 'metric: {NEUTRAL_METRIC}' and give the margin in that."
                 )
             name, why = NEUTRAL_METRIC, f"{why}: variants are judged by bits per byte."
-        return Measure(name + at + length, known[name].higher_is_better, known[name].per_token), why
+        return MetricSpec(
+            name + at + length, known[name].higher_is_better, known[name].per_token
+        ), why
 
     def write(self, folder: Path) -> None:
         write_json(folder / FILE, asdict(self), FORMAT)

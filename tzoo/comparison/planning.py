@@ -16,7 +16,7 @@ from tzoo.analysis.conformance import refuse_leaks
 from tzoo.analysis.cost.counting import Cost, count_parameters, run_cost
 from tzoo.analysis.cost.pairs import allowed_pairs
 from tzoo.blocks.patterns.base import Pattern
-from tzoo.comparison import identity, levelling
+from tzoo.comparison import identity, matching
 from tzoo.comparison.changes import Changes, combinations
 from tzoo.comparison.experiment import (
     FIRST_SEEDS,
@@ -26,10 +26,19 @@ from tzoo.comparison.experiment import (
     Judging,
     find_baseline,
 )
-from tzoo.comparison.inheriting import inherited_name
-from tzoo.comparison.plan import Measure, Picture, Plan, Recipe, Request, Stage, Variant, trains
+from tzoo.comparison.grid_extension import beyond
+from tzoo.comparison.migration import inherited_name
+from tzoo.comparison.plan import (
+    MetricSpec,
+    PatternImage,
+    Plan,
+    Request,
+    Stage,
+    TrialRecipe,
+    Variant,
+    trains,
+)
 from tzoo.comparison.trials import Search
-from tzoo.comparison.widening import beyond
 from tzoo.core.errors import TzooError
 from tzoo.core.pages import as_png
 from tzoo.hub import sources
@@ -111,7 +120,7 @@ class Planner:
         return plan
 
     def widen(self, plan: Plan) -> bool:
-        """Adds a recipe past each edge at which a finished search ends. Tells whether it did."""
+        """Extends each finished search whose best value is at an edge. Returns whether any grew."""
         assert self.out
         before = len(plan.recipes)
         # Release 0.1 did not widen, and another choice would set its finished trials aside.
@@ -156,7 +165,7 @@ class Planner:
         return read_run(overridden(base | ({"format": 1} if self.released else {}), changes))
 
     def _chain(self, stages: list[Changes]) -> list[Setup]:
-        """Each stage is checked against the one before, saved untrained."""
+        """Prepares each stage, starting it from an untrained copy of the previous stage's model."""
         setups: list[Setup] = []
         with tempfile.TemporaryDirectory(prefix="tzoo-") as scratch:
             for number, changes in enumerate(stages):
@@ -169,7 +178,7 @@ class Planner:
             self._check_extras(setups[-1])
         return setups
 
-    def _recipe(self, cell: Cell, point: Changes, plain: dict[str, Any]) -> Recipe:
+    def _recipe(self, cell: Cell, point: Changes, plain: dict[str, Any]) -> TrialRecipe:
         setups = self._matched([*cell.stages[:-1], cell.stages[-1] | point])
         costs = [run_cost(setup) for setup in setups]
         if self.experiment.budget and self.experiment.budget.unit == "flops":
@@ -206,7 +215,7 @@ class Planner:
             identity.context(last),
         )
         trained = trains(stages) or _draws_weights(setups[0])
-        return Recipe(
+        return TrialRecipe(
             plain, stages, cost.parameters, cost.forward_flops_per_token, *keys, pictures, trained
         )
 
@@ -228,19 +237,19 @@ class Planner:
         if isinstance(first.run.model, Pretrained):
             raise TzooError("match: a trained model cannot be resized. Remove 'match' or 'from'.")
         wanted = self.parameters + count_parameters(first.options) - size
-        width = levelling.matching_width(first.options, self.experiment.match.width, wanted)
+        width = matching.matching_width(first.options, self.experiment.match.width, wanted)
         return self._chain(
             [{k: v for k, v in stages[0].items() if k not in width} | width, *stages[1:]]
         )
 
     def _levelled(self, setups: list[Setup], costs: list[Cost]) -> Setup:
-        """The last stage, with the budget that the earlier ones leave and the common precision."""
+        """Gives the last stage the budget that earlier stages leave, and the shared precision."""
         last = setups[-1]
         if budget := self.experiment.budget:
             stages = list(zip(setups, costs, strict=True))
-            before = sum(levelling.planned(budget.unit, *stage) for stage in stages[:-1])
-            self.budget = self.budget or before + levelling.planned(budget.unit, *stages[-1])
-            spending = levelling.spending(budget.unit, self.budget - before, costs[-1])
+            before = sum(matching.planned(budget.unit, *stage) for stage in stages[:-1])
+            self.budget = self.budget or before + matching.planned(budget.unit, *stages[-1])
+            spending = matching.spending(budget.unit, self.budget - before, costs[-1])
             last = _changed(last, spending)
             last.run.train.schedule.check(last.steps)
             return last
@@ -260,13 +269,13 @@ class Planner:
             if length <= (limit or length):
                 prepare(read_run(run, {"data.length": length}))
 
-    def _measures(self, variants: list[Variant]) -> list[Measure]:
+    def _measures(self, variants: list[Variant]) -> list[MetricSpec]:
         tasks = [self.setups[variant.recipes[0].stages[-1].name].run.task for variant in variants]
         common = set.intersection(*({m.entry().name for m in task.metrics} for task in tasks))
         if not common:
             raise TzooError("task: the variants have no metric in common. Set task.metrics.")
         return [
-            Measure(name, metric.higher_is_better, metric.per_token and tasks[0].predicts_tokens)
+            MetricSpec(name, metric.higher_is_better, metric.per_token and tasks[0].predicts_tokens)
             for metric in tasks[0].metrics
             if (name := metric.entry().name) in common
         ]
@@ -295,8 +304,8 @@ def _slug(name: str) -> str:
     return re.sub(r"[^a-z0-9_]+", "-", name.lower())[:48].strip("-") or "variant"
 
 
-def _picture(plan: AttentionPlan) -> Picture:
-    """Each row is one query; each column stands for as many keys as it must."""
+def _picture(plan: AttentionPlan) -> PatternImage:
+    """Draws the mask. Each row is one sampled query, and each column averages adjacent keys."""
     assert plan.pattern
     length = len(plan.keys)
     side = min(length, PICTURE_SIDE)
@@ -306,6 +315,6 @@ def _picture(plan: AttentionPlan) -> Picture:
     ink = np.array([38, 62, 110])
     pixels = (255 - density[..., None] * (255 - ink)).astype(np.uint8)
     png = as_png(Image.fromarray(pixels))
-    return Picture(
+    return PatternImage(
         cast(Pattern, plan.pattern).entry().name, length, allowed_pairs(plan) / length**2, png
     )

@@ -20,7 +20,7 @@ from rich.live import Live
 from rich.text import Text
 
 from tzoo.comparison.report.formats import one_line
-from tzoo.core.streams import Lenient
+from tzoo.core.streams import SafeStream
 
 if TYPE_CHECKING:
     from tzoo.comparison.job import Job
@@ -38,7 +38,7 @@ class _Watched:
 
     job: "Job"
     log_bytes: int
-    """When it was queued. A job writes to its log as it starts."""
+    """The size of its log when it was queued. The log grows once the job starts."""
     started: float | None = None
     share: float = 0
     """How much of its training is done."""
@@ -60,7 +60,7 @@ class _Watched:
                 self.first = now, self.share
 
     def training_left(self, now: float) -> float | None:
-        """At the pace so far, which leaves out the start and includes validation."""
+        """The seconds left at the pace so far, which excludes start-up and includes validation."""
         if not self.first or self.share <= self.first[1]:
             return None
         return (1 - self.share) * (now - self.first[0]) / (self.share - self.first[1])
@@ -71,7 +71,7 @@ class Progress:
 
     def __init__(self, metric: str | None) -> None:
         self.metric = metric
-        stream = cast(TextIO, Lenient(sys.stderr))
+        stream = cast(TextIO, SafeStream(sys.stderr))
         self._console = Console(
             file=stream, quiet=not metric, highlight=False, markup=False, force_jupyter=False
         )
@@ -168,7 +168,7 @@ class Progress:
                 self._drop_stages_after(job)
 
     def _time_left(self, now: float) -> str:
-        """Deals the jobs out in order, each to the first place that becomes free."""
+        """Estimates the time left by giving each job, in order, to the first free worker."""
         running = [(it, now - it.started) for it in self._due.values() if it.started is not None]
         seconds = {kind: fmean(values) for kind, values in self._seconds.items()}
         for watched, spent in running:
@@ -223,7 +223,7 @@ def _size(path: str) -> int:
 
 
 def _share_done(job: "Job") -> float:
-    """From the last whole line of the job's metrics.csv, and whichever budget it has."""
+    """The fraction of its budget that the job has spent, from the last line of metrics.csv."""
     with (
         suppress(OSError, ValueError, IndexError),
         Path(job.folder, "metrics.csv").open("rb") as log,

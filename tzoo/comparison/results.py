@@ -8,7 +8,7 @@ from typing import Any
 
 from tzoo.comparison.changes import flatten, label
 from tzoo.comparison.experiment import TUNING_SEED, Judging
-from tzoo.comparison.plan import Measure, Plan, Recipe, Variant
+from tzoo.comparison.plan import MetricSpec, Plan, TrialRecipe, Variant
 from tzoo.comparison.statistics import Estimate, Noise
 from tzoo.comparison.trials import Search, Trial, records_file
 from tzoo.comparison.verdicts import Stop, Verdict
@@ -35,7 +35,7 @@ class Row:
     seeds_needed: int | None = None
     """How many seeds in all would probably settle it, if the difference is as large as it looks."""
     sample_needed: float | None = None
-    """If no number of seeds would: how many times the held-out data."""
+    """If more seeds would not settle it, the factor by which the held-out data must grow."""
     stopped: Stop | None = None
     """Under `seeds: auto`, why it has no more seeds."""
     lengths: dict[int, Estimate] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Row:
         return self.variant.name
 
     @property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> TrialRecipe:
         return self.search.chosen or self.variant.recipes[0]
 
     @property
@@ -115,7 +115,7 @@ class Results:
     folder: Path
     plan: Plan
     judging: Judging
-    measure: Measure
+    measure: MetricSpec
     substitution: str | None
     """Why the metric is not the one that was asked for."""
     rows: list[Row]
@@ -194,7 +194,7 @@ class Results:
 
     @property
     def ranked(self) -> list[Row]:
-        """The rows whose scores are whole and can stand beside the baseline's."""
+        """The rows that have a score for every seed and are comparable with the baseline."""
         return [row for row in self.rows if not row.obstacle and row.complete]
 
     @property
@@ -205,7 +205,7 @@ class Results:
 
     @property
     def failures(self) -> list[tuple[Row, Trial]]:
-        """Trials that did not finish. A search is meant to find rates that diverge."""
+        """Trials that did not finish. Diverged tuning trials are expected, and usually left out."""
         return [
             (row, trial)
             for row in self.rows
@@ -219,12 +219,12 @@ class Results:
         before, after = _settings(self.baseline.recipe), _settings(row.recipe)
         pairs = {key: (before.get(key), after.get(key)) for key in after | before}
         changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
-        # The options of a block that was swapped out go without saying.
+        # Do not list the options that disappeared because their block was replaced.
         swapped = tuple(key.removesuffix("type") for key in changed if key.endswith(".type"))
         return {k: p for k, p in changed.items() if p[1] is not None or not k.startswith(swapped)}
 
 
-def _settings(recipe: Recipe) -> dict[str, str]:
+def _settings(recipe: TrialRecipe) -> dict[str, str]:
     """The last stage's config by dotted key, and where each earlier stage departs from it."""
     last = dict(flatten(recipe.stages[-1].config))
     settings = dict(last)

@@ -11,7 +11,7 @@ from tzoo.comparison.experiment import Experiment, Judging, read_experiment, wit
 from tzoo.comparison.launchers import LocalLauncher, SlurmLauncher
 from tzoo.comparison.plan import Plan
 from tzoo.comparison.progress import Progress
-from tzoo.comparison.report.ownership import shelve
+from tzoo.comparison.report.ownership import archive_report
 from tzoo.comparison.trials import Search, Trial
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.options import parse
@@ -150,7 +150,7 @@ def report(
     from tzoo.comparison.report.files import write_report
 
     if plan.inherited is not None:
-        from tzoo.comparison.inheriting import score_stored_models
+        from tzoo.comparison.migration import score_stored_models
 
         score_stored_models(folder, plan)
     results = gather(folder, plan, judging)
@@ -187,7 +187,7 @@ def _plan(rules: Experiment, out: Path, local: bool) -> tuple["Planner", Plan]:
 
 
 def _was_seen(out: Path, plan: Plan) -> bool:
-    """A command that was stopped before two variants had their seeds showed no verdict."""
+    """Whether the plan could have shown a verdict: two variants finished their first seeds."""
     chosen = filter(None, (Search.read(out, plan, variant).chosen for variant in plan.variants))
     seeds = plan.seeds[: plan.asked.first]
     return sum(all(Trial.read(out, it, seed).finished for seed in seeds) for it in chosen) > 1
@@ -205,4 +205,4 @@ def _keep_earlier(out: Path, plan: Plan) -> None:
 
     if (out / "results.json").exists() and not folders(Plan.read(out)) <= folders(plan):
         numbers = [int(each.name) for each in out.glob("earlier/*") if each.name.isdigit()]
-        shelve(out, out / "earlier" / str(max(numbers, default=0) + 1))
+        archive_report(out, out / "earlier" / str(max(numbers, default=0) + 1))

@@ -8,11 +8,11 @@ from pathlib import Path
 import psutil
 
 from tzoo.comparison.changes import describe
-from tzoo.comparison.devices import Share, divide, physical_cores, visible_gpus
+from tzoo.comparison.devices import DeviceSet, divide, physical_cores, visible_gpus
 from tzoo.comparison.experiment import TUNING_SEED
 from tzoo.comparison.job import Job
 from tzoo.comparison.launchers import Endings
-from tzoo.comparison.plan import Plan, Recipe, Variant
+from tzoo.comparison.plan import Plan, TrialRecipe, Variant
 from tzoo.comparison.progress import Progress
 from tzoo.comparison.trials import Outcome, Search
 from tzoo.core import handover
@@ -35,7 +35,7 @@ def tuning_chains(plan: Plan, out: Path) -> list[Chain]:
 def seed_chains(
     plan: Plan, out: Path, counts: Sequence[int] | None = None, guess: bool = False
 ) -> list[Chain]:
-    """Seed by seed, so that an unfinished comparison is paired and drift in speed hits all alike.
+    """Lists trials seed by seed, so that partial results are paired and speed drift is shared.
 
     `counts` holds how many seeds each variant gets; by default, those that all of them get. With
     `guess`, a variant whose tuning has not ended stands with its first recipe.
@@ -51,7 +51,7 @@ def seed_chains(
 
 
 def forget_failures(plan: Plan, out: Path) -> None:
-    """What failed under an earlier command is tried once more."""
+    """Resets the runs that failed under an earlier command, so that they are retried."""
     stages = {stage.name: stage for recipe in plan.recipes for stage in recipe.stages}
     for stage, seed in itertools.product(stages.values(), [*plan.seeds, TUNING_SEED]):
         outcome = Outcome.read(folder := out / stage.folder(seed))
@@ -69,7 +69,7 @@ def timing_chains(plan: Plan, out: Path) -> list[Chain]:
 
 
 def _chain(
-    plan: Plan, out: Path, variant: Variant, recipe: Recipe, seed: int, registry: str
+    plan: Plan, out: Path, variant: Variant, recipe: TrialRecipe, seed: int, registry: str
 ) -> Chain:
     tuning = seed == TUNING_SEED
     title = f"{variant.name}, {f'tuning {describe(recipe.point)}' if tuning else f'seed {seed}'}"
@@ -97,8 +97,11 @@ def _chain(
     return chain
 
 
-def share_machine(plan: Plan, jobs: int | None, earlier: int) -> list[Share]:
-    """As many shares as there are devices and trials and as memory allows, or as `earlier`."""
+def share_machine(plan: Plan, jobs: int | None, earlier: int) -> list[DeviceSet]:
+    """Divides the machine into one device set for each trial device that can run at once.
+
+    `jobs` decides the count if given, then the `earlier` count, and else the trials and memory.
+    """
     stages = [stage for recipe in plan.recipes for stage in recipe.stages]
     on_cpu = all(stage.config["train"]["accelerator"] == "cpu" for stage in stages)
     cores, gpus = physical_cores(), [] if on_cpu else visible_gpus()
@@ -138,7 +141,7 @@ def _waves(chains: list[Chain]) -> Iterator[list[Job]]:
         due: dict[str, Job] = {}
         for chain in (chain for chain in chains if depth < len(chain)):
             job, ready = chain[depth], all(j.outcome.status == "finished" for j in chain[:depth])
-            # One trial's earlier stage may be another's last, which asks for more.
+            # If a run is both an earlier stage and a last one, keep the last: it scores more.
             if ready and not job.done and (job.folder not in due or job is chain[-1]):
                 due[job.folder] = job
         if due:

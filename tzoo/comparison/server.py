@@ -19,7 +19,7 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import TextIO
 
-from tzoo.comparison.devices import Share, join
+from tzoo.comparison.devices import DeviceSet, join
 from tzoo.comparison.job import Job
 from tzoo.core import registry
 
@@ -39,13 +39,15 @@ def serve(requests: TextIO, answers: TextIO) -> None:
     gc.freeze()  # else each child's first collection copies every page
     for request in map(json.loads, requests):
         jobs = [Job(**job) for job in request["jobs"]]
-        _run_all(jobs, [Share(**share) for share in request["shares"]], request["at_once"], answers)
+        _run_all(
+            jobs, [DeviceSet(**share) for share in request["shares"]], request["at_once"], answers
+        )
 
 
-def _run_all(jobs: list[Job], free: list[Share], at_once: int, answers: TextIO) -> None:
+def _run_all(jobs: list[Job], free: list[DeviceSet], at_once: int, answers: TextIO) -> None:
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     waiting = deque(enumerate(jobs))
-    running: dict[BaseProcess, tuple[int, list[Share]]] = {}
+    running: dict[BaseProcess, tuple[int, list[DeviceSet]]] = {}
     try:
         while waiting or running:
             while waiting and len(running) < at_once and waiting[0][1].devices <= len(free):
@@ -67,7 +69,7 @@ def _run_all(jobs: list[Job], free: list[Share], at_once: int, answers: TextIO) 
             child.join()
 
 
-def _run(job: Job, share: Share) -> None:
+def _run(job: Job, share: DeviceSet) -> None:
     share.occupy()
     with job.open_log() as log:  # for what native code and DDP workers print, too
         for descriptor in (1, 2):

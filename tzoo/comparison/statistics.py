@@ -1,4 +1,4 @@
-"""Intervals that cover the luck of training and that of the held-out sample, paired on both."""
+"""Paired confidence intervals over two sources of variance: seeds and the held-out sample."""
 
 import math
 from collections.abc import Sequence
@@ -21,10 +21,10 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Noise:
-    """The half-width that each kind of luck gives alone. The two add in squares."""
+    """The interval's half-width from each source of variance alone. They add in quadrature."""
 
     seeds: float | None
-    """None for one seed of a trained model, which cannot show it."""
+    """None if a trained model has only one seed, which gives no estimate of this variance."""
     sample: float | None
     """None without per-example records."""
     units: int = 0
@@ -38,23 +38,23 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Spread:
+class VarianceComponents:
     """The variance of a mean over seeds and examples, by source (a two-way random model)."""
 
     mean: float
     seeds: int
     between_seeds: float | None
-    """What the seeds' scores show; None if one seed of a trained model shows nothing."""
+    """The variance of the mean across seeds; None if a trained model has only one seed."""
     interaction: float
-    """Of seeds that fail on different examples. `between_seeds` holds it too, but less surely."""
+    """The seed-by-example variance. `between_seeds` includes it, but estimates it less well."""
     sample: float
-    """What no number of seeds removes."""
+    """The variance from the held-out sample, which more seeds do not reduce."""
     step: float
     """How far one more rare example would move the mean."""
     parts: int
 
     def half_widths(self, seed_critical: float, error: float) -> tuple[float, float]:
-        """Of training, at the given critical value, and of the sample, at the rate `error`.
+        """The half-widths from seeds, at `seed_critical`, and from the sample, at alpha `error`.
 
         Each source has its own critical value (Banerjee, 1961), which holds whatever their ratio.
         Welch's pooled degrees of freedom do not, with two or three seeds.
@@ -67,7 +67,7 @@ class Spread:
 
 
 @dataclass(frozen=True, eq=False)
-class Evidence:
+class SeedScores:
     """The scores of a variant, or of a weighted sum of variants, seed by seed."""
 
     values: np.ndarray
@@ -78,7 +78,7 @@ class Evidence:
     trained: bool = True
     """False if no seed can change the score."""
     like: Influence | None = None
-    """One of the scores, for the metric's bounds and the size of the sample."""
+    """The influence of one of the scores, which gives the metric's bounds and the sample size."""
 
     @classmethod
     def of(cls, values: Sequence[float], found: Sequence[Influence | None], trained: bool) -> Self:
@@ -89,10 +89,10 @@ class Evidence:
         return cls(np.array(values), parts, known[0].resolution, trained, known[0])
 
     @classmethod
-    def weighted(cls, terms: Sequence[tuple[float, "Evidence"]]) -> Self:
-        """Over the first seeds that all terms have. Terms that are one object cancel exactly."""
+    def weighted(cls, terms: Sequence[tuple[float, "SeedScores"]]) -> Self:
+        """The weighted sum over the seeds that all terms have. Identical objects cancel exactly."""
         seeds = min(len(each.values) for _, each in terms)
-        weights: dict[Evidence, float] = {}
+        weights: dict[SeedScores, float] = {}
         for weight, each in terms:
             weights[each] = weights.get(each, 0) + weight
         if not (left := {each: w for each, w in weights.items() if abs(w) > 1e-12}):
@@ -107,8 +107,8 @@ class Evidence:
         like = min((each.like for each in left if each.like), key=lambda it: it.units, default=None)
         return cls(values, parts, max(each.resolution for each in left), trained, like)
 
-    def spread(self, seeds: int) -> Spread:
-        """Of the first `seeds`."""
+    def spread(self, seeds: int) -> VarianceComponents:
+        """The variance components of the first `seeds` seeds."""
         assert self.parts is not None
         values, parts = self.values[:seeds], self.parts[:seeds]
         mean = parts.mean(0)
@@ -118,7 +118,9 @@ class Evidence:
             interaction = float(((parts - mean) ** 2).sum()) / (seeds * (seeds - 1))
         sample, step = max(float(mean @ mean) - interaction, 0), max(self.resolution, jump(mean))
         sample *= self.like.drift if self.like else 1
-        return Spread(float(values.mean()), seeds, between, interaction, sample, step, len(mean))
+        return VarianceComponents(
+            float(values.mean()), seeds, between, interaction, sample, step, len(mean)
+        )
 
     def noise(self, seeds: float | None, sample: float | None) -> Noise:
         if not self.like:
@@ -149,12 +151,12 @@ class Evidence:
 
 
 def _merged(parts: np.ndarray, count: int) -> np.ndarray:
-    """Neighbours joined, so that a text that was read in longer windows has the same blocks."""
+    """Sums neighbouring parts into `count`, so that texts read at two lengths can be paired."""
     return np.add.reduceat(parts, np.arange(count) * parts.shape[1] // count, axis=1)
 
 
 def pareto_front(costs: Sequence[float], losses: Sequence[float]) -> list[int]:
-    """The points that no other beats on one count and matches on the other, cheapest first."""
+    """The indices of the points that no other dominates in cost and loss, cheapest first."""
     points = list(zip(costs, losses, strict=True))
     front: list[int] = []
     for index in sorted(range(len(points)), key=points.__getitem__):

@@ -10,8 +10,8 @@ from zipfile import BadZipFile
 import numpy as np
 
 from tzoo.comparison.experiment import TUNING_SEED
-from tzoo.comparison.plan import Plan, Recipe, Variant
-from tzoo.comparison.widening import at_edge
+from tzoo.comparison.grid_extension import at_edge
+from tzoo.comparison.plan import Plan, TrialRecipe, Variant
 from tzoo.core.errors import TzooError
 from tzoo.core.storage import read_versioned, replacing, write_json
 from tzoo.core.uncertainty import Influence
@@ -34,7 +34,7 @@ class Outcome:
     lengths: dict[str, dict[str, float]] = field(default_factory=dict)
     """Metrics at each further length; none where the model cannot read that far."""
     prompts: list[str] | None = None
-    """What `samples` answer, once they are drawn."""
+    """The prompts of `samples`, or None until samples have been drawn."""
     samples: list[dict[str, str]] = field(default_factory=list)
     queued: float = 0
     """The share of its time that it waited for a core that other programs held."""
@@ -73,7 +73,7 @@ def records_file(folder: Path, split: str, length: int | None = None) -> Path:
 
 
 def write_influences(folder: Path, influences: dict[str, Influence]) -> None:
-    """By the metric's whole name, such as `val/loss@512`."""
+    """Stores each influence under its metric's full name, such as `val/loss@512`."""
     facts = {name: vars(each) | {"parts": None} for name, each in influences.items()}
     with replacing(folder / INFLUENCES) as draft, draft.open("wb") as file:
         parts = (each.parts for each in influences.values())
@@ -99,13 +99,13 @@ def read_influences(folder: Path) -> dict[str, Influence]:
 class Trial:
     """A recipe under one seed."""
 
-    recipe: Recipe
+    recipe: TrialRecipe
     seed: int
     outcomes: list[Outcome]
-    """Of each stage."""
+    """The outcome of each stage."""
 
     @classmethod
-    def read(cls, out: Path, recipe: Recipe, seed: int) -> Self:
+    def read(cls, out: Path, recipe: TrialRecipe, seed: int) -> Self:
         return cls(recipe, seed, [Outcome.read(out / s.folder(seed)) for s in recipe.stages])
 
     @property
@@ -148,7 +148,7 @@ class Search:
 
     trials: list[Trial]
     scores: list[float | None]
-    chosen: Recipe | None
+    chosen: TrialRecipe | None
     """None while a trial is pending, or if none finished."""
     edges: list[str]
     """The keys whose chosen value is the least or the greatest that was tried."""

@@ -1,7 +1,7 @@
 """Verdicts on a family of differences, and which of them need more seeds.
 
-The looks are replayed from the scores each time. Nothing depends on the order in which trials
-ended, so neither the number of jobs nor an interruption can change an outcome.
+All interim tests are recomputed from the scores each time. The order in which trials ended does not
+matter, so neither the number of jobs nor an interruption can change an outcome.
 """
 
 import math
@@ -12,8 +12,8 @@ from typing import Literal
 import numpy as np
 from scipy import special
 
-from tzoo.comparison.looks import FIRST_SHARE, Look
-from tzoo.comparison.statistics import Estimate, Evidence, Noise, Spread
+from tzoo.comparison.looks import FIRST_SHARE, InterimAnalysis
+from tzoo.comparison.statistics import Estimate, Noise, SeedScores, VarianceComponents
 from tzoo.core.uncertainty import student
 
 Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
@@ -26,7 +26,7 @@ _LARGER_SAMPLES = (1.5, 2, 3, 4, 6, 10, 15, 20, 30, 50, 100, 200, 500, 1000)
 
 @dataclass
 class Finding:
-    """What is known of one difference. Without enough seeds or without records, nothing."""
+    """The test result for one difference. It is empty without enough seeds or records."""
 
     difference: Estimate | None = None
     verdict: Verdict | None = None
@@ -35,7 +35,7 @@ class Finding:
     """The number of seeds that gave the verdict and its interval."""
     stopped: Stop | None = None
     wanted: int | None = None
-    """The number of seeds that it must have before the looks can go on."""
+    """The number of seeds that its next test needs."""
     first_found: tuple[int, Verdict] | None = None
     """The number of seeds at which it was first called better or worse, and which."""
 
@@ -45,11 +45,11 @@ class Judge:
     """`confidence` holds for all verdicts of a family, over all `looks`, together."""
 
     higher_is_better: bool
-    looks: Sequence[Look]
+    looks: Sequence[InterimAnalysis]
     confidence: float = 0.95
     margin: float | None = None
 
-    def decide(self, family: Sequence[Evidence | None], dropped: int = 0) -> list[Finding]:
+    def decide(self, family: Sequence[SeedScores | None], dropped: int = 0) -> list[Finding]:
         """Holm's step-down: each difference that is found frees its share for the others.
 
         `dropped` more differences were looked at before. They keep their shares.
@@ -82,8 +82,8 @@ class Judge:
             finding.stopped = finding.stopped or ("pending" if finding.wanted else "limit")
         return findings
 
-    def interval(self, evidence: Evidence, family: int) -> Estimate:
-        """On all its seeds, as one of `family` intervals that hold together."""
+    def interval(self, evidence: SeedScores, family: int) -> Estimate:
+        """The interval over all seeds, Bonferroni-corrected for `family` intervals."""
         if evidence.parts is None:
             return Estimate(float(evidence.values.mean()))
         spread = evidence.spread(len(evidence.values))
@@ -100,10 +100,10 @@ class Judge:
             return "inconclusive"
         return "better" if (low > 0) == self.higher_is_better else "worse"
 
-    def remedy(self, evidence: Evidence, family: int) -> tuple[int | None, float | None]:
+    def remedy(self, evidence: SeedScores, family: int) -> tuple[int | None, float | None]:
         """The seeds that would probably settle it, or else by what factor the sample must grow.
 
-        Both take the mean and the spreads as they were seen, and the price of one more look.
+        Both estimates assume the observed mean and variances, and the alpha of one more look.
         """
         spread, error = evidence.spread(len(evidence.values)), (1 - self.confidence) / family
         seeds = np.arange(spread.seeds + 1, max(MOST_SEEDS, spread.seeds + 1) + 1)
@@ -123,13 +123,20 @@ class Judge:
             return int(enough[0]), None
         return None, next((factor for factor in _LARGER_SAMPLES if settles(factor).any()), None)
 
-    def _half_widths(self, spread: Spread, look: Look, family: int) -> tuple[float, float]:
+    def _half_widths(
+        self, spread: VarianceComponents, look: InterimAnalysis, family: int
+    ) -> tuple[float, float]:
         error = (1 - self.confidence) / family
-        # Every look sees the same held-out sample, so its luck is paid for once.
+        # All looks share one held-out sample, so its alpha is not divided among them.
         return spread.half_widths(look.critical(error, spread.seeds), error * FIRST_SHARE)
 
     def _finding(
-        self, evidence: Evidence, spread: Spread, look: Look, family: int, undecided: int
+        self,
+        evidence: SeedScores,
+        spread: VarianceComponents,
+        look: InterimAnalysis,
+        family: int,
+        undecided: int,
     ) -> Finding:
         halves = self._half_widths(spread, look, family)
         if spread.between_seeds is None:
@@ -137,7 +144,7 @@ class Judge:
         verdict = self.verdict(_around(spread.mean, halves))
         narrower = self._half_widths(spread, look, undecided)
         if verdict == "inconclusive":
-            # A freed share is sound for telling a difference from zero, but not from the margin.
+            # Holm's larger alpha is valid for the test against zero, but not for equivalence.
             stepped = self.verdict(_around(spread.mean, narrower))
             if stepped in ("better", "worse"):
                 verdict, halves = stepped, narrower
@@ -148,8 +155,8 @@ class Judge:
             finding.stopped = "sample"
         return finding
 
-    def _is_hopeless(self, spread: Spread, sample: float) -> bool:
-        """Wherever endless seeds may take the mean, the sample's luck would leave no verdict."""
+    def _is_hopeless(self, spread: VarianceComponents, sample: float) -> bool:
+        """Whether the held-out sample is too small for a verdict with any number of seeds."""
         variance = max(spread.between_seeds or 0, spread.interaction)
         drift = student(1 - self.confidence, max(spread.seeds - 1, 1)) * math.sqrt(variance)
         size = abs(spread.mean)
@@ -162,7 +169,7 @@ def _around(mean: float, halves: tuple[float, float]) -> Estimate:
 
 
 def _standing(earlier: Finding, later: Finding) -> Finding:
-    """The intervals of all looks hold together, so a verdict stands while new seeds agree."""
+    """Keeps an earlier verdict while the new mean lies in its interval, as all hold jointly."""
     old, new = earlier.difference, later.difference
     if earlier.decided_at and not later.decided_at and old and new:
         assert old.low is not None and old.high is not None

@@ -24,8 +24,8 @@ MAX_VALUES = 50_000  # after aliases are expanded
 _TAG = "tag:yaml.org,2002:"
 
 
-class Text(str):
-    """A string with the place that it was read from and the folder that its paths start in."""
+class LocatedStr(str):
+    """A string that knows its file and line, and the folder that relative paths start from."""
 
     place: str
     folder: Path
@@ -57,7 +57,7 @@ def to_yaml(value: Any) -> str:
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda _: True
-    yaml.representer.add_representer(Text, lambda out, text: out.represent_str(str(text)))
+    yaml.representer.add_representer(LocatedStr, lambda out, text: out.represent_str(str(text)))
     stream = io.StringIO()
     yaml.dump(value, stream)
     return stream.getvalue()
@@ -93,7 +93,7 @@ def merge(base: Any, change: Any) -> Any:
     if "type" in base and change.get("type", base["type"]) != base["type"]:
         base = {}
     layers = _by_key(change)
-    newer = {key: key for key in layers}  # these know the place of the change
+    newer = {key: key for key in layers}  # these keys carry the change's file and line
     merged = {newer.get(key, key): value for key, value in base.items()}
     return merged | {key: reduce(merge, values, merged.get(key)) for key, values in layers.items()}
 
@@ -119,8 +119,8 @@ def _by_key(change: Mapping[Any, Any]) -> dict[Any, list[Any]]:
             layers.setdefault(dotted, []).append(value)
             continue
         head, rest = dotted.split(".", 1)
-        if isinstance(dotted, Text):
-            head, rest = (Text.at(part, dotted.place, dotted.folder) for part in (head, rest))
+        if isinstance(dotted, LocatedStr):
+            head, rest = (LocatedStr.at(part, dotted.place, dotted.folder) for part in (head, rest))
         layers.setdefault(head, [])
         below.setdefault(head, {})[rest] = value
     return {key: values + ([below[key]] if key in below else []) for key, values in layers.items()}
@@ -150,8 +150,8 @@ class _Reader:
     def place(self, line: int) -> str:
         return f"{self.path}:{line + 1}" if self.path else "command line"
 
-    def text(self, value: str, line: int) -> Text:
-        return Text.at(value, self.place(line), self.folder)
+    def text(self, value: str, line: int) -> LocatedStr:
+        return LocatedStr.at(value, self.place(line), self.folder)
 
     def read(self, content: bytes) -> Any:
         try:

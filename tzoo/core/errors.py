@@ -54,7 +54,7 @@ _OS_FIXES = {
 
 @contextmanager
 def reporting_os_errors() -> Iterator[None]:
-    """Turns a refusal by the operating system into a TzooError. It also works as a decorator."""
+    """Turns an OSError into a TzooError. It also works as a decorator."""
     try:
         yield
     except OSError as error:

@@ -1,6 +1,7 @@
-"""Takes the registries and classes that a process has added to the workers that it starts.
+"""Passes a process's added registries and classes on to the workers that it starts.
 
-What is packed is code. It goes to tzoo's own workers, and never into a model, run or comparison.
+The packed text is a pickle. Send it only to tzoo's own workers, and never store it in a model, run
+or comparison.
 """
 
 import base64

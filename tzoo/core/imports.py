@@ -90,7 +90,7 @@ def _neighbours_in_reach(name: str, folder: Path) -> Iterator[None]:
     }
     for other, modules in _imported.items():
         for shared in modules.keys() & neighbours.keys() if other != folder else ():
-            # Another registry has a module of this name. Its blocks keep the one that they have.
+            # Another registry imported a module of this name. Its blocks keep their reference.
             sys.modules.pop(shared, None)
             del modules[shared]
     before, added = set(sys.modules), str(folder) not in sys.path

@@ -231,7 +231,7 @@ def with_types(shape: type[Options], document: Mapping[str, Any]) -> dict[str, A
         for choice in (mark for mark in field.metadata if isinstance(mark, Choice)):
             value = {"type": choice.default, **value} if choice.default else value
             entry = registry.entries(choice.kind).get(str(value.get("type")))
-            # Below a preset or a trained model, it is they that name the types.
+            # A preset or a trained model supplies its own types, so do not descend into it.
             inner = part_class(entry) if entry and entry.target else None
         nested = isinstance(inner, type) and issubclass(inner, Options)
         typed[name] = with_types(inner, value) if nested else value  # type: ignore[arg-type]

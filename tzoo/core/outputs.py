@@ -1,4 +1,4 @@
-"""The one way to write where a user points: it replaces only what tzoo wrote there."""
+"""Writes to paths that the user gives, and overwrites only what tzoo itself wrote there."""
 
 import hashlib
 import json
@@ -47,7 +47,7 @@ class Output:
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[Path]:
-        """Yields a draft, which takes the place of `path` when it is whole."""
+        """Yields a temporary path, which replaces `path` once it is completely written."""
         self.check(path)
         with replacing(path) as draft:
             if self.is_folder:
@@ -80,7 +80,7 @@ class Workspace:
     marker: str
     """The JSON file that is written first."""
     keys: tuple[str, ...]
-    """What that file holds if tzoo wrote it."""
+    """The keys that the marker file has if tzoo wrote it."""
     names: tuple[str, ...]
     """All that the command writes beside the marker. Other names in the folder are the user's."""
 

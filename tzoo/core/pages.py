@@ -1,4 +1,4 @@
-"""What HTML pages share: templates in which users' text stays text, and inline pictures."""
+"""Helpers for HTML pages: templates that escape users' text, and inline images."""
 
 import base64
 import io
@@ -22,6 +22,6 @@ def templates_of(package: str) -> Environment:
 
 
 def as_png(image: "Image") -> str:
-    """In base 64."""
+    """Encodes the image as a base64 PNG."""
     image.save(stream := io.BytesIO(), "png")
     return base64.b64encode(stream.getvalue()).decode()

@@ -16,7 +16,7 @@ from tzoo.core import registry
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Part, choose
 
-# The names under which a constructor may ask for each fact about the model.
+# Values that the model passes to a constructor ("facts"), each with its accepted argument names.
 MODEL_ARGUMENTS = {
     "dim": ("dim", "d_model", "embed_dim", "n_embd", "model_dim"),
     "heads": ("heads", "num_heads", "n_heads", "n_head", "nhead"),
@@ -44,15 +44,15 @@ class Plain(Part):
     """The base of each kind's adapter. `around` derives a class from it for each plain module."""
 
     provides: ClassVar[tuple[str, ...]] = ()
-    """The facts that the adapter passes to `construct`."""
+    """The model's values, such as `dim`, that the adapter passes to `construct`."""
     wrapped: ClassVar[tuple[Callable[..., Any], str]]
     """The module's class, or a function that makes the module, and its registered name."""
     facts: ClassVar[dict[str, str]] = {}
-    """For each argument that the model fills, the fact that it gets."""
+    """Maps each constructor argument that the model fills to the value's name, such as `dim`."""
     fixed: ClassVar[dict[str, Any]] = {}
 
     def construct(self, **facts: Any) -> Any:  # type: ignore[override]
-        """Calls the constructor with these options, and with the facts that it takes."""
+        """Calls the constructor with these options, and with the model's values that it takes."""
         arguments = {name: facts[fact] for name, fact in self.facts.items()} | self.fixed
         for name, option in type(self).model_fields.items():
             # A default is left to the constructor, which may tell it from an equal value.
@@ -118,7 +118,7 @@ def unwrapped(target: Any) -> Any:
 
 
 def _parameters(target: Callable[..., Any], place: str) -> list[Parameter]:
-    """Those that can be passed by name."""
+    """The constructor's parameters that can be passed by keyword."""
     if hasattr(target, "named_parameters") and not isinstance(target, type):
         raise TzooError(
             f"{place}: each layer builds a module of its own. Register the class, "

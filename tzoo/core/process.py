@@ -1,4 +1,4 @@
-"""Leaves a caller's process as it was, and readies the processes that are tzoo's own."""
+"""Restores the caller's global state, and sets up the processes that tzoo itself starts."""
 
 import os
 import random
@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
-from tzoo.core.streams import Lenient
+from tzoo.core.streams import SafeStream
 
 
 @contextmanager
@@ -56,4 +56,4 @@ def survive_closed_pipes() -> None:
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is getattr(sys, f"__{name}__") and stream and not stream.isatty():
-            setattr(sys, name, Lenient(stream, results=True))
+            setattr(sys, name, SafeStream(stream, results=True))

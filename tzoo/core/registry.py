@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from tzoo.core.documents import Text, read_yaml
+from tzoo.core.documents import LocatedStr, read_yaml
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.imports import forget_if_edited, import_beside, in_same_file
 from tzoo.core.outputs import RUN
@@ -39,7 +39,7 @@ class Entry:
     fetch: Callable[[], Any] | None = field(default=None, repr=False)
     """Gives a target that was registered in Python."""
     digests: dict[str, str] | None = field(default=None, repr=False)
-    """Of code that has no file, as the process that handed the entry over found them."""
+    """Hashes of code that has no source file, as computed by the parent process."""
 
     @property
     def built_in(self) -> bool:
@@ -76,7 +76,7 @@ class Additions:
 
 
 added = Additions()
-# A model keeps its name for a class after a cell or a file that is run again has replaced it.
+# The registered name of each loaded class, which survives rerunning the cell that defined it.
 _loaded: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
 
@@ -126,15 +126,15 @@ def find(name: str) -> list[Entry]:
     if found := [e for e in everything if name in (e.name, f"{e.kind}/{e.name}")]:
         return found
     known = {entry.name for entry in everything}
-    typed = Text.at(name, "command line", Path())
+    typed = LocatedStr.at(name, "command line", Path())
     raise TzooError(f"nothing is named '{name}'. {advice(typed, known)}")
 
 
 def advice(name: object, known: Collection[str]) -> str:
-    """What to do about an unknown name. A near match is a slip only where a user wrote it."""
+    """Advice for an unknown name. A near match counts as a typo only if a user wrote the name."""
     for kind in (kind for kind in kinds() if isinstance(name, str) and name in entries(kind)):
         return f"'{name}' is of the kind {kind}. {suggest(name, known)}"
-    written = isinstance(name, Text) and not RUN.is_at(name.folder)
+    written = isinstance(name, LocatedStr) and not RUN.is_at(name.folder)
     if written and get_close_matches(str(name).lower(), known):
         return suggest(name, known)
     return (

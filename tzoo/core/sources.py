@@ -1,7 +1,7 @@
-"""Digests of a user's code, which tell whether a stored result still comes from it.
+"""Hashes of a user's code, which tell whether it has changed since a result was stored.
 
-Code in a module counts by its files. Code in a notebook, a script or a function has no file of
-its own, so it counts by its bytecode and by the values that this refers to.
+Code in a module is hashed by its files. Code in a notebook, a script or a function has no file of
+its own, so it is hashed by its bytecode and the values that it refers to.
 """
 
 import dis
@@ -17,13 +17,13 @@ from typing import Any
 from tzoo.core.imports import is_installed, own_files
 from tzoo.core.options import Options, Part
 
-# Lists and the like count as they were first seen, since code may keep a cache or a log in one.
+# Mutable containers are hashed as first seen, since code may keep a cache or a log in one.
 _first_seen: dict[int, tuple[Any, Any]] = {}
 _BOOKKEEPING = ("_abc_", "__pydantic_", "__abstractmethods__", "model_config")
 
 
 def source_digests(part: Part | type[Part]) -> dict[str, str]:
-    """By readable names such as `blocks.py` or `class Gru`; empty for a built-in part.
+    """Hashes of a part's code, keyed like `blocks.py` or `class Gru`; empty if it is built in.
 
     They are the same wherever the project lies, and in every process.
     """
@@ -35,7 +35,7 @@ def source_digests(part: Part | type[Part]) -> dict[str, str]:
 
 
 def digests_of(target: Any) -> tuple[dict[str, str], dict[str, str]]:
-    """Those of the files that a class or function rests on, and those of its code without one."""
+    """Returns the hashes of the files that `target` depends on, and of its code without a file."""
     walk = _Walk()
     described = walk.describe(target, wanted=True)
     if isinstance(target, partial):
@@ -58,7 +58,7 @@ class _Walk:
         self.seen: dict[int, Any] = {}
 
     def describe(self, value: Any, wanted: bool = False) -> Any:
-        """A `wanted` value counts by its files even if it is installed, unless it is torch's."""
+        """Describes `value`. With `wanted`, installed files are hashed too, but never torch's."""
         if value is None or value is ... or isinstance(value, int | float | complex | str | bytes):
             return repr(value)
         if isinstance(value, ModuleType):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write a file or folder at, which takes the place of `path` when whole."""
+    """Yields a temporary path for a file or folder, which replaces `path` once it is written."""
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -43,7 +43,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def hold(folder: Path, rival: str) -> "FileLock":
-    """Holds `folder` until released, or until the process dies. `rival` says who else might."""
+    """Locks `folder` until release or exit. `rival` describes the other holder in the error."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(folder / ".lock")

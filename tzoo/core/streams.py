@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 
-class Lenient:
+class SafeStream:
     """A stream that drops what cannot be written, as after `| head` or a lost terminal.
 
     One that holds `results` still raises any other failure, such as a full disk, once.

@@ -1,4 +1,4 @@
-"""A score with what each part of its held-out sample adds to it, from which intervals follow."""
+"""Confidence intervals for a score, from each held-out part's jackknife influence on it."""
 
 import math
 from dataclasses import dataclass
@@ -21,9 +21,10 @@ class Influence:
 
     value: float
     parts: np.ndarray
-    """For each part of the sample. Their squares sum to the variance of `value`.
+    """The influence of each part of the sample. Their squares sum to the variance of `value`.
 
-    Two models share their parts, so the difference of these is that of the difference of scores.
+    Two models are scored on the same parts, so subtracting their influences gives the influence on
+    the difference of their scores.
     """
     resolution: float
     """How far one answer moves a metric that counts right answers; 0 for a continuous one."""
@@ -76,7 +77,7 @@ def student(error: float, freedom: int) -> float:
 def _wilson(share: float, variance: float, step: float, critical: float) -> tuple[float, float]:
     """Wilson's interval, for as many independent answers as would give this variance."""
     spread = share * (1 - share)
-    # One over that number. If all answers are right or all wrong, only their count is known.
+    # This scales with one over that count. If all answers are right, or all wrong, use `step`.
     weight = critical**2 * (variance / spread if variance and spread > 1e-12 else step)
     centre, half = share + weight / 2, math.sqrt(weight * spread + weight**2 / 4)
     low, high = (centre - half) / (1 + weight), (centre + half) / (1 + weight)

@@ -13,7 +13,7 @@ from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
 from tzoo.core.options import Options, Part
 from tzoo.data.cache import key_of
-from tzoo.data.history import History
+from tzoo.data.history import SeenData
 from tzoo.data.layout import Layout
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ _NO_OUTLIER = 1024
 Length = Annotated[int, Field(gt=0, le=2**20)]
 
 OWN_SEED_BITS = 43
-"""A row's seed has 63 bits. In training, those above this many are the same throughout an epoch."""
+"""The low bits of a row's 63-bit seed. In training, the higher bits are fixed for an epoch."""
 
 Batch = dict[str, Tensor]
 """Tensors with one row per example, padded on the right."""
@@ -79,7 +79,7 @@ class Needs:
     shifted: bool = False
     """Each token predicts the next, so rows of running text hold `length + 1` tokens."""
     summarized: bool = False
-    """Sentences get the tokenizer's frame (CLS first), for a head that reads the first token."""
+    """Texts get the tokenizer's special tokens (CLS first), for a head that reads the first."""
     special_tokens: tuple[str, ...] = ()
     """Tokens that a new tokenizer must hold besides the usual ones, such as T5's sentinels."""
     max_length: int | None = None
@@ -100,7 +100,7 @@ class Needs:
     target_tokenizer: Tokenizer | None = None
     preprocess: Preprocess | None = None
     labels: tuple[str, ...] | None = None
-    history: History = field(default_factory=History)
+    history: SeenData = field(default_factory=SeenData)
     """What the model, its earlier runs and its teacher have been trained on."""
     trains: bool = True
     """False where a trained model is only evaluated."""
@@ -189,10 +189,10 @@ class Data:
     """The most tokens in a training target or answer, its end token included."""
     length_is_free: bool = False
     """No limit was asked for: `length` is only what the longest example needs."""
-    earlier: History = field(default_factory=History)
+    earlier: SeenData = field(default_factory=SeenData)
     """What the model had been trained on when the splits were drawn."""
-    learnt: History = field(default_factory=History)
-    """What training on this data adds to that."""
+    learnt: SeenData = field(default_factory=SeenData)
+    """The hashes that training on this data adds to the model's history."""
     repeats: int = 0
     """How many of the model's earlier runs had this same training split."""
 
@@ -204,13 +204,13 @@ class Data:
         needs: Needs,
         length: int | None,
     ) -> Self:
-        """For separate examples, whose `length` option is usually unset."""
+        """Builds the data for separate examples, whose `length` option is usually unset."""
         if length or needs.usual_length or needs.format == 1:
             return cls(splits, fingerprints, needs.length(length))
         return cls(splits, fingerprints, length_is_free=True)
 
     def reach(self, longest: int) -> None:
-        """Notes that a split gives the model this many tokens in a row."""
+        """Raises `length` to `longest`, if no limit was asked for."""
         if self.length_is_free:
             self.length = max(self.length or 1, longest)
 
@@ -225,7 +225,7 @@ class Data:
 
 
 class DataOptions(Options):
-    """Options of which each is read or refused. Defaults pass: a stored config lists all."""
+    """Options that raise if they are set but unused. Defaults pass, as stored configs list all."""
 
     def refuse_unread(self, needs: Needs) -> None:
         """Refuses each option that is set although its `ReadBy` leaves this task out."""

@@ -56,7 +56,7 @@ class TrainingBatches:
         random = np.random.default_rng([self.seed, 0, epoch])
         rows = np.pad(random.permutation(self.count), (0, self.borders[-1] - self.count), "wrap")
         if self.lengths is not None:
-            # Under a budget the sorted lengths, and so the borders, are the same in every epoch.
+            # With a token budget, the sorted lengths and batch borders are the same every epoch.
             pool = len(rows) if self.tokens else _POOL * self.borders[1]
             rows = rows[np.lexsort((self.lengths[rows], np.arange(len(rows)) // pool))]
         return (

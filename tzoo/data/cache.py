@@ -20,7 +20,7 @@ FORMAT = 2
 """Part of every key: raise it when the same input would be stored differently."""
 
 _MANIFEST = ".manifest.json"
-# A larger file is trusted while its size and time stand, so that a start does not read it whole.
+# A larger file is not checksummed while its size and mtime are unchanged, to start faster.
 _ALWAYS_CHECKED = 2**22  # bytes
 
 

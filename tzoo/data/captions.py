@@ -12,12 +12,12 @@ from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice
 from tzoo.data.base import Batch, Data, DataSource, Form, Length, Needs, Split
 from tzoo.data.cache import key_of
-from tzoo.data.corpus import Stream, settle, summarizing, tokenize
+from tzoo.data.corpus import Stream, settle, tokenize, tokenizer_with_cls
 from tzoo.data.holdout import files_by_split
-from tzoo.data.images import Found, ImageFiles, digests_of, image_in
+from tzoo.data.images import ImageFile, ImageFiles, digests_of, image_in
 from tzoo.data.pictures import Pictures, PictureSource
 from tzoo.data.rows import Row
-from tzoo.data.sentences import Framed
+from tzoo.data.sentences import EncodedTexts
 from tzoo.data.tokenizer_types import TokenizerType
 
 GAP = "{}"
@@ -38,7 +38,7 @@ class Pairing(NamedTuple):
     """The examples of a split."""
 
     captions: list[str]
-    """Each once."""
+    """The distinct captions."""
     image: np.ndarray
     """Each example's row among the pictures."""
     choices: np.ndarray
@@ -46,9 +46,9 @@ class Pairing(NamedTuple):
 
 
 class Captioned(Split):
-    """It states no lengths: a batch of like captions would be a biased draw of negatives."""
+    """Image-caption pairs. `lengths` is unset, as batching by length would bias the negatives."""
 
-    def __init__(self, pictures: Split, pairing: Pairing, texts: Framed, pad: int) -> None:
+    def __init__(self, pictures: Split, pairing: Pairing, texts: EncodedTexts, pad: int) -> None:
         self.pictures, self.pairing, self.texts, self.pad = pictures, pairing, texts, pad
 
     def __len__(self) -> int:
@@ -76,7 +76,9 @@ class CaptionSource(DataSource):
     def paired(self, pictures: Data, pairings: dict[str, Pairing], needs: Needs) -> Data:
         kind = settle(self.tokenizer, "bpe", needs)
         streams = {name: Stream.of(pairing.captions) for name, pairing in pairings.items()}
-        tokenizer = summarizing(kind, needs, [streams["train"]] if "train" in streams else [])
+        tokenizer = tokenizer_with_cls(
+            kind, needs, [streams["train"]] if "train" in streams else []
+        )
         data = replace(
             Data.within({}, {}, needs, self.length),
             tokenizer=tokenizer,
@@ -84,7 +86,7 @@ class CaptionSource(DataSource):
         )
         for name, pairing in pairings.items():
             corpus = tokenize(streams[name], tokenizer)
-            texts = Framed([corpus], tokenizer.frame(), self.length, needs)
+            texts = EncodedTexts([corpus], tokenizer.frame(), self.length, needs)
             split = Captioned(pictures.splits[name], pairing, texts, tokenizer.pad_id or 0)
             data.splits[name] = split
             data.fingerprints[name] = key_of(pictures.fingerprints[name], pairing.captions)
@@ -118,11 +120,11 @@ class CaptionTable(CaptionSource, ImageFiles):
             pairings[name] = Pairing(list(index), image, captions[:, None])
         return self.paired(pictures, pairings, needs)
 
-    def _read(self, split: str, files: list[Path]) -> list[Found]:
+    def _read(self, split: str, files: list[Path]) -> list[ImageFile]:
         """Each distinct image, with all its captions."""
-        images: dict[str, Found] = {}
+        images: dict[str, ImageFile] = {}
         rows = self.rows(files, [self.image, self.caption])
-        found = [Found(image_in(row), self._captions(row), row.place) for row in rows]
+        found = [ImageFile(image_in(row), self._captions(row), row.place) for row in rows]
         for each, digest in zip(found, digests_of(found), strict=True):
             images.setdefault(digest, each._replace(answer=[])).answer.extend(each.answer)
         if not images:

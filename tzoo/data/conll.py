@@ -121,7 +121,7 @@ class Conll(LabelNames, UserFiles, PooledSource):
     def _is_header(self, names: list[str]) -> bool:
         given = [folded(it) for it in (self.text, self.label) if it and not _is_number(it)]
         known = {*_WORD_NAMES, *_TAG_NAMES, *_OTHER_NAMES, *given}
-        # In `text O`, or in `word POS`, the first is a word that happens to be such a name.
+        # A line such as `text O` or `word POS` is data whose word happens to be a column name.
         return len(known & set(names)) > 1 and set(names) != {names[0], "pos"} - set(given[1:])
 
 

@@ -61,7 +61,7 @@ class Corpus:
 
 
 def settle(asked: TokenizerType | None, default: str, needs: Needs) -> TokenizerType:
-    """The kind to fit if the model brings no tokenizer."""
+    """Returns the type of tokenizer to train if the model has none of its own."""
     refuse_other("tokenizer", asked, needs.tokenizer)
     return asked or choose("tokenizer", default)
 
@@ -99,7 +99,7 @@ def fit(kind: TokenizerType, needs: Needs, streams: Sequence[Stream]) -> Tokeniz
     return Tokenizer.load(cached("tokenizers", content, lambda folder: fitted().save(folder)))
 
 
-def summarizing(kind: TokenizerType, needs: Needs, streams: Sequence[Stream]) -> Tokenizer:
+def tokenizer_with_cls(kind: TokenizerType, needs: Needs, streams: Sequence[Stream]) -> Tokenizer:
     """The model's tokenizer or a new one, which puts CLS and SEP around a text if it has them."""
     tokenizer = needs.tokenizer or fit(kind, needs, streams)
     unframed = {"cls", "sep"} <= tokenizer.roles.keys() and not tokenizer.frame().after

@@ -109,7 +109,7 @@ class Delimited(NamedTuple):
             ) from None
 
     def _has_stray_quotes(self) -> bool:
-        """Spreadsheets quote the cells of a TSV file; scripts leave quotes in the text as text."""
+        """Whether a TSV file's quotes are literal, as scripts write them, and not CSV quoting."""
         width = len(self.names)
         try:
             spanning = sum("\n" in cell for _, cells in self._quoted() for cell in cells) > 0
@@ -135,7 +135,7 @@ def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
 
 
 def _next_cells(reader: Any) -> list[str] | None:
-    """The limit on a cell's size belongs to the whole process, so it is lifted for one row only."""
+    """Reads one row, lifting csv's process-wide limit on field size only while it does."""
     limit = csv.field_size_limit(2**31 - 1)
     try:
         return next(reader, None)

@@ -1,4 +1,4 @@
-"""Which rows a fraction stands for. Copies stay together, and what was trained on stays out."""
+"""Draws held-out rows. Duplicates stay together, and rows already trained on are not drawn."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
 from tzoo.data.hashes import among, hash_set
-from tzoo.data.history import History
+from tzoo.data.history import SeenData
 
 _TRAIN = -1
 
@@ -31,7 +31,7 @@ def draw(
     keys: np.ndarray,
     wanted: Mapping[str, int],
     barred: np.ndarray,
-    history: History,
+    history: SeenData,
     taken: Mapping[str, np.ndarray] | None = None,
     strata: Sequence[Sequence[int]] = (),
 ) -> dict[str, np.ndarray]:
@@ -45,7 +45,7 @@ def draw(
     distinct, first, group_of, sizes = np.unique(
         keys, return_index=True, return_inverse=True, return_counts=True
     )
-    # A group stands where its first row does, so that a large one is no likelier to be drawn.
+    # Each group of duplicates is queued at its first row, so a large one is no likelier drawn.
     queue = group_of[order[first[group_of[order]] == order]]
     queue = queue[np.bincount(group_of, barred)[queue] == 0]
     names, split_of = list(dict.fromkeys([*wanted, *taken])), np.full(len(distinct), _TRAIN)

@@ -8,13 +8,13 @@ import numpy as np
 
 from tzoo.core.errors import TzooError
 from tzoo.data.base import IGNORED, LONGEST, Data, Needs
-from tzoo.data.corpus import Stream, fit, summarizing, tokenize
+from tzoo.data.corpus import Stream, fit, tokenize, tokenizer_with_cls
 from tzoo.data.frame import Frame
 from tzoo.data.hashes import Hashes
 from tzoo.data.labels import Placed, answer_array, label_index, label_set
 from tzoo.data.notices import MOST_NAMED, cut_notices, lost_notices, unknown_notices
 from tzoo.data.round_trip import lost_characters
-from tzoo.data.sentences import Answered, Framed, Labelled, Pairs
+from tzoo.data.sentences import EncodedTexts, Labelled, Pairs, PromptAnswerSplit
 from tzoo.data.tagging import Tagged, Tokens
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.data.tokenizer_types import TokenizerType
@@ -128,7 +128,9 @@ class Encoder:
             sizes = np.diff(prompts.offsets).clip(not frame) + len(frame) + np.diff(replies.offsets)
             length = needs.length_for(self.length, sizes)
             most = length if name == "train" else self._whole_length()
-            split = Answered(prompts, replies, frame, end, tokenizer.pad_id or 0, length, most)
+            split = PromptAnswerSplit(
+                prompts, replies, frame, end, tokenizer.pad_id or 0, length, most
+            )
             data.splits[name], lengths = split, split.lengths
             cut = int((lengths < sizes).sum())
             data.reach(min(length, int(lengths.max())))
@@ -147,24 +149,24 @@ class Encoder:
 
     def _classifying(self) -> Tokenizer:
         data, needs = self.data, self.needs
-        data.tokenizer = summarizing(self.kind, needs, self.inputs.get("train", []))
+        data.tokenizer = tokenizer_with_cls(self.kind, needs, self.inputs.get("train", []))
         if needs.form != "numbers":
             placed = {name: _labels(rows, needs) for name, rows in self.examples.items()}
             data.labels = label_set(placed, needs.labels)
         return data.tokenizer
 
-    def _framed(self, name: str, tokenizer: Tokenizer, frame: Frame) -> Framed:
+    def _framed(self, name: str, tokenizer: Tokenizer, frame: Frame) -> EncodedTexts:
         texts = [tokenize(stream, tokenizer) for stream in self.inputs[name]]
-        return Framed(texts, frame, self.length, self.needs)
+        return EncodedTexts(texts, frame, self.length, self.needs)
 
     def _targets(self) -> dict[str, Stream]:
         return {name: Stream.of([r.answer for r in rows]) for name, rows in self.examples.items()}
 
-    def _target(self, name: str, texts: Stream, writer: Tokenizer) -> Framed:
+    def _target(self, name: str, texts: Stream, writer: Tokenizer) -> EncodedTexts:
         if writer.end_id is None:
             raise TzooError("the model's tokenizer has no end token, so it cannot write targets.")
         length = self.length if name == "train" or self.needs.format == 1 else self._whole_length()
-        target = Framed(
+        target = EncodedTexts(
             [tokenize(texts, writer)], Frame(after=(writer.end_id,)), length, self.needs
         )
         if name == "train":

@@ -79,7 +79,7 @@ class ExampleSource(DataSource):
 
 
 class PooledSource(ExampleSource):
-    """One whose fractions are drawn with the model in mind."""
+    """A source whose held-out fractions avoid examples that the model was already trained on."""
 
     @abstractmethod
     def pool(self, needs: Needs) -> Pool[Example]: ...

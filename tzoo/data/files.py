@@ -83,7 +83,7 @@ def _outside_work(files: list[Path], root: Path) -> list[Path]:
 
 
 def _enter_folders(root: Path, pattern: Path) -> None:
-    """A glob passes over a folder that cannot be listed, which would lose its files unnoticed."""
+    """Raises if a folder cannot be listed, since a glob would silently skip its files."""
     inner = (folder for start in pattern.parents[:-1] for folder in root.glob(str(start)))
     for folder in (root, *inner):
         if folder.is_dir() and not any(map(is_hidden, folder.relative_to(root).parts)):
@@ -124,14 +124,14 @@ def digests(files: Sequence[Path]) -> list[str]:
 
 
 def _stamp(file: Path) -> tuple[int, ...]:
-    """No write leaves all of these as they were: a program cannot set the last."""
+    """Returns file metadata that every write changes, since a program cannot set the ctime."""
     with _reading(file):
         found = file.stat()
     return found.st_size, found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
 
 
 def identity_of(file: Path) -> tuple[int, int]:
-    """The same for every name of one file."""
+    """Returns the device and inode, which are the same for every link to one file."""
     with _reading(file):
         found = file.stat()
     return found.st_dev, found.st_ino

@@ -12,7 +12,7 @@ from tzoo.core.errors import TzooError
 from tzoo.core.options import Choice
 from tzoo.data.base import Batch, Data, DataSource, Form, Length, Needs, Split
 from tzoo.data.cache import key_of
-from tzoo.data.corpus import Stream, settle, summarizing, tokenize
+from tzoo.data.corpus import Stream, settle, tokenize, tokenizer_with_cls
 from tzoo.data.hashes import Hashes
 from tzoo.data.holdout import UserFiles, files_by_split
 from tzoo.data.label_column import LabelColumn
@@ -20,7 +20,7 @@ from tzoo.data.labels import answer_array, label_set
 from tzoo.data.layout import Layout
 from tzoo.data.pool import Pool
 from tzoo.data.rows import Row
-from tzoo.data.sentences import Framed, padded
+from tzoo.data.sentences import EncodedTexts, padded
 from tzoo.data.tokenizer_types import TokenizerType
 
 
@@ -84,8 +84,10 @@ class _Example(NamedTuple):
     hashes: Hashes
 
 
-class Linked(Split):
-    def __init__(self, graphs: list[Graph], texts: Framed, labels: np.ndarray, pad: int) -> None:
+class GraphSplit(Split):
+    def __init__(
+        self, graphs: list[Graph], texts: EncodedTexts, labels: np.ndarray, pad: int
+    ) -> None:
         self.edges = [graph.edges for graph in graphs]
         self.texts, self.labels, self.pad = texts, labels, pad
         self.starts = np.cumsum([0, *(len(graph.passages) for graph in graphs)])
@@ -123,7 +125,7 @@ class GraphTable(LabelColumn, UserFiles, DataSource):
             for name, rows in pool.splits.items()
         }
         data = Data.within({}, {}, needs, self.length)
-        tokenizer = summarizing(kind, needs, [streams["train"]] if self.train else [])
+        tokenizer = tokenizer_with_cls(kind, needs, [streams["train"]] if self.train else [])
         data.tokenizer = tokenizer
         if needs.form == "classes":
             placed = {n: [(r.answer, r.place) for r in rows] for n, rows in pool.splits.items()}
@@ -131,9 +133,9 @@ class GraphTable(LabelColumn, UserFiles, DataSource):
         for name, rows in pool.splits.items():
             graphs, answers = [row.graph for row in rows], [row.answer for row in rows]
             corpus = tokenize(streams[name], tokenizer)
-            texts = Framed([corpus], tokenizer.frame(), self.length, needs)
+            texts = EncodedTexts([corpus], tokenizer.frame(), self.length, needs)
             labels = answer_array(answers, data.labels)
-            data.splits[name] = Linked(graphs, texts, labels, tokenizer.pad_id or 0)
+            data.splits[name] = GraphSplit(graphs, texts, labels, tokenizer.pad_id or 0)
             data.fingerprints[name] = key_of(graphs, answers)
             data.count(name, examples=len(rows))
             texts.record(data, name, "passages")

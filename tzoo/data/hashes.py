@@ -1,4 +1,4 @@
-"""64-bit hashes by which an input is known again, whatever its case, spacing or file."""
+"""64-bit hashes that recognize an input regardless of its case, spacing or file."""
 
 import hashlib
 import unicodedata
@@ -18,14 +18,14 @@ _CARRIED = 2**18  # the most characters of an unfinished line that are held
 
 
 class Hashes(NamedTuple):
-    """Those of one example."""
+    """The hashes of one example."""
 
     key: int
-    """Of its whole input. Examples with one key are copies, and stay in one split."""
+    """The hash of the whole input. Examples with equal keys are duplicates and share a split."""
     parts: tuple[int, ...] = ()
-    """Of each passage of its input, if there are several."""
+    """The hash of each passage of the input, if there are several."""
     answer: tuple[int, ...] = ()
-    """Of its target text and that text's passages."""
+    """The hashes of the target text and of its passages."""
     is_one_text: bool = True
 
     @classmethod
@@ -46,7 +46,7 @@ def _whole_and_parts(texts: Sequence[str]) -> tuple[int, tuple[int, ...]]:
 
 
 def plain(text: str) -> str:
-    """A text without what tells its copies apart: case, whitespace and Unicode forms."""
+    """Normalizes case, whitespace and Unicode forms, so that duplicates compare equal."""
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text)
     return "".join(text.casefold().split())
@@ -77,7 +77,7 @@ def passages(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def _pieces(line: str) -> list[str]:
-    """Cuts where a hash of the last few characters says so: an edit moves no other cut."""
+    """Splits a line by content-defined chunking, so that an edit moves only nearby cuts."""
     codes = code_points(line).astype(np.uint32) | 0x20  # ASCII letters in lower case
     mixed = np.zeros(len(codes) - _GRAM, np.uint32)
     for offset in range(_GRAM):

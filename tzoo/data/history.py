@@ -21,7 +21,7 @@ class Tail(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class History:
+class SeenData:
     """Sorted hashes of the examples that a model was trained on or that were held out from it."""
 
     trained: np.ndarray = field(default_factory=hash_set)
@@ -29,7 +29,7 @@ class History:
     held_out: Mapping[str, np.ndarray] = field(default_factory=dict)
     """By split, the inputs that were drawn for it. A later draw takes these first."""
     tails: Mapping[str, Tail] = field(default_factory=dict)
-    """By running text and fractions, so that the same text is split alike again."""
+    """The held-out spans of each running text, keyed by text and fractions, to split it alike."""
 
     def __bool__(self) -> bool:
         return bool(len(self.trained))
@@ -39,7 +39,7 @@ class History:
         hashes = [each for row in train for each in (row.key, *row.parts, *row.answer)]
         return cls(hash_set(hashes), held_out)
 
-    def merged(self, later: "History") -> "History":
+    def merged(self, later: "SeenData") -> "SeenData":
         """Both histories. What one held out and the other trained on is held out no longer."""
         if not (self and later) or self is later:
             return self or later
@@ -54,13 +54,13 @@ class History:
             for key, tail in own.tails.items()
             if not among(tail.passages, other.trained).any()
         }
-        return History(hash_set(self.trained, later.trained), held_out, tails)
+        return SeenData(hash_set(self.trained, later.trained), held_out, tails)
 
     def was_held_out(self, keys: np.ndarray) -> np.ndarray:
         return among(keys, hash_set(*self.held_out.values()))
 
     def holds(self, rows: Sequence[Hashes], pairs_by_parts: bool = True) -> np.ndarray:
-        """Whether training held each input: whole, or every passage of it in some place."""
+        """Whether each input was trained on, either whole or as all of its passages."""
         found = among(keys_of(rows), self.trained)
         several = [
             number
@@ -74,7 +74,7 @@ class History:
         return found
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """All of it by name, to be stored."""
+        """Returns all arrays by name, for saving."""
         arrays = {"trained": self.trained}
         arrays |= {f"held_out.{name}": keys for name, keys in self.held_out.items()}
         for key, tail in self.tails.items():

@@ -93,7 +93,7 @@ class UserFiles(HeldOut):
         return self
 
 
-class Listed(NamedTuple):
+class SplitFiles(NamedTuple):
     """A path as it was given for a split, and the files that are read for it."""
 
     split: str
@@ -101,10 +101,10 @@ class Listed(NamedTuple):
     files: list[Path]
 
 
-def listing(given: Mapping[str, Files], needs: Needs) -> list[Listed]:
+def listing(given: Mapping[str, Files], needs: Needs) -> list[SplitFiles]:
     """Each file goes to one split: a folder or a glob leaves out the files of the others."""
     listed = [
-        Listed(name, path, expand(path))
+        SplitFiles(name, path, expand(path))
         for name, paths in given.items()
         for path in (paths if isinstance(paths, tuple) else (paths,))
     ]
@@ -142,7 +142,7 @@ def hold_out(
     fractions: Mapping[str, float],
     stratum: Callable[[T], Hashable] = lambda _: None,
 ) -> dict[str, list[T]]:
-    """The draw of format 1, which knows neither copies nor the model. `Pool` knows both."""
+    """The split of format 1. Unlike `Pool`, it ignores duplicates and the model's history."""
     if not fractions:
         return splits
     order, members = stratified_order([stratum(row) for row in splits["train"]])
@@ -164,7 +164,7 @@ def wanted_rows(fractions: Mapping[str, float], rows: int, strata: int) -> dict[
 
 
 def with_drawn(splits: dict[str, list[T]], drawn: Mapping[str, np.ndarray]) -> dict[str, list[T]]:
-    """`splits`, with the training rows dealt out by their numbers."""
+    """Moves the training rows into the splits that `drawn` lists their indices under."""
     moved: dict[str, list[T]] = {**splits, "train": []}
     for name, rows in drawn.items():
         if len(rows):

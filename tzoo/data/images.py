@@ -20,11 +20,11 @@ from tzoo.data.base import Data, Form, Needs
 from tzoo.data.cache import cached, cached_json, mapped, progress
 from tzoo.data.files import digests, suffix_of
 from tzoo.data.hashes import Hashes
-from tzoo.data.holdout import Listed, UserFiles, listing
+from tzoo.data.holdout import SplitFiles, UserFiles, listing
 from tzoo.data.label_column import LabelColumn, TableOptions
 from tzoo.data.labels import label_set
 from tzoo.data.layout import Layout
-from tzoo.data.pictures import Picture, PictureSource, digest_of, hash_pixels
+from tzoo.data.pictures import ImageExample, PictureSource, digest_of, hash_pixels
 from tzoo.data.pool import Pool
 from tzoo.data.preprocess import Preprocess, decoded
 from tzoo.data.rows import TABLE_SUFFIXES, Row
@@ -39,7 +39,7 @@ _DECODED_AT_ONCE = 2**27  # bytes
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
-class Found(NamedTuple):
+class ImageFile(NamedTuple):
     content: Path | bytes
     answer: Any
     place: str
@@ -50,7 +50,7 @@ class Found(NamedTuple):
         return decoded(io.BytesIO(self.content), self.place)
 
 
-def digests_of(found: Sequence[Found]) -> list[str]:
+def digests_of(found: Sequence[ImageFile]) -> list[str]:
     files = list(dict.fromkeys(it.content for it in found if isinstance(it.content, Path)))
     known = dict(zip(files, digests(files), strict=True))
     contents = (each.content for each in found)
@@ -66,8 +66,8 @@ class ImageFiles(TableOptions, UserFiles, PictureSource):
     """In a table, the column of the image: its bytes, or its path from the table's folder."""
 
     def gather(
-        self, found: dict[str, list[Found]], needs: Needs
-    ) -> tuple[Data, dict[str, list[Picture]]]:
+        self, found: dict[str, list[ImageFile]], needs: Needs
+    ) -> tuple[Data, dict[str, list[ImageExample]]]:
         """The data, and the pictures of each of its splits."""
         known = {name: digests_of(each) for name, each in found.items()}
         first = next(iter(found))
@@ -78,7 +78,7 @@ class ImageFiles(TableOptions, UserFiles, PictureSource):
             pixels, keys = _stored(each, known[name], preprocess)
             stores.append(pixels)
             splits[name] = [
-                Picture(store, row, it.answer, known[name][row], it.place, Hashes(keys[row]))
+                ImageExample(store, row, it.answer, known[name][row], it.place, Hashes(keys[row]))
                 for row, it in enumerate(each)
             ]
         layout = Layout((self.image,), "image", self.header, self.encoding)
@@ -102,7 +102,7 @@ class ImageFolder(LabelColumn, ImageFiles):
         if not any(is_table):
             unread = ("image", "label", "header", "encoding", "no_label")
             self.refuse_set(needs, unread, "the images are in folders, not in a table")
-        found: dict[str, list[Found]] = {each.split: [] for each in listed}
+        found: dict[str, list[ImageFile]] = {each.split: [] for each in listed}
         ignored, notices = dict.fromkeys(found, 0), list[Notice]()
         for each, table in zip(listed, is_table, strict=True):
             if table:
@@ -111,7 +111,7 @@ class ImageFolder(LabelColumn, ImageFiles):
                 rows, unlabelled = self.labelled_rows(files, [self.image, self.label], needs)
                 notices += unlabelled
                 found[each.split] += [
-                    Found(image_in(row), self.answer(row, needs.form), row.place)
+                    ImageFile(image_in(row), self.answer(row, needs.form), row.place)
                     for row in rows[each.split]
                 ]
             else:
@@ -128,7 +128,7 @@ class ImageFolder(LabelColumn, ImageFiles):
         data.notices += notices
         return data
 
-    def _in_folders(self, listed: Listed, form: Form) -> Iterator[Found]:
+    def _in_folders(self, listed: SplitFiles, form: Form) -> Iterator[ImageFile]:
         """Each image, with the class that its folder names."""
         _, path, files = listed
         if form == "numbers":
@@ -146,11 +146,11 @@ class ImageFolder(LabelColumn, ImageFiles):
                     f"{path}: '{folders[0]}' looks like a split, not a class. "
                     "Point data.train, data.val and data.test each at its own folder."
                 )
-            yield Found(file, self.named(folders[0]), str(file))
+            yield ImageFile(file, self.named(folders[0]), str(file))
 
 
 def _image_suffixes() -> set[str]:
-    """Those that Pillow cannot open too, so that such a picture is an error and not left out."""
+    """Image suffixes, even those that Pillow cannot open, so that no image is silently skipped."""
     known = {suffix for suffix, kind in mimetypes.types_map.items() if kind.startswith("image/")}
     return known | {".webp", ".jfif", ".avif", ".heic", ".jp2", ".tga", ".apng"}
 
@@ -174,7 +174,7 @@ def image_in(row: Row) -> Path | bytes:
     )
 
 
-def _native_shape(found: list[Found], known: list[str], format: int) -> dict[str, int]:
+def _native_shape(found: list[ImageFile], known: list[str], format: int) -> dict[str, int]:
     def measure() -> dict[str, int]:
         sizes = [each.open().size for each in found[:: 1 + len(found) // 200]]
         side = int(median(map(min, sizes)))
@@ -190,12 +190,12 @@ def _native_shape(found: list[Found], known: list[str], format: int) -> dict[str
 
 
 def _stored(
-    found: list[Found], known: list[str], preprocess: Preprocess
+    found: list[ImageFile], known: list[str], preprocess: Preprocess
 ) -> tuple[np.ndarray, list[int]]:
     """The images decoded and resized once, on all cores, with a hash of each one's own pixels."""
     shape = (len(found), preprocess.channels, preprocess.size, preprocess.size)
 
-    def decode(each: Found) -> tuple[np.ndarray, int]:
+    def decode(each: ImageFile) -> tuple[np.ndarray, int]:
         image = each.open()
         planes = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
         return preprocess.pixels(image), hash_pixels(planes)

@@ -9,7 +9,7 @@ from tzoo.core.errors import TzooError
 from tzoo.data.delimited import Delimited, folded
 from tzoo.data.files import suffix_of
 from tzoo.data.graphs import Graph
-from tzoo.data.images import Found, image_in
+from tzoo.data.images import ImageFile, image_in
 from tzoo.data.layout import Layout
 from tzoo.data.rows import TABLE_SUFFIXES, MissingColumn, Row, is_delimited, read_rows, row_of
 from tzoo.data.snapshot import is_frame
@@ -98,7 +98,7 @@ def _input(row: Row, layout: Layout) -> Any:
         if hasattr(row.cells[0], "getbands"):  # a PIL image
             return row.cells[0]
         content = image_in(row)
-        return content if isinstance(content, Path) else Found(content, None, row.place).open()
+        return content if isinstance(content, Path) else ImageFile(content, None, row.place).open()
     if layout.holds == "graph":
         return Graph.of_row(row)._asdict()
     if layout.holds == "words":

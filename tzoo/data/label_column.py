@@ -68,7 +68,7 @@ class LabelNames(DataOptions):
         return None if unlabelled else self.named(str(written))
 
     def refuse_unused_names(self, written: Iterable[str], needs: Needs) -> None:
-        """A model may be evaluated on a file that has its labels' names already."""
+        """Raises if `label_names` matches no label. Evaluation may use files already renamed."""
         names = self.label_names
         if (
             names
@@ -145,7 +145,7 @@ class LabelColumn(LabelNames, TableOptions):
         if needs.form == "numbers":
             self._refuse_totals(rows)
         if needs.form == "classes":
-            # Whatever the user or the model names as a class is one.
+            # A label that the user or the model names is always accepted as a class.
             asked = {*self.label_names, *(needs.labels or ())}
             _refuse_continuous(first, len(single), asked)
             _refuse_several_labels(first, asked)
@@ -161,7 +161,7 @@ class LabelColumn(LabelNames, TableOptions):
 
 
 def _rejoined(names: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A config nests `sci.med` under `sci`, and keeps a value of `sci` itself as its `type`."""
+    """Restores dotted labels. A config nests `sci.med` under `sci`, and `sci` itself as `type`."""
     flat = {}
     for label, name in names.items():
         if not isinstance(name, Mapping):
@@ -173,7 +173,7 @@ def _rejoined(names: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _refuse_swallowed_rows(rows: list[Row], labels: Mapping[str, Row], form: Form) -> None:
-    """A text that opens with a quote and a later one that ends with one pass for a single cell."""
+    """Raises if two stray quotes seem to have merged several rows into one cell."""
     for row in (row for row in rows if row.lines):
         numbers = form == "numbers" and len(row.lines) > 2
         known = sum(

@@ -20,7 +20,7 @@ def _whole(label: str) -> str:
 
 
 def _all_whole(labels: Iterable[str]) -> bool:
-    """Then `1.0` is a spreadsheet's `1`. Beside `1.5` or `1.00` it may be a code of its own."""
+    """Whether `1.0` may be read as `1`. Beside `1.5` or `1.00` it may be a distinct code."""
     return not any(re.fullmatch(r"-?\d+[.,]\d+", _whole(label)) for label in labels)
 
 

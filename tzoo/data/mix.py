@@ -16,7 +16,7 @@ from tzoo.data.layout import Layout, prefixed
 from tzoo.data.pool import Pool
 
 
-class Ingredient(Options):
+class MixComponent(Options):
     """One data set of a mix."""
 
     prefix: str
@@ -57,7 +57,7 @@ class Mix(PooledSource):
 
     forms: ClassVar[tuple[Form, ...]] = ("pairs",)
 
-    sets: Annotated[tuple[Ingredient, ...], Field(min_length=1)]
+    sets: Annotated[tuple[MixComponent, ...], Field(min_length=1)]
     """Each has a `prefix`, its `data`, and optionally `repeat`."""
 
     def pool(self, needs: Needs) -> Pool[Example]:
@@ -76,7 +76,7 @@ class Mix(PooledSource):
 
 
 def _drawn_together(pools: list[Pool[Example]], needs: Needs) -> list[Pool[Example]]:
-    """What one set holds out, no other trains on, under whatever prefix or in either direction."""
+    """Splits all sets so that none trains on what another holds out, as source or as target."""
 
     def freedom(number: int) -> tuple[bool, int]:
         return bool(pools[number].fractions), len(pools[number].splits.get("train", []))

@@ -21,7 +21,7 @@ _STATISTICS_FROM = 2**23  # values
 _LARGEST = 4096  # pixels on a side
 
 
-class Picture(NamedTuple):
+class ImageExample(NamedTuple):
     store: int
     """Which array of pixels holds it."""
     row: int
@@ -118,7 +118,7 @@ class PictureSource(DataSource):
     def assemble(
         self,
         stores: list[np.ndarray],
-        pool: Pool[Picture],
+        pool: Pool[ImageExample],
         labels: tuple[str, ...] | None,
         preprocess: Preprocess,
         needs: Needs,
@@ -143,7 +143,7 @@ class PictureSource(DataSource):
 
 
 def _standardizing(
-    shaped: Preprocess, stores: list[np.ndarray], train: list[Picture]
+    shaped: Preprocess, stores: list[np.ndarray], train: list[ImageExample]
 ) -> Preprocess:
     """`shaped` with the mean and deviation of training images, drawn evenly if they are many."""
     store = stores[train[0].store]

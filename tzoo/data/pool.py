@@ -10,7 +10,7 @@ from tzoo.core.notices import Notice
 from tzoo.data.base import Data, Needs
 from tzoo.data.draw import draw, size_notices, stratified_order
 from tzoo.data.hashes import Hashes, hash_set
-from tzoo.data.history import History, keys_of
+from tzoo.data.history import SeenData, keys_of
 from tzoo.data.holdout import hold_out, wanted_rows, with_drawn
 from tzoo.data.labels import answer_array
 from tzoo.data.layout import Layout
@@ -41,7 +41,7 @@ class Pool(Generic[T]):
     """By split, the keys that have been drawn."""
 
     def drawn(self, needs: Needs, taken: Mapping[str, np.ndarray] | None = None) -> Self:
-        """With its fractions held out, alike in every class. See `draw` for `taken`."""
+        """Holds out the fractions, stratified by class. See `draw` for `taken`."""
 
         def stratum(row: T) -> Hashable:
             return row.answer if needs.form == "classes" else None
@@ -79,9 +79,9 @@ class Pool(Generic[T]):
     def hashes(self, split: str) -> list[Hashes]:
         return [row.hashes for row in self.splits.get(split, [])]
 
-    def learnt(self) -> History:
-        """What a model that trains on it learns, and is kept from."""
-        return History.of(self.hashes("train"), self.held_out)
+    def learnt(self) -> SeenData:
+        """The hashes of the examples that a model will train on, and of those held out from it."""
+        return SeenData.of(self.hashes("train"), self.held_out)
 
     def record(self, data: Data, needs: Needs) -> None:
         """Notes in `data` what training will hold, and which held-out examples overlap with it."""

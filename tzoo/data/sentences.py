@@ -26,8 +26,8 @@ def model_inputs(rows: Sequence[Sequence[int] | np.ndarray], pad: int) -> Batch:
     return {"input_ids": ids, "attention_mask": torch.arange(ids.shape[1]) < lengths[:, None]}
 
 
-class Framed:
-    """One text or two for each example, inside a frame and cut to `length`, longer one first."""
+class EncodedTexts:
+    """Each example's one or two texts, with special tokens, cut to `length` longest first."""
 
     def __init__(
         self, texts: Sequence[Corpus], frame: Frame, length: int | None, needs: Needs
@@ -75,7 +75,7 @@ class Framed:
 class Labelled(Split):
     """Texts with a class or a number each."""
 
-    def __init__(self, inputs: Framed, labels: np.ndarray, pad: int) -> None:
+    def __init__(self, inputs: EncodedTexts, labels: np.ndarray, pad: int) -> None:
         self.inputs, self.labels, self.pad, self.lengths = inputs, labels, pad, inputs.lengths
 
     def __len__(self) -> int:
@@ -88,7 +88,9 @@ class Labelled(Split):
 class Pairs(Split):
     """Sources with their targets."""
 
-    def __init__(self, sources: Framed, targets: Framed, written: list[str], pad: int) -> None:
+    def __init__(
+        self, sources: EncodedTexts, targets: EncodedTexts, written: list[str], pad: int
+    ) -> None:
         self.sources, self.targets, self.written, self.pad = sources, targets, written, pad
         self.lengths = np.maximum(sources.lengths, targets.lengths)
 
@@ -103,10 +105,11 @@ class Pairs(Split):
         return [self.written[row] for row in rows]
 
 
-class Answered(Split):
-    """Prompts inside their frame, each followed by its answer and the end token, which are scored.
+class PromptAnswerSplit(Split):
+    """Prompts with special tokens, each followed by its answer and end token, which are scored.
 
-    A prompt loses its start to fit `length`. An answer is cut only past `most`, without its end.
+    A prompt is cut from the left to fit `length`. An answer is cut only if the row exceeds `most`
+    tokens, and then has no end token.
     """
 
     lengths: np.ndarray

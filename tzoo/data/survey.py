@@ -11,13 +11,13 @@ from tzoo.data.cache import cached, cached_json, mapped, progress
 from tzoo.data.corpus import Stream
 from tzoo.data.hashes import among, hash_of, passages, plain
 
-TELLING = 32
-"""Characters, spaces aside. Anything shorter recurs in any text, so it is no sign of a copy."""
+MIN_COPY_LENGTH = 32
+"""The fewest non-space characters that count as a copy. Shorter matches occur in any text."""
 
 _COLUMNS = {"hashes": "q", "sizes": "i", "weights": "i", "ends": "b", "keys": "q", "firsts": "q"}
 
 
-class Survey:
+class PassageIndex:
     """For each passage its hash, its size, its weight, and whether it ends its line.
 
     A weight counts characters without spaces. For each document, its key and its first passage.
@@ -29,15 +29,15 @@ class Survey:
         self.hashes, self.sizes, self.weights, self.ends, self.keys, self.firsts = found.values()
 
     def copied(self, known: np.ndarray) -> np.ndarray:
-        """The passages that lie in a telling stretch of `known` ones. Blank lines end none."""
+        """Marks runs of `known` passages that are long enough to be copies, across blank lines."""
         known = known | (self.weights == 0)
         stretch = np.cumsum(~known)
-        return known & (np.bincount(stretch, self.weights * known)[stretch] >= TELLING)
+        return known & (np.bincount(stretch, self.weights * known)[stretch] >= MIN_COPY_LENGTH)
 
     def widened(self, chosen: np.ndarray) -> np.ndarray:
-        """With their neighbours in the same line: a passage at an edit is new only in part."""
+        """Adds each passage's neighbours in its line, as one at an edit is only partly new."""
         chosen, joined = chosen.copy(), self.ends[:-1] == 0
-        for _ in range(2):  # the cuts after an edit may take a passage to fall into step again
+        for _ in range(2):  # chunk boundaries may need one passage to realign after an edit
             before = chosen.copy()
             chosen[1:] |= before[:-1] & joined
             chosen[:-1] |= before[1:] & joined
@@ -76,7 +76,7 @@ def _write(stream: Stream, folder: Path) -> None:
 
 
 def by_content(stream: Stream) -> tuple[Stream, int]:
-    """The stream, keyed by its text however that was saved, and how many documents it has."""
+    """Returns the stream keyed by a hash of its text alone, and its number of documents."""
 
     def measure() -> tuple[str, int, int]:
         content, characters, texts = hashlib.sha256(), 0, 0

@@ -76,7 +76,7 @@ class Table(LabelColumn, UserFiles, PooledSource):
     def _has_classes_beside_text(
         self, texts: tuple[str, ...], files: dict[str, list[Path]], needs: Needs
     ) -> bool:
-        """A table for classification, whose texts a language model is to be pretrained on."""
+        """Whether `label` holds classes, so a language model should train on the texts alone."""
         usual = self.label == "label" and self.label not in texts and not self.label_names
         if not (usual and needs.shifted and needs.format > 1 and self._has_label_column(files)):
             return False
@@ -90,7 +90,7 @@ class Table(LabelColumn, UserFiles, PooledSource):
     def _columns(
         self, texts: tuple[str, ...], label: str | None, files: dict[str, list[Path]], needs: Needs
     ) -> tuple[tuple[str, ...], str | None]:
-        """Those of the input, and that of what is predicted from it, if any."""
+        """Returns the input columns, and the target column if there is one."""
         if needs.form != "text":
             if self.label is None:
                 raise TzooError("data.label: this task predicts a column. Name it.")

@@ -61,7 +61,7 @@ class Tokens(NamedTuple):
         return Tokens(np.delete(self.ids, excess), np.delete(self.labels, excess))
 
     def windows(self, frame: Frame, length: int) -> list["Tokens"]:
-        """Each inside the frame, and with the labels of its own part only."""
+        """Splits into windows that each have the special tokens, and label only their own part."""
         if len(self.ids) <= length:
             return [self]
         found, first, last = [], len(frame.before), len(self.ids) - len(frame.after)

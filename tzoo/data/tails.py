@@ -15,22 +15,22 @@ from tzoo.data.cache import cached, key_of, mapped
 from tzoo.data.corpus import Stream
 from tzoo.data.draw import draw, size_notices
 from tzoo.data.hashes import among, hash_set
-from tzoo.data.history import History, Tail
+from tzoo.data.history import SeenData, Tail
 from tzoo.data.holdout import SPLITS
 from tzoo.data.notices import overlap_notices
-from tzoo.data.survey import TELLING, Survey, by_content
+from tzoo.data.survey import MIN_COPY_LENGTH, PassageIndex, by_content
 
 Spans = np.ndarray
 """Rows of (start, end) in order, which count characters or documents."""
 
 
 @dataclass
-class Division:
+class TextSplits:
     """The splits of some text, and what is known of them."""
 
     spans: dict[str, Spans] = field(default_factory=dict)
     """The parts of the training text that make each split, if any is held out."""
-    learnt: History = field(default_factory=History)
+    learnt: SeenData = field(default_factory=SeenData)
     counts: dict[str, int] = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
 
@@ -52,19 +52,21 @@ class Division:
         (folder / "about.json").write_text(json.dumps(about))
 
     @classmethod
-    def load(cls, folder: Path) -> "Division":
+    def load(cls, folder: Path) -> "TextSplits":
         about = json.loads((folder / "about.json").read_bytes())
         arrays = {name: mapped(folder / name, "int64") for name in about["arrays"]}
         spans = {n: arrays[f"split.{n}"].reshape(-1, 2) for n in SPLITS if f"split.{n}" in arrays}
         notices = [Notice(*each) for each in about["notices"]]
-        return cls(spans, History.from_arrays(arrays), about["counts"], notices)
+        return cls(spans, SeenData.from_arrays(arrays), about["counts"], notices)
 
 
-def divide(streams: Mapping[str, Stream], fractions: Mapping[str, float], needs: Needs) -> Division:
+def divide(
+    streams: Mapping[str, Stream], fractions: Mapping[str, float], needs: Needs
+) -> TextSplits:
     """Holds out `fractions` of the training stream. Only a cold cache reads the text for it."""
 
     def build(folder: Path) -> None:
-        division = Division()
+        division = TextSplits()
         if "train" in streams:
             divider = _divide_documents if streams["train"].documents else _divide_running
             division = divider(streams["train"], fractions, needs)
@@ -77,7 +79,7 @@ def divide(streams: Mapping[str, Stream], fractions: Mapping[str, float], needs:
 
     keys = {name: stream.key for name, stream in streams.items()}
     content = [keys, fractions, needs.history.fingerprint, needs.format]
-    return Division.load(cached("divisions", content, build))
+    return TextSplits.load(cached("divisions", content, build))
 
 
 def _last(total: int, fractions: Mapping[str, float]) -> dict[str, Spans]:
@@ -90,8 +92,8 @@ def _last(total: int, fractions: Mapping[str, float]) -> dict[str, Spans]:
     return found | {"train": np.array([[0, end]])}
 
 
-def _divide_documents(stream: Stream, fractions: Mapping[str, float], needs: Needs) -> Division:
-    survey, history, division = Survey(stream), needs.history, Division()
+def _divide_documents(stream: Stream, fractions: Mapping[str, float], needs: Needs) -> TextSplits:
+    survey, history, division = PassageIndex(stream), needs.history, TextSplits()
     keys, last = survey.keys, _last(len(survey.keys), fractions)
     rows = {name: np.arange(*spans[0]) for name, spans in last.items()}
     if fractions and needs.format > 1 and len(keys):
@@ -109,14 +111,14 @@ def _divide_documents(stream: Stream, fractions: Mapping[str, float], needs: Nee
     passages = chosen["train"].repeat(np.diff(survey.firsts, append=len(survey.hashes)))
     kept = hash_set(keys[chosen["train"]])
     held_out = {name: hash_set(keys[chosen[name] & ~among(keys, kept)]) for name in fractions}
-    division.learnt = History(hash_set(kept, survey.hashes[passages]), held_out)
+    division.learnt = SeenData(hash_set(kept, survey.hashes[passages]), held_out)
     return division
 
 
-def _divide_running(stream: Stream, fractions: Mapping[str, float], needs: Needs) -> Division:
-    survey, history = Survey(stream), needs.history
+def _divide_running(stream: Stream, fractions: Mapping[str, float], needs: Needs) -> TextSplits:
+    survey, history = PassageIndex(stream), needs.history
     if not fractions or not len(survey.hashes):
-        return Division(learnt=History(hash_set(survey.hashes)))
+        return TextSplits(learnt=SeenData(hash_set(survey.hashes)))
     borders = np.append(0, survey.sizes.cumsum(dtype=np.int64))
     spans, notices, counts = _last(int(borders[-1]), fractions), list[Notice](), {}
     key = key_of(by_content(stream)[0].key, fractions)
@@ -136,13 +138,13 @@ def _divide_running(stream: Stream, fractions: Mapping[str, float], needs: Needs
     own = survey.hashes[_touched(numbered[:, 1:], borders)]
     tail = Tail(numbered, hash_set(own[~among(own, trained) & ~among(own, history.trained)]))
     tails = {key: tail} if needs.format > 1 else {}
-    return Division(spans, History(trained, tails=tails), counts, notices)
+    return TextSplits(spans, SeenData(trained, tails=tails), counts, notices)
 
 
 def _unseen_tail(
-    survey: Survey, borders: np.ndarray, last: Mapping[str, Spans], history: History
+    survey: PassageIndex, borders: np.ndarray, last: Mapping[str, Spans], history: SeenData
 ) -> tuple[dict[str, Spans], list[Notice]]:
-    """`last` if the model has not been trained on it, or else the last text that it has not."""
+    """Returns the spans `last` if the model has not seen them, or else the last unseen text."""
     tail = {name: spans for name, spans in last.items() if name != "train"}
     known = among(survey.hashes, history.trained) & (survey.weights > 0)
     seen = survey.copied(known)
@@ -163,7 +165,7 @@ def _unseen_tail(
 
 
 def _without_copies(
-    survey: Survey, borders: np.ndarray, held_out: Mapping[str, Spans]
+    survey: PassageIndex, borders: np.ndarray, held_out: Mapping[str, Spans]
 ) -> tuple[Spans, int]:
     """All that is neither held out nor a copy of what is, and the size of those copies."""
     taken = np.concatenate(list(held_out.values()))
@@ -180,8 +182,8 @@ def _without_copies(
     return train, _size(removed)
 
 
-def _note_overlap(division: Division, name: str, stream: Stream, history: History) -> None:
-    survey = Survey(stream)
+def _note_overlap(division: TextSplits, name: str, stream: Stream, history: SeenData) -> None:
+    survey = PassageIndex(stream)
     if stream.documents:
         now, before = (survey.documents_in(it.trained) for it in (division.learnt, history))
         count = int((found := now | before).sum())
@@ -189,7 +191,7 @@ def _note_overlap(division: Division, name: str, stream: Stream, history: Histor
     else:
         now, before = (among(survey.hashes, it.trained) for it in (division.learnt, history))
         found = survey.copied(now | before) & (survey.weights > 0)
-        count = int((found & (survey.weights >= TELLING)).sum())
+        count = int((found & (survey.weights >= MIN_COPY_LENGTH)).sum())
         amount = f"{survey.sizes[found].sum():,} of its {survey.sizes.sum():,} characters"
     division.counts[f"{name}/in_train"] = count
     division.notices += overlap_notices(name, amount, found.any(), (found & ~now).any())

@@ -103,14 +103,14 @@ class Tokenizer:
         return self.id_of(token)
 
     def as_format_1(self) -> Self:
-        """As runs of format 1 had it, with the same ids and fingerprint: without `config`."""
+        """Drops `config`, which gives the ids and the fingerprint that runs of format 1 had."""
         if self.config == TokenizerConfig() and not self._unamended:
             return self
         backend = tokenizers.Tokenizer.from_str(self._unamended or self.backend.to_str())
         return type(self)(backend, self.roles, self.recipe)
 
     def reading_special(self) -> Self:
-        """One that gives special tokens in text their ids."""
+        """Returns a tokenizer that encodes special tokens written in text as their ids."""
         if self.reads_special:
             return self
         config = self.config.changed({"split_special_tokens": False})
@@ -259,7 +259,7 @@ class Tokenizer:
 
     @cached_property
     def _reader(self) -> tokenizers.Tokenizer:
-        """The backend; T5's kind lists special tokens among its pieces, so those are cut apart."""
+        """The backend for encoding. A Unigram model like T5's is made to split special tokens."""
         unigram = isinstance(self.backend.model, tokenizers.models.Unigram)
         if self.reads_special or not (unigram and self.roles):
             return self.backend

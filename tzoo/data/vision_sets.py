@@ -12,7 +12,7 @@ from tzoo.data.downloads import local
 from tzoo.data.hashes import Hashes
 from tzoo.data.holdout import Fraction
 from tzoo.data.labels import label_set
-from tzoo.data.pictures import Picture, PictureSource, digest_of, hash_pixels
+from tzoo.data.pictures import ImageExample, PictureSource, digest_of, hash_pixels
 from tzoo.data.pool import Pool
 
 
@@ -38,7 +38,7 @@ class VisionSet(PictureSource):
             classes = tuple(label.partition(" - ")[0] for label in dataset.classes)  # "0 - zero"
             targets = np.asarray(dataset.targets).tolist()
             splits[name] = [
-                Picture(
+                ImageExample(
                     store, row, classes[target], digest_of(image), place, Hashes(hash_pixels(image))
                 )
                 for row, (target, image) in enumerate(zip(targets, stores[-1], strict=True))

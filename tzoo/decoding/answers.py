@@ -1,4 +1,4 @@
-"""The one fixed text that a model writes for each source, which evaluation scores."""
+"""Deterministic generation for evaluation: one text for each source."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from tzoo.models.base import Model
 
 
 def check(model: Model, options: Generation) -> None:
-    """Raises what `answers` would for any input. The model's outline is enough."""
+    """Raises any error that `answers` would for every input. The model may be on `meta`."""
     Prompts.of(
         model, torch.zeros(1, 1, dtype=torch.long, device="cpu"), None, _over(model, options)
     )
@@ -27,7 +27,7 @@ def answers(
     options: Generation,
     format: int = 2,
 ) -> list[Completion]:
-    """With the `options` that are set over the model's own, and never sampled.
+    """Generates without sampling, with the set `options` overriding the model's defaults.
 
     A run of `format` 1 keeps its default length, and its texts hide the unknown token.
     """

@@ -68,7 +68,7 @@ def search(
     sources = random_sources(prompts, options.seed, 1) if options.samples else None
     active = searches = [Search(*pair, options) for pair in enumerate(prompts.limits)]
     totals = [0.0, *[-torch.inf] * (width - 1)] * len(searches)  # the copies start as one beam
-    # So many that `width` go on even if every beam's likeliest tokens are end tokens.
+    # Enough candidates that `width` continue, even if every beam's best tokens are end tokens.
     count = width * max(2, 1 + len(prompts.ends))
     while active:
         scores = adjusted(rows.logits.log_softmax(-1), rows, options, processors)

@@ -8,7 +8,7 @@ from tokenizers.decoders import DecodeStream
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.decoding.prompts import Prompts
 
-# Cleaning up drops a space for what follows it within this many characters.
+# Whether clean-up drops a space depends on at most this many following characters.
 _CLEAN_UP_REACH = 3
 
 

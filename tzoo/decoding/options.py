@@ -25,7 +25,7 @@ _SAMPLING = {
     **{"temperature": 1.0, "top_k": None, "top_p": 1.0, "typical_p": 1.0},
     **{"min_p": 0.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0},
 }
-# Options of `transformers` that are not offered here, likewise.
+# Unsupported options of `transformers`, each with the value at which it does nothing.
 _OFF = {
     **{"num_beam_groups": 1, "diversity_penalty": 0, "penalty_alpha": 0, "guidance_scale": 1},
     **{"token_healing": False, "use_mtp": False, "is_assistant": False},

@@ -37,7 +37,7 @@ class Prompts:
     pad: int
     grammar: Grammar | None
     drawn: Counter[tuple[int, ...]] = field(default_factory=Counter)
-    """How often each prompt has been drawn for. The batches of one request share it."""
+    """How often each prompt has been sampled. The batches of one request share this counter."""
 
     @classmethod
     def of(
@@ -136,7 +136,7 @@ def _limit(model: Model, options: Generation, size: int, default: int) -> int:
     if most is None or (options.context and options.context <= most):
         return wanted
     room = most - size + 1  # the last token is written, but never read
-    # The model's own limit is only a ceiling, so it yields to the positions.
+    # A limit from the checkpoint is lowered to fit the positions. One from the user is not.
     key = "max_length" if options.max_length else "max_new_tokens"
     binding = asked if getattr(options, key) != model.generation.get(key) else None
     if room < (binding or least):

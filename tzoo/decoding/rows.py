@@ -35,9 +35,9 @@ class Rows:
         self.rereads = False
         self.cache = Cache()
         self.logits = self._read_afresh()
-        """What the model expects next in each row."""
+        """The next-token logits of each row."""
         self.places = list(range(len(self.ids) * copies))
-        """Where each row stood before any left the batch."""
+        """Each row's original index, from before finished rows left the batch."""
         self.matchers = [prompts.grammar.start] * len(self.places) if prompts.grammar else []
         """How far each row has got in the grammar, if there is one."""
         if copies > 1:

@@ -1,4 +1,4 @@
-"""From what the model expects to what the search may choose."""
+"""Logit processors: penalties, banned tokens and length rules."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tzoo.core.errors import TzooError
-from tzoo.decoding.narrowing import narrowed
+from tzoo.decoding.logit_filters import filter_logits
 from tzoo.decoding.options import Generation, as_list
 from tzoo.decoding.prompts import PADDING
 from tzoo.decoding.rows import Rows
@@ -45,11 +45,11 @@ def adjusted(
         return scores
     # A sampled beam needs a token that does not end it.
     fewest = 1 if options.beams == 1 else 1 + max(len(rows.prompts.ends), 1)
-    return narrowed(scores / (options.temperature or 1), options, fewest)
+    return filter_logits(scores / (options.temperature or 1), options, fewest)
 
 
 def require_choice(best: float) -> None:
-    """`best` is the top score of a row."""
+    """Raises unless `best`, the top score of a row, is finite."""
     if best != best or best == torch.inf:
         raise TzooError(
             "the next token's scores are not finite. Check the weights and the temperature, and "
@@ -77,7 +77,7 @@ def _penalize(scores: Tensor, ids: Tensor, penalty: float) -> None:
 
 
 def _bar_ngrams(scores: Tensor, ids: Tensor, known: Tensor, size: int) -> None:
-    """Bars each token with which a row of `ids` would end in a run that its row of `known` has."""
+    """Bans each token that would complete an n-gram found in the same row of `known`."""
     if size > min(known.shape[1], ids.shape[1] + 1):
         return
     grams, tail = known.unfold(1, size, 1), ids[:, None, ids.shape[1] - size + 1 :]
@@ -126,7 +126,7 @@ def _apply_length_rules(scores: Tensor, rows: Rows, options: Generation) -> None
 
 
 def _processed(scores: Tensor, rows: Rows, processors: Sequence[Processor]) -> Tensor:
-    """A processor may hold something for each row, so it is shown the finished rows too."""
+    """Runs the user's processors. They see finished rows too, as they may keep state by row."""
     prompts = rows.prompts
     given = prompts.given.repeat_interleave(rows.copies, 0)
     ids = F.pad(given, (0, rows.written), value=prompts.pad)

@@ -13,14 +13,14 @@ from tzoo.models.base import Model
 
 @dataclass(frozen=True)
 class Completion:
-    """One result, and what it lacks."""
+    """One generated text, and whether it or its prompt was truncated."""
 
     text: str
     """Empty where only ids were asked for."""
     cut_off: bool
     """The length limit ended it, and not the model."""
     cropped: bool = False
-    """The model could not read the start of the prompt for all of it."""
+    """The text outgrew `context`, so some of it was written without the prompt's start."""
     unknown: list[str] = field(default_factory=list)
     """What the prompt holds that the vocabulary cannot spell."""
 
@@ -53,7 +53,7 @@ def losses(
     options: Generation,
     given: Mapping[str, Any],
 ) -> list[UserWarning]:
-    """What there is to say of the numbered `results`. `given` holds the caller's own options."""
+    """Returns the warnings for the numbered `results`. `given` holds the caller's own options."""
     found: list[UserWarning] = []
     if cut_off := [number for number, result in results.items() if result.cut_off]:
         if options.regex is not None or options.json_schema is not None:

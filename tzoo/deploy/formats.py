@@ -12,7 +12,7 @@ from tzoo.models.base import Model
 FORMATS = ("hf", "onnx")
 
 
-class Written(NamedTuple):
+class ExportResult(NamedTuple):
     files: list[Path]
     """The model's own file or folder first."""
     difference: float | None = None
@@ -21,11 +21,11 @@ class Written(NamedTuple):
 
 def export(
     model: Model, path: Path, format: str | None, cache: bool, int8: bool, inputs: Sequence[str]
-) -> Written:
+) -> ExportResult:
     inputs = [inputs] if isinstance(inputs, str) else inputs
     if choose(path, format, cache, int8, inputs) == "hf":
-        return Written([hf.export(model, path)])
-    return Written(*onnx.export(model, path.expanduser(), cache, int8, inputs))
+        return ExportResult([hf.export(model, path)])
+    return ExportResult(*onnx.export(model, path.expanduser(), cache, int8, inputs))
 
 
 def choose(path: Path, format: str | None, cache: bool, int8: bool, inputs: Sequence[str]) -> str:

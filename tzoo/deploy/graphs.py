@@ -26,10 +26,10 @@ class Graph:
     model: Model
     inputs: dict[str, Axes]
     outputs: dict[str, Axes]
-    """Only as far as the last axis that varies."""
+    """The axes of each output, up to the last dynamic one."""
     call: Callable[[dict[str, Tensor]], Sequence[Tensor]]
     part: str = ""
-    """Tells its file from the main one."""
+    """The name that its file gets, such as `encoder`. It is empty for the main graph."""
 
     def module(self) -> nn.Module:
         return _Module(self)
@@ -69,7 +69,7 @@ class _Module(nn.Module):
 
 
 def graphs_of(model: Model, cache: bool, further: Sequence[str]) -> list[Graph]:
-    """The main one first."""
+    """Returns the graphs to export, the main one first."""
     options: Any = model.options
     family = options.interface
     if family not in _FAMILIES:

@@ -34,7 +34,7 @@ _FORMAT_1_FILES = {
 def export(
     model: Model, path: Path, cache: bool, int8: bool, inputs: Sequence[str]
 ) -> tuple[list[Path], float]:
-    """The files, of which none appears until all have been checked, and what the check found.
+    """Returns the files and the largest error in onnxruntime. None is written until all pass.
 
     A `path` without the suffix is a folder.
     """

@@ -87,7 +87,7 @@ class ExportedCache(Cache):
         return self.tokens.last(tokens.length)
 
     def extend(self, new: Tokens) -> None:
-        """They are among the tokens from the start."""
+        """Does nothing, since `tokens` already includes the new ones."""
 
     def store(self, key: Any, new: Tensor) -> Tensor:
         self.present[key] = torch.cat([self.present[key], new], 2)

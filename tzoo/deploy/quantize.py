@@ -15,7 +15,7 @@ from tzoo.models.storage import CONFIG, SAVED_MODEL
 
 
 def _int8_files(folder: Path) -> list[str]:
-    """A float model is not among them: its weights cannot be had back from an int8 one."""
+    """The files that may be overwritten. A float model's may not, as int8 cannot restore it."""
     quantized = json.loads((folder / CONFIG).read_bytes())["model"]["quantization"]
     return list(SAVED_MODEL.written(folder)) if quantized else []
 
@@ -29,7 +29,7 @@ def quantize(model: Model) -> Model:
         raise TzooError("this model is in int8 already. Quantize the float model instead.")
     if any(hasattr(module, "lora") for module in model.modules()):
         raise TzooError("this model has LoRA attached. Save it, which merges that, and load it.")
-    # The float matrices are only lent to the copy, so that it never needs room for them.
+    # The copy shares the float matrices until they are quantized, which saves their memory.
     matrices = {id(weight): weight for weight in model.parameters() if weight.ndim > 1}
     small = to_int8(copy.deepcopy(model, matrices | _shared(model)))
     for module in small.modules():

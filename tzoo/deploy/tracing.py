@@ -19,7 +19,7 @@ from tzoo.models.base import Family
 
 op: Any = opset20  # its annotations describe scripted functions, and these are traced
 
-# All differ, or the tracer would take two axes for one.
+# The sizes to trace with. They must all differ, or the tracer would merge two axes.
 TRACED = {"batch": 3, "sequence": 11, "target": 5, "past": 13, "total": 24}
 _BLOCKS = (
     *("attention", "projection", "modifier", "block"),
@@ -72,7 +72,7 @@ def refusal(options: Family, cause: str, error: Exception | None = None) -> Tzoo
 
 
 def _require_any_size(traced: torch.export.ExportedProgram) -> None:
-    """A branch on a size leaves a bound on it, which an ONNX file would drop without a word."""
+    """Raises if the trace constrains an input size, since ONNX would silently drop the bound."""
     for size, bounds in traced.range_constraints.items():
         given = size.is_Symbol and size.name.startswith("s")
         if given and (bounds.lower > 2 or bounds.upper < 2**31):

@@ -79,13 +79,13 @@ def _download(repository: str, revision: str | None, files: tuple[str, ...]) -> 
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
-    class Silent(tqdm):
-        """For small files. The library's own switch would reset the user's settings."""
+    class SilentBar(tqdm):
+        """A disabled bar for small files. The library's global switch would reset user settings."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})
 
-    bars = Silent if files is _DESCRIPTIONS else None
+    bars = SilentBar if files is _DESCRIPTIONS else None
     try:
         return Path(
             snapshot_download(

@@ -12,7 +12,7 @@ from tzoo.blocks.stack import Stack
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Options
 from tzoo.hub.architectures import ARCHITECTURES
-from tzoo.hub.architectures.base import Architecture, Config, Facts
+from tzoo.hub.architectures.base import Architecture, Config, FlatOptions
 from tzoo.hub.pretrained import options_from
 from tzoo.models.base import Model
 from tzoo.models.dual_encoder import DualEncoder
@@ -27,7 +27,7 @@ _UNCOMPARED = (
     r"(decoder\.)?(bias|position\.extend|(attention_|embedding_|feedforward\.|head\.)?dropout)"
     r"|(head|stem)\.bias|max_length|token_types|pad"
 )
-# Options that `facts_of` spells out itself, or that matter only in training or to speed.
+# Options that `flat_options` spells out itself, or that matter only in training or to speed.
 # Any other is compared as it is written, so that a new option is never dropped unseen.
 _ACCOUNTED_FOR = {
     *("dim", "depth", "heads", "kv_heads", "head_dim", "attention", "positions", "feedforward"),
@@ -49,7 +49,7 @@ def find(model: Model) -> Counterpart:
     """The model's own architecture if it still fits, and else the first that does."""
     if isinstance(model.options, DualEncoder):
         raise TzooError("a dual_encoder is not exported to transformers. Keep it with tzoo.save.")
-    facts, origin = facts_of(model), model.origin and model.origin.model_type
+    facts, origin = flat_options(model), model.origin and model.origin.model_type
     candidates = [each for each in ARCHITECTURES if each.constants["type"] == facts["type"]]
     misses: list[tuple[bool, int, int, dict[str, Any]]] = []
     for architecture in sorted(candidates, key=lambda each: each.model_type != origin):
@@ -58,7 +58,7 @@ def find(model: Model) -> Counterpart:
             faults["head.type"] = " or ".join(architecture.heads)
         if not faults:
             counterpart = _round_trip(architecture, model, facts)
-            faults = _differences(facts, facts_of(counterpart.outline))
+            faults = _differences(facts, flat_options(counterpart.outline))
             faults = faults or _unmatched_weight(model, counterpart.outline)
         if not faults:
             return counterpart
@@ -83,8 +83,8 @@ def as_config(architecture: Architecture, values: Mapping[str, Any]) -> Config:
     return Config(place, {**architecture.defaults, **values}, holds=lambda name: False)
 
 
-def facts_of(model: Model) -> Facts:
-    """The options that decide the outputs, spelt out so that equal models have equal facts."""
+def flat_options(model: Model) -> FlatOptions:
+    """The options that decide the outputs, made explicit so that equal models compare equal."""
     options = model.options
     stacks = [module for module in model.children() if isinstance(module, Stack)]
     facts: dict[str, Any] = {"type": options.entry().name, "pad": model.special.pad}
@@ -159,7 +159,7 @@ def _by_layer(name: str, layers: list[dict[str, Any]]) -> dict[str, Any]:
     return _dotted(name, {k: v[0] if v == v[:1] * len(v) else v for k, v in columns.items()})
 
 
-def _round_trip(architecture: Architecture, model: Model, facts: Facts) -> Counterpart:
+def _round_trip(architecture: Architecture, model: Model, facts: FlatOptions) -> Counterpart:
     config = architecture.config(facts)
     if isinstance(model.head, ClassReadout):
         names = model.labels or [f"LABEL_{i}" for i in range(model.options.num_classes or 0)]
@@ -169,7 +169,7 @@ def _round_trip(architecture: Architecture, model: Model, facts: Facts) -> Count
     return Counterpart(architecture, config, skeleton(options))
 
 
-def _differences(ours: Facts, theirs: Facts) -> dict[str, Any]:
+def _differences(ours: FlatOptions, theirs: FlatOptions) -> dict[str, Any]:
     """Their values where ours differ. A block of another type is one difference."""
     faults = {}
     for key, value in theirs.items():
@@ -183,7 +183,7 @@ def _differences(ours: Facts, theirs: Facts) -> dict[str, Any]:
 
 
 def _unmatched_weight(model: Model, outline: Model) -> dict[str, str]:
-    """A weight on one side only. An added term that we lack is no obstacle: it is zero."""
+    """Returns a weight that only one model has. A bias or type table that we lack is just zero."""
     ours, theirs = plain_weights(model).keys(), outline.state_dict().keys()
     needed = (name for name in theirs - ours if not name.endswith((".bias", ".types.weight")))
     strays = sorted(ours - theirs) + sorted(needed)

@@ -80,7 +80,7 @@ def _weights(model: Model, counterpart: counterparts.Counterpart) -> dict[str, T
 
 
 def _unscaled_head(state: dict[str, Tensor], mean: float, deviation: float) -> dict[str, Tensor]:
-    """A regression's last layer, which gives the data's units by itself."""
+    """Folds the targets' mean and deviation into a regression's output layer."""
     weight, bias = "head.output.weight", "head.output.bias"
     if bias not in state:
         raise TzooError(

@@ -41,7 +41,7 @@ _EXTRAS = (
 
 
 def read(name: str, head_chosen: bool = False) -> Trained:
-    """With `head_chosen`, a head that the zoo lacks is no obstacle: it is about to be replaced."""
+    """Reads a checkpoint. With `head_chosen` an unsupported head is allowed, as it is replaced."""
     checkpoint = Checkpoint(name)
     try:
         return _interpret(checkpoint, head_chosen)
@@ -103,7 +103,7 @@ def _interpret(checkpoint: Checkpoint, head_chosen: bool) -> Trained:
     if hasattr(options, "vocab_size"):
         tokenizer = read_tokenizer(checkpoint, architecture, options.length_limit)
         carried["tokenizer"] = tokenizer
-        if tokenizer and options.num_classes:  # `transformers` cuts a text to label there
+        if tokenizer and options.num_classes:  # `transformers` truncates inputs there
             carried["trained_length"] = tokenizer.config.model_max_length
     if not options.images:
         carried["special"], carried["generation"] = _generation(config, generation, options)

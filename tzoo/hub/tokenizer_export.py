@@ -22,7 +22,7 @@ def for_transformers(model: Model, tokenizer: Tokenizer) -> dict[str, str]:
         **tokenizer.config.model_dump(exclude={"extras", "model_max_length"}),
         **tokenizer.config.extras,
     }
-    if _fills_masks(model):  # there, the mask is read only if every special token is
+    if _fills_masks(model):  # transformers reads all special tokens or none
         config["split_special_tokens"] = False
     return {
         "tokenizer.json": _backend(model, tokenizer).to_str(),

@@ -30,7 +30,7 @@ from tzoo.ops.tokens import Tokens, readable
 
 Interface = Literal["encoder", "decoder", "seq2seq", "vit", "dual_encoder"]
 
-# Beside a mean of this many deviations, float32's steps pass a ten-thousandth of one.
+# If the mean exceeds this many deviations, float32's resolution exceeds 1e-4 of a deviation.
 _FLOAT32_OFFSET = 2**10
 
 
@@ -92,7 +92,7 @@ class Family(Part, StackOptions, ABC):
         self.refuse_conflicts(self.causal, self.images)
 
     def kept_from(self, trained: "Family") -> dict[str, Any]:
-        """Settings that a swap would change on the side, at the values that training had."""
+        """Returns the trained values of settings that swapping a block would change implicitly."""
         cls = getattr(trained, "has_cls", False)
         changes = getattr(self, "has_cls", False) != cls and not self.head.reads_first_token
         return {"cls_token": cls} if changes else {}
@@ -232,7 +232,7 @@ class Model(nn.Module, Metadata):
                 raise TzooError("this model has no head to score targets with. Set `head`.")
             return run_stack()
         scored = None if targets is None else targets != IGNORED
-        # Before the stack, so that a GPU has nothing queued while Python waits for their number.
+        # `nonzero` waits for the GPU, so call it before the stack's work is queued.
         places = None if scored is None else scored.flatten().nonzero()[:, 0]
         pooled = self.head.pool(run_stack(read=self._read(tokens, scored)), tokens)
         weight, bias = self.head.weights(self.output_table())
@@ -264,7 +264,7 @@ class Model(nn.Module, Metadata):
         )
 
     def _read(self, tokens: Tokens, scored: Tensor | None) -> Tensor | None:
-        """The tokens whose last states count, if the head knows them and all are real."""
+        """Marks the tokens that the head reads; None if they are unknown or include padding."""
         assert self.head is not None
         if scored is None and not tokens.position.is_cpu:  # counting them would stall a GPU
             return None

@@ -178,12 +178,12 @@ class DualEncoderModel(Model):
     def scale(self) -> Tensor:
         """One over the temperature."""
         wide = self.log_scale.to(torch.promote_types(self.log_scale.dtype, torch.float32))
-        # The gradient passes the bound: a plain clamp would hold the value there for good.
+        # A straight-through clamp. A plain one has no gradient, so the value would stay stuck.
         return (wide - (wide.detach() + math.log(COLDEST)).relu()).exp()
 
 
 def cosines(rows: Tensor, columns: Tensor) -> Tensor:
-    """Never in 16 bits, whose rounding the temperature would multiply by up to 100."""
+    """Multiplies outside autocast, since the temperature magnifies rounding up to 100 times."""
     with torch.autocast("cpu" if rows.is_meta else rows.device.type, enabled=False):
         return rows @ columns.T
 

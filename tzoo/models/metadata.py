@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from tzoo.data.history import History
+from tzoo.data.history import SeenData
 from tzoo.data.layout import Layout
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
@@ -24,19 +24,19 @@ class Origin:
 
     model_type: str
     heads: dict[str, dict[str, Any]]
-    """Each head's options there, so that a new head is one that the architecture has."""
+    """The options of each Hugging Face head, so that a new head matches the architecture's."""
     extras: dict[str, Any] = field(default_factory=dict)
     """Keys of its config.json that change no output here, kept for the export."""
 
 
 @dataclass(frozen=True)
 class TrainingData:
-    """Hashes of whole files and splits, for training data of which `History` knows no rows."""
+    """Hashes of whole files and splits, for training data of which `SeenData` knows no rows."""
 
     sources: tuple[str, ...]
-    """Of each name, path and file that the training examples were read from."""
+    """Hashes of each name, path and file that the training examples were read from."""
     splits: dict[str, str]
-    """Of each split's content."""
+    """A hash of each split's content."""
 
 
 @dataclass(eq=False, repr=False)
@@ -56,7 +56,7 @@ class Metadata:
     """The tokens in a row that its training was limited to, if it was."""
     longest_target: int | None = None
     """The most tokens in a target or an answer that it was trained to write."""
-    history: History = field(default_factory=History)
+    history: SeenData = field(default_factory=SeenData)
     """Hashes of the inputs of all its runs, and of its teachers'."""
     training_splits: tuple[str, ...] = ()
     """The fingerprint of each of its runs' training splits, in order."""

@@ -15,7 +15,7 @@ from tzoo.core.errors import TzooError
 from tzoo.core.options import Options, choose, parse
 from tzoo.core.outputs import Output
 from tzoo.core.storage import read_versioned, replacing, write_json
-from tzoo.data.history import History
+from tzoo.data.history import SeenData
 from tzoo.data.layout import Layout
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
@@ -170,9 +170,9 @@ def write_weights(weights: Mapping[str, Tensor], file: Path, place: Path) -> Non
         raise TzooError(f"{place}: cannot write the weights: {error}.") from None
 
 
-def _read_history(file: Path) -> History:
+def _read_history(file: Path) -> SeenData:
     try:
-        return History.from_arrays({name: it.numpy() for name, it in read_weights(file).items()})
+        return SeenData.from_arrays({name: it.numpy() for name, it in read_weights(file).items()})
     except (KeyError, ValueError):
         raise TzooError(f"{file}: tzoo did not write this. Restore it from a copy.") from None
 

@@ -51,7 +51,7 @@ _PARTS_OF = {
 
 class Weights(NamedTuple):
     own: Mapping[str, Tensor]
-    """Exactly those of the model as it was trained."""
+    """Exactly the weights of the model as it was trained."""
     spare: Mapping[str, Tensor] = {}
     """Trained weights for the head that replaces its own, such as BERT's pooler."""
     unused: tuple[str, ...] = ()
@@ -66,7 +66,7 @@ class Trained:
     options: Family
     metadata: Metadata
     read_weights: Callable[[Family], Weights]
-    """Is told the options that are wanted."""
+    """Reads the weights, given the options of the model that they will be loaded into."""
 
     def changed(self, overrides: Mapping[str, Any]) -> Family:
         """Its options with `overrides`. A new head starts as its architecture has it."""
@@ -112,7 +112,7 @@ class Trained:
 
 
 def _resized(preprocess: Preprocess, shape: tuple[int, int]) -> Preprocess | None:
-    """For another image size, cutting the same share. It makes squares only."""
+    """Adapts preprocessing to a new size with the same crop ratio; None if it is not square."""
     size, resize = shape[0], preprocess.resize
     changes = {"size": size, "resize": resize and round(resize * size / preprocess.size)}
     return preprocess.changed(changes) if shape[0] == shape[1] else None

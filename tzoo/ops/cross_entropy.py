@@ -60,7 +60,7 @@ def scores(
 
 
 def chunk_rows(weight: Tensor) -> int:
-    """Few enough for the logits to stay in cache, and enough to repay reading the weight."""
+    """Rows per chunk: few enough that logits fit in cache, enough to amortize reading weights."""
     logits = 2**22 if weight.device.type == "cpu" else 2**28
     return max(logits // len(weight), 512)
 
@@ -91,9 +91,10 @@ def _compiled_chunk_loss() -> Callable[..., _ChunkLoss]:
 def _chunk_loss_in_place(
     logits: Tensor, target: Tensor, share: float, shifted: bool
 ) -> _ChunkLoss | None:
-    """In two passes over the logits, or four if they are first `shifted` below zero.
+    """Computes the loss in two passes over the logits, or four if `shifted` by their maximum.
 
-    bfloat16 has the range of float32, so usual logits need no shift. None if these did.
+    bfloat16 has the range of float32, so usual logits need no shift. It returns None if these
+    logits do need one.
     """
     wide = torch.promote_types(logits.dtype, torch.float32)
     places = torch.arange(len(logits), device=logits.device)[:, None], target
@@ -123,7 +124,7 @@ def _add_product(total: Tensor, d_logits: Tensor, inputs: Tensor) -> None:
 
 
 def _add_in_parts(total: Tensor, narrower: Tensor) -> None:
-    """A CPU widens the whole of an operand before it adds; a part's copy stays in cache."""
+    """Adds in chunks, since a CPU upcasts a whole operand first and a chunk fits in cache."""
     rows = max(2**18 // total.shape[1], 1) if total.is_cpu else len(total)
     for place, piece in zip(total.split(rows), narrower.split(rows), strict=True):
         place += piece
@@ -146,7 +147,7 @@ class _Fused(torch.autograd.Function):
         dtype, wide = features.dtype, torch.promote_types(features.dtype, torch.float32)
         needs = [wanted and needed for needed in ctx.needs_input_grad[:3]]
         classes, rows = len(weight), chunk_rows(weight)
-        weight[:, 0].index_select(0, targets)  # refuses a target that is no class, without a wait
+        weight[:, 0].index_select(0, targets)  # checks the targets' range without a GPU sync
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         if dtype.itemsize == 2 and (extra := -classes % _ALIGNMENT):
             weight = F.pad(weight, (0, 0, 0, extra))
@@ -160,7 +161,7 @@ class _Fused(torch.autograd.Function):
         def loss_of(chunk: Tensor, target: Tensor) -> _ChunkLoss | None:
             logits = linear(chunk, weight, bias)
             logits[:, classes:] = -torch.inf
-            if compiled or dtype == torch.float16:  # which has too little range for the sums
+            if compiled or dtype == torch.float16:  # float16 would overflow the in-place sums
                 return (_compiled_chunk_loss() if compiled else _chunk_loss)(logits, target, share)
             return _chunk_loss_in_place(logits, target, share, shifted)
 

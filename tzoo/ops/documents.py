@@ -9,7 +9,8 @@ from tzoo.ops.tokens import Tokens
 def windows(x: Tensor, tokens: Tokens, size: int, earlier: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each token's last `size` tokens within its document, as (batch, length, size, width).
 
-    `earlier` holds the `size - 1` real tokens before `x`, and the same for after it is returned.
+    `earlier` holds the `size - 1` real tokens before `x`. The second result is `earlier` for the
+    next call.
     """
     batch, length, width = x.shape
     earlier = x.new_zeros(batch, size - 1, width) if earlier is None else earlier

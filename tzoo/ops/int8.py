@@ -1,9 +1,9 @@
-"""A weight in 8 bits, which stands where the float weight stood.
+"""An int8 weight that is a drop-in replacement for the float weight.
 
-A product rounds each row of its input to two planes of int8: a coarse one, and a fine one that
-holds the error of the first. With one plane, GPT-2's outliers leave no steps for its other
-channels; and the last bits in which a padded row differs from itself alone tip a rounding, which
-later layers magnify.
+A product quantizes each input row to two int8 planes: a coarse one, and a fine one that holds the
+first one's rounding error. With one plane, GPT-2's outliers would leave no resolution for its other
+channels. Also, the tiny differences that padding causes would flip roundings, which later layers
+magnify.
 """
 
 from collections.abc import Callable
@@ -44,8 +44,9 @@ class Int8Weight(nn.Module):
     def of(cls, weight: Tensor, table: bool = False) -> Self:
         """A `table` has a row for each token or position.
 
-        Its columns are levelled first. One that is nearly the same for all tokens may meet a huge
-        activation in the output layer, and its rounding errors would then drown the logits.
+        Its columns are centred and scaled first. A column that is nearly the same for all tokens
+        may meet a huge activation in the output layer, where its rounding errors would swamp the
+        logits.
         """
         exact, spreads, centres = weight.detach().flatten(1).float(), None, None
         if table:
@@ -128,7 +129,7 @@ class Int8Weight(nn.Module):
 
 
 class _Product(torch.autograd.Function):
-    """Rounding has no gradient, so the input gets that of the product without it."""
+    """A straight-through estimator: the input gets the gradient of the unrounded product."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:

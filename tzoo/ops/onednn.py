@@ -14,7 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from tzoo.ops.hardware import has_fast_bf16, small_onednn_caches
 
 _LEAST_WORK = 2**24  # multiplications; below this the call costs more than it saves
-_TYPICAL_ROWS = 16  # told of one row, oneDNN keeps the plain layout, and is half as fast
+_TYPICAL_ROWS = 16  # with a hint of 1 row, oneDNN keeps the plain layout and is half as fast
 _AVAILABLE = (
     torch.backends.cpu.get_cpu_capability().startswith("AVX")
     and torch.backends.mkldnn.is_available()
@@ -96,7 +96,7 @@ def packed_product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
 
 def int8_product(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     """`F.linear(x, weight) * scales` in float32, summed in int32. `x` holds int8's numbers."""
-    if torch.compiler.is_compiling() or weight.is_inference():  # which counts no changes
+    if torch.compiler.is_compiling() or weight.is_inference():  # it has no version counter
         if x.shape[1] == 1:  # the operator misreads the strides of a single column
             return x * weight.T * scales
         return torch._int_mm(x.to(torch.int8), weight.T).float() * scales

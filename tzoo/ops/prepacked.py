@@ -30,7 +30,7 @@ _copies = WeakTensorKeyDictionary()
 
 
 class PackedWeights:
-    """A stretch of decoding, during which no weight changes.
+    """The packed weights for one decoding session, during which no weight may change.
 
     Each weight is checked against its copy once. The check reads the values, since a
     change through `.data` or NumPy leaves no other trace.
@@ -70,7 +70,7 @@ def _packed(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
         words = weight.detach().view(torch.int64)
     except RuntimeError:  # its rows are no whole number of aligned words
         return None
-    checksum = torch.cat([words.sum(1), words[0]])  # one whole row, to see columns change places
+    checksum = torch.cat([words.sum(1), words[0]])  # the first row detects permuted columns
     held = _copies.get(weight)
     if held is None or held.packed.dtype != dtype or not torch.equal(held.checksum, checksum):
         held = _copies[weight] = _Copy(onednn.pack(weight.detach().to(dtype)), checksum)

@@ -16,7 +16,7 @@ def readable(x: Tensor) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
-    """Facts about tokens, each of shape (batch or 1, heads or 1, length).
+    """Per-token attributes, each of shape (batch or 1, heads or 1, length).
 
     Patterns and biases get them with one more axis, so that queries broadcast against keys.
     """
@@ -26,7 +26,7 @@ class Tokens:
     segment: Tensor
     """Numbers the documents of a row from 1. Padding is 0."""
     marks: Mapping[str, Tensor] = field(default_factory=dict)
-    """Further facts, read as `tokens["row"]`: `is_global`, a patch's `row` and `column`, ..."""
+    """Further attributes, read as `tokens["row"]`: `is_global`, a patch's `row`, `column`, ..."""
     layout: Hashable | None = None
     """Set if all rows are one unpadded document. Equal layouts mean equal tokens."""
     edges: Tensor | None = None
@@ -85,7 +85,7 @@ class Tokens:
         return sizes.scatter_add_(-1, self.segment, self.real.long()).gather(-1, self.segment)
 
     def marked(self, **marks: Tensor) -> "Tokens":
-        """With more facts, which may differ from call to call."""
+        """Returns a copy with more attributes. It has no `layout`, since they may vary by call."""
         return replace(self, marks={**self.marks, **marks}, layout=None)
 
     def with_global(self, chosen: Tensor) -> "Tokens":

@@ -92,7 +92,7 @@ class Task(Part, ABC):
         """What it asks of the data, for a model with these options."""
 
     def settled_needs(self, model: Family, start: str | None) -> Needs:
-        """`needs`, once files may be read. `start` names a trained model to begin from."""
+        """Like `needs`, but it may read files. `start` names the trained model to begin from."""
         return self.needs(model)
 
     @property
@@ -112,14 +112,14 @@ class Task(Part, ABC):
         return task
 
     def check(self, model: Model) -> None:
-        """Refuses what would otherwise fail after training. `model` is an outline."""
+        """Raises early for what would fail after training. `model` is on the meta device."""
 
     def copies_weights(self, model: Family) -> bool:
         """Whether a new model with these options starts from the weights of a trained one."""
         return False
 
     def calibrate(self, model: Model, data: Data) -> None:
-        """Sets what a model that is about to learn takes from the statistics of its data."""
+        """Before training, sets what depends on the data's statistics, such as a target scale."""
 
     def equip(self, model: Model, data: Data) -> None:
         """Readies a model for step 0. What only the loss needs goes in `model.scaffold`."""

@@ -15,7 +15,7 @@ class Encoded(NamedTuple):
 
 
 def encode(model: Model, texts: list[str], limit: int | None) -> Encoded:
-    """As in training: inside the tokenizer's frame, and cut to fit, the longer text first."""
+    """Encodes as in training: with special tokens, and truncating the longer text first."""
     tokenizer = model.tokenizer
     assert tokenizer
     frame = tokenizer.frame(paired=len(texts) > 1)
@@ -30,7 +30,7 @@ def encode(model: Model, texts: list[str], limit: int | None) -> Encoded:
 
 
 def encode_masked(tokenizer: Tokenizer, texts: list[str]) -> list[Encoded]:
-    """Inside the tokenizer's frame, with its mask token for each `[MASK]`."""
+    """Encodes texts with special tokens, and with the tokenizer's mask token for each `[MASK]`."""
     if tokenizer.reads_special:
         own = tokenizer.roles["mask"]
         return [Encoded(tokenizer.encode(text.replace(ROLES["mask"], own))) for text in texts]

@@ -24,7 +24,7 @@ def intervals(
     running_text: bool = False,
     confidence: float = 0.95,
 ) -> dict[str, tuple[float, float]]:
-    """The interval of each metric by name, for the luck of the held-out sample alone.
+    """Each metric's confidence interval by name, from the held-out sample's variance alone.
 
     A metric has none if the records lack its keys or are too few, or if it is not finite.
     """

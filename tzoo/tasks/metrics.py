@@ -31,9 +31,9 @@ class SummedMetric(Metric):
         """The metric of each row of (subsets, sums)."""
 
     def decisions(self, sums: np.ndarray) -> float | None:
-        """For a share, how many right-or-wrong answers it counts.
+        """For a proportion, the number of right-or-wrong answers that it counts; otherwise None.
 
-        Their number bounds what a sample can show, also if no answer in it is wrong.
+        This count gives the interval a width even if every answer in the sample is right.
         """
         return None
 
@@ -59,7 +59,7 @@ class Ratio(SummedMetric):
         return sums[:, 0] / sums[:, 1]
 
 
-class Share(Ratio):
+class Proportion(Ratio):
     """Right answers over all answers."""
 
     higher_is_better = True
@@ -79,7 +79,7 @@ def _divide(above: np.ndarray, below: np.ndarray) -> np.ndarray:
 
 
 class Loss(Ratio):
-    """The mean loss, without label smoothing or penalties."""
+    """The mean loss, without label smoothing or auxiliary losses."""
 
     higher_is_better = False
     per_token = True
@@ -109,7 +109,7 @@ class BitsPerByte(Ratio):
         return super().from_sums(sums) / math.log(2)
 
 
-class Accuracy(Share):
+class Accuracy(Proportion):
     """The share of labels or tokens predicted exactly, from 0 to 1."""
 
     per_token = True
@@ -156,7 +156,7 @@ class MacroF1(SummedMetric):
         return len(counts) ** 2 / (1 / counts).sum() if len(counts) else 0
 
 
-class EntityF1(Share):
+class EntityF1(Proportion):
     """F1 of whole entities in BIO, IOB1, BIOES or BILOU tags, as CoNLL scores them, from 0 to 1."""
 
     reads = ("labels", "predictions")
@@ -254,7 +254,7 @@ class Chrf(_Sacrebleu):
         return sums[1]  # the characters of the references
 
 
-class ExactMatch(Share):
+class ExactMatch(Proportion):
     """The share of generated texts that equal their reference, spaces at the ends aside."""
 
     reads = ("hypothesis", "reference")

@@ -1,4 +1,4 @@
-"""From raw texts or images to what a trained model's head says of them."""
+"""Runs a trained model on raw texts or images, and formats its predictions."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from tzoo.tasks.base import Record, by_row
-from tzoo.tasks.metrics import Share
+from tzoo.tasks.metrics import Proportion
 
 _SCORES_AT_ONCE = 2**22
 
@@ -59,7 +59,7 @@ def _search(
     return dict(enumerate(ranks)), torch.cat(losses)[query]
 
 
-class CaptionRecall(Share):
+class CaptionRecall(Proportion):
     """The share of images with a right caption among their best `k`, from 0 to 1."""
 
     reads: ClassVar[tuple[str, ...]] = ("caption_rank",)
@@ -68,7 +68,7 @@ class CaptionRecall(Share):
     """How many answers may be tried."""
 
     def statistics(self, records: Sequence[Record]) -> np.ndarray:
-        ranks = np.array([record[self.reads[0]] or 0 for record in records])  # 0 is no query
+        ranks = np.array([record[self.reads[0]] or 0 for record in records])  # 0: a repeat
         return np.stack([(ranks > 0) & (ranks <= self.k), ranks > 0], 1).astype(np.float64)
 
 

@@ -15,7 +15,7 @@ from tzoo.tasks.base import Task
 
 
 class Supervised(Task):
-    """A head's outputs are held against the labels of the data."""
+    """The base of tasks that compare a head's outputs with the labels of the data."""
 
     form: ClassVar[Form]
     head = "classifier"

@@ -26,7 +26,7 @@ class Word(NamedTuple):
 class Sentence(NamedTuple):
     text: str
     ids: list[int]
-    """Without the tokenizer's frame."""
+    """The token ids, without special tokens."""
     words: list[Word]
 
 
@@ -79,7 +79,7 @@ def _as_written(tokenizer: Tokenizer, text: str) -> Sentence:
         zip(encoding.offsets, encoding.word_ids, strict=True)
     ):
         start = end - len(text[start:end].lstrip())
-        # SentencePiece gives a lone mark of a word's start the place of that word's first letter.
+        # SentencePiece gives a lone "▁" the offsets of the next word's first letter.
         if start == end or (encoding.ids[token] == tokenizer.id_of("▁")):
             continue
         first, final = (own if knows_words else bisect_right(starts, at) for at in (start, end - 1))
@@ -92,7 +92,7 @@ def _as_written(tokenizer: Tokenizer, text: str) -> Sentence:
 
 
 def _word_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Stretches between spaces, with each mark at their edges as a word of its own."""
+    """Splits at spaces, and makes each leading or trailing punctuation mark a word of its own."""
     for stretch in _STRETCH.finditer(text):
         start, end = inner_start, inner_end = stretch.span()
         while inner_start < end and _is_mark(text[inner_start]):

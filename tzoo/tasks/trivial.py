@@ -1,4 +1,4 @@
-"""What a model scores that never reads its input, as records that every metric takes."""
+"""Trivial baselines: the records of a model that ignores its input, for any metric."""
 
 import math
 from collections import Counter
@@ -56,7 +56,7 @@ def from_token_counts(
 
 
 def only_answer(records: Sequence[Record]) -> str | None:
-    """The one thing that a model answered to every example, although their answers differ."""
+    """The model's answer if it is the same for all examples though the labels vary; else None."""
     for given, wanted in (("predictions", "labels"), ("hypothesis", "reference")):
         if given in records[0]:
             answers, truths = ({a for r in records for a in _listed(r[k])} for k in (given, wanted))

@@ -1,4 +1,4 @@
-"""Labels that a dual encoder was never given as classes."""
+"""Zero-shot classification with a dual encoder."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -17,7 +17,7 @@ from tzoo.models.dual_encoder import DualEncoderModel
 def label_embeddings(
     model: Model, labels: Sequence[str] | None, templates: Sequence[str] | None, batch_size: int
 ) -> Tensor:
-    """(labels, width): the mean over each label's wordings, over the temperature."""
+    """(labels, width): each label's mean embedding over templates, divided by the temperature."""
     if model.options.interface != "dual_encoder":
         raise TzooError("labels and templates are for a dual_encoder; this model has its own.")
     model = cast(DualEncoderModel, model)

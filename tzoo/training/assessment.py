@@ -30,7 +30,7 @@ class Assessment:
 
     metrics: dict[str, float] = field(default_factory=dict)
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """Where each metric would lie on endless held-out data, with 95% confidence."""
+    """The 95% confidence interval of each metric, over the sampling of held-out data."""
     baselines: dict[str, float] = field(default_factory=dict)
     """Each metric for a model that never reads its input."""
     notices: list[Notice] = field(default_factory=list)

@@ -145,7 +145,7 @@ class CallbackAverage(WeightAverage):
             self._shards.register_parameter(str(index), nn.Parameter(weight, requires_grad=False))
         self.callback.setup(trainer, self._shards, "fit")
         self.callback.load_state_dict({"latest_update_step": trainer.global_step})
-        # What it adds to a checkpoint are its live tensors, not copies.
+        # The callback puts its live tensors into a checkpoint, not copies, which exposes them.
         exposed: dict[str, Any] = {"state_dict": {}}
         self.callback.on_save_checkpoint(trainer, self._shards, exposed)
         self._count = exposed["averaging_state"]["n_averaged"].fill_(self.count)

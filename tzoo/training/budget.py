@@ -57,7 +57,7 @@ class Progress:
         return self.stopped or self.step >= self.expected_steps(setup) or self.stale >= patience
 
     def check_warmup(self, setup: "Setup") -> None:
-        """Under a budget of seconds, refuses a warm-up once the pace shows that it cannot end."""
+        """Under a budget of seconds, raises once the pace shows that warm-up would not finish."""
         train = setup.run.train
         warm = self.tokens > self.cold_tokens and self.step >= _STEPS_THAT_SHOW_THE_PACE
         if train.seconds and setup.run.format > 1 and warm and self.seconds > train.seconds / 10:

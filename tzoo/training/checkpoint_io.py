@@ -1,7 +1,7 @@
 """Lets Lightning save and resume a run's checkpoints, through `ckpt_path`.
 
-Lightning numbers an optimizer's parameters, and counts passes. Both depend on the strategy and the
-accumulation, so a checkpoint stores parameters by name and its place as a step.
+Lightning numbers an optimizer's parameters, and counts micro-batches. Both depend on the strategy
+and the accumulation, so a checkpoint stores parameters by name and progress as a step.
 """
 
 from collections import defaultdict

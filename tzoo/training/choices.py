@@ -1,4 +1,4 @@
-"""What is decided by the hardware unless the run says otherwise."""
+"""Chooses the device, precision and compilation from the hardware, unless the run sets them."""
 
 import os
 import platform
@@ -104,7 +104,7 @@ def can_compile(device: torch.device) -> bool:
 
 
 def _expected_seconds(setup: Setup, precision: str) -> float:
-    """Of the blocks, which are what is compiled."""
+    """Estimates the run's seconds in the Transformer blocks, which are what gets compiled."""
     if not setup.steps:
         return setup.run.train.seconds or 0
     blocks = list(setup.outline.blocks())

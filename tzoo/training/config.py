@@ -49,7 +49,7 @@ class Pretrained(Options):
     @model_validator(mode="wrap")
     @classmethod
     def _keep_places(cls, given: Any, validate: Any) -> Self:
-        """The changes are checked once the model is known, and its errors need their lines."""
+        """Keeps the changes with their file and line, since they are validated only later."""
         start = validate(given)
         if isinstance(given, Mapping):
             start._changes = {key: value for key, value in given.items() if key != "from"}
@@ -78,7 +78,7 @@ class Run(Options):
     @model_validator(mode="wrap")
     @classmethod
     def _note_written_sizes(cls, given: Any, validate: Any) -> Self:
-        """A preset's sizes give way to the data's, and so do those of a config that tzoo stored."""
+        """Notes the sizes that a user wrote. Data overrides a preset's or a stored config's."""
         run = validate(given)
         model = given.get("model") if isinstance(given, Mapping) and "format" not in given else None
         if isinstance(model, Mapping):

@@ -105,7 +105,7 @@ def _prepared(source: str | Path, document: dict[str, Any], overrides: Mapping[s
 
 
 def _on_own_data(source: str | Path, folder: RunFolder, overrides: Mapping[str, Any]) -> Setup:
-    """With the run's files where it read them, or else where its project has moved."""
+    """Prepares the run's own data, from its original paths or from where the project has moved."""
     stored, record = _own_run(folder), folder.record()
     moved = stored | {"data": relocated(stored["data"], folder.path)}
     if moved == stored:
@@ -139,7 +139,7 @@ def _without_own_files(stored: dict[str, Any], asked: Mapping[str, Any]) -> dict
 def _changes_since_training(
     source: str | Path, overrides: Mapping[str, Any], setup: Setup
 ) -> list[Notice]:
-    """The scores are computed anew and so are true, but they are no longer those of the run."""
+    """Returns a notice for each change to code, data or model since the run was trained."""
     folder = RunFolder(Path(source).expanduser())
     if not (_is_finished_run(folder) and (record := folder.record())):
         return []
@@ -154,7 +154,7 @@ def _changes_since_training(
 
 
 def _own_run(folder: RunFolder) -> dict[str, Any]:
-    """The run's task, data and batches; on the same hardware its precision, and so its figures."""
+    """The run's task, data and batch sizes; on the same hardware also its precision."""
     stored, result = read_yaml(folder.config), read_json(folder.result, FORMAT)
     train = {key: stored["train"][key] for key in _KEPT}
     if result["hardware"]["device"] == describe_hardware(pick_device(parse(Train, {})))["device"]:

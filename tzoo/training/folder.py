@@ -36,7 +36,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def record(self) -> RunRecord | None:
-        """What the work in this folder rests on, if it holds any."""
+        """The record of this folder's run, or None if it has made no progress yet."""
         if not (RUN.is_at(self.path) and self._has_work()):
             return None
         return RunRecord.stored(read_json(self.identity, FORMAT))

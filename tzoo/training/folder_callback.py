@@ -34,7 +34,7 @@ class RunFolderCallback(Callback):
         self.folder, self.signals, self.kernels = folder, signals, kernels
         self.memory, self.bar = memory, bar
         self.while_training = ExitStack()
-        """Holds what lasts from the first step until the trainer returns."""
+        """Context managers that stay open from the first step until the trainer returns."""
 
     def around(self, others: Sequence[Callback]) -> list[Callback]:
         """The trainer's callbacks. Others may change weights, so the last save comes after them."""

@@ -25,7 +25,7 @@ def fine_tuning_rate(
 ) -> float | None:
     """AdamW's rate for a trained model, or None where the optimizer's usual one suits.
 
-    `model` is an outline with those parts frozen that the run freezes.
+    `model` is on the meta device, with the run's frozen parameters already frozen.
     """
     matrices = (
         parameter

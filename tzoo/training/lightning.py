@@ -56,9 +56,9 @@ class RunModule(LightningModule):
         self.validated: dict[int, Scores] = {}
         """By its step, the complete validation of the weights that the run would end with."""
         self.logs_to_lightning = True
-        """Off where nothing listens: it takes as long as a small model's optimizer step."""
+        """False without loggers or callbacks: logging takes as long as a small optimizer step."""
         self.gathers_average = True
-        """Lightning's own checkpoints shard only the state dict and the optimizer's state."""
+        """Saves the average whole, since Lightning shards only weights and optimizer state."""
         self._gathered: list[Model] = []  # in a list, so that it is no submodule
         self._configured, self._format = False, setup.run.format
 

@@ -26,7 +26,7 @@ class MicroBatch:
 
     batch: Batch
     rows: np.ndarray
-    """Empty in a filler, which keeps a device in step with the others and counts for nothing."""
+    """Empty in a dummy micro-batch, which keeps ranks in sync and has a loss weight of zero."""
     seed: int = 0
     """For dropout."""
     opens_step: bool = True

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Display
 
-from tzoo.core.streams import Lenient
+from tzoo.core.streams import SafeStream
 from tzoo.training.budget import Progress
 from tzoo.training.setup import Setup
 
@@ -17,7 +17,7 @@ from tzoo.training.setup import Setup
 class ProgressBar:
     def __init__(self, setup: Setup, start: int) -> None:
         self.setup = setup
-        stream: Any = Lenient(sys.stderr)
+        stream: Any = SafeStream(sys.stderr)
         self.console = Console(file=stream, highlight=False, markup=False)
         self.live = self.console.is_terminal or self.console.is_jupyter
         columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)

@@ -26,7 +26,7 @@ _UNKNOWN_ROWS = (
 
 
 def needs_of(trained: Metadata, needs: Needs, trains: bool) -> Needs:
-    """`needs`, with what a trained model brings along."""
+    """Adds a trained model's tokenizers, preprocessing, length and history to `needs`."""
     tokenizer, target_tokenizer = (
         each.as_format_1() if each and needs.format == 1 else each
         for each in (trained.tokenizer, trained.target_tokenizer)
@@ -45,7 +45,7 @@ def needs_of(trained: Metadata, needs: Needs, trains: bool) -> Needs:
 def check_held_out(
     trained: Metadata, source: DataSource, data: Data, trains: bool, format: int
 ) -> None:
-    """Holds prepared data against the earlier runs that left no hashes of their rows."""
+    """Checks the held-out data against earlier runs that stored no hashes of their rows."""
     if trained.trained_on and (format > 1 or not trains):
         check_unknown_rows(trained.trained_on, source, data)
     if format > 1:
@@ -78,7 +78,7 @@ def note_data(model: Metadata, source: DataSource, data: Data, trains: bool, ane
 
 
 def _training_splits(model: Metadata) -> tuple[str, ...]:
-    """A model of format 1 records only that of its last run."""
+    """The hash of each earlier run's training split. Format 1 recorded only the last."""
     last = (model.trained_on.splits.get("train", ""),) if model.trained_on else ()
     return model.training_splits or last
 
@@ -125,7 +125,7 @@ def _sets(options: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def _source_keys(options: Mapping[str, Any]) -> Iterator[str]:
-    """A path finds a file that was edited since, and its content one that was moved."""
+    """Hashes each source's path, to recognize an edited file, and content, for a moved one."""
     for name in _texts(options.get("train", options["type"])):
         yield key_of(name)
         if Path(name).is_file():

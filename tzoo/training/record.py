@@ -1,6 +1,6 @@
-"""What a run rests on, by content and not by path.
+"""Content hashes of a run's data, starting models and code, together with its config.
 
-Training, resuming, evaluation and comparison all hold a stored result against this one record.
+Training, resuming, evaluation and comparison all check a stored result against this record.
 """
 
 from collections.abc import Iterator, Mapping
@@ -76,7 +76,7 @@ class RunRecord:
         return key_of(config, self.data, self.models, self.code, self.library)
 
     def changes(self, now: "RunRecord") -> list[str]:
-        """Why the stored work does not answer the question of `now`, one sentence for each cause.
+        """Lists why the stored run cannot be reused for `now`, with one sentence for each cause.
 
         Another release may go on with a run, so tzoo's own code counts only within one release.
         """
@@ -94,7 +94,7 @@ class RunRecord:
 
     def data_changes(self, now: Mapping[str, str | None]) -> list[str]:
         changed = [key for key in self.data if self.data[key] != now.get(key)]
-        # The hash of the whole says least, and a fitted tokenizer merely follows its text.
+        # Name the most specific change. A trained tokenizer changes whenever its text does.
         named = [f"its {key} split" for key in changed if key in ("train", "val", "test")]
         named = named or ["its content" if "fingerprint" in changed else "its tokenizer"]
         return [f"the data has changed, in {' and '.join(named)}"] if changed else []

@@ -11,7 +11,7 @@ from tzoo.core.errors import TzooError
 from tzoo.core.options import choose
 from tzoo.core.outputs import RUN
 from tzoo.data.base import DataSource
-from tzoo.data.history import History
+from tzoo.data.history import SeenData
 from tzoo.hub import sources
 from tzoo.models.base import Model
 from tzoo.models.metadata import TrainingData
@@ -53,7 +53,7 @@ def _run_folder(source: str) -> Path | None:
     return folder if RUN.is_at(folder) and (folder / "config.yaml").is_file() else None
 
 
-def _learnt(model: Model, last: TrainingData, candidates: list[Mapping[str, Any]]) -> History:
+def _learnt(model: Model, last: TrainingData, candidates: list[Mapping[str, Any]]) -> SeenData:
     """From the first of these data sets whose training split has the content that was recorded."""
     for number, options in enumerate(candidates):
         if options in candidates[:number]:
@@ -65,7 +65,7 @@ def _learnt(model: Model, last: TrainingData, candidates: list[Mapping[str, Any]
             data = choose("data", own).prepare(needs)
             if data.fingerprints.get("train") == last.splits.get("train"):
                 return data.learnt
-    return History()
+    return SeenData()
 
 
 def _earlier_models(run: Mapping[str, Any]) -> list[str]:

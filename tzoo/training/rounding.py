@@ -62,7 +62,7 @@ class CompensatedUpdates:
                 state = self.optimizer.state[parameter]
                 if _KEY not in state:
                     state[_KEY] = torch.zeros_like(parameter)
-                # Its bits are an integer's. Loading would convert state of another type.
+                # Stored as bfloat16 but viewed as int16, since loading casts state to that dtype.
                 error = shards.local(state[_KEY]).view(torch.int16)
                 weight, exact = shards.local(parameter), self._weights.pop(parameter).float()
                 exact.addcmul_(exact.abs(), error, value=_UNIT).mul_(kept).add_(weight)

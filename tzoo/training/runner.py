@@ -14,7 +14,7 @@ import torch
 from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
 from tzoo.core.storage import hold
-from tzoo.core.streams import Lenient
+from tzoo.core.streams import SafeStream
 from tzoo.models.base import Family
 from tzoo.models.storage import require_storable
 from tzoo.training import launch, ranks
@@ -65,7 +65,7 @@ def train(
     except Interrupted as stop:
         number, step = stop.args
         saved = f" and saved at step {step:,}" if step else ""
-        print(f"Stopped{saved}. The same command resumes {out}.", file=Lenient(sys.stderr))
+        print(f"Stopped{saved}. The same command resumes {out}.", file=SafeStream(sys.stderr))
         raise (
             KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
         ) from None

@@ -13,7 +13,7 @@ from tzoo.core.notices import Notice
 from tzoo.data.base import IGNORED, Batch, Data, Needs
 from tzoo.data.batching import TrainingBatches
 from tzoo.data.class_names import distinct
-from tzoo.data.history import History
+from tzoo.data.history import SeenData
 from tzoo.hub import sources
 from tzoo.models.base import Family, Model
 from tzoo.models.metadata import Metadata, SpecialIds
@@ -41,7 +41,7 @@ class Setup:
     data: Data
     options: Family
     start: Metadata | None = None
-    """What the trained model that it starts from brings along."""
+    """The metadata of the trained model that the run starts from, if any."""
     notices: tuple[Notice, ...] = ()
     """What the checks before training found in the user's parts."""
 
@@ -52,7 +52,7 @@ class Setup:
 
     @property
     def order_seed(self) -> int:
-        """Another for each further run on the same data, which would else repeat its batches."""
+        """The data-order seed. Each further run on the same data gets another, for new batches."""
         return self.run.train.seed + self.data.repeats * 2**63
 
     @cached_property
@@ -127,7 +127,7 @@ class Setup:
                 relabelled = self.has_new_labels and train.steps != 0 and self.run.format > 1
                 model = sources.load(start.source, new_output=relabelled, **start.changes)
                 if relabelled and self.start and self.start.labels:
-                    _start_undecided(model)
+                    _zero_output_layer(model)
                 for name in ("history", "trained_on", "training_splits"):  # they may be recovered
                     setattr(model, name, getattr(self.start or model, name))
             else:
@@ -148,8 +148,8 @@ class Setup:
             setattr(model, name, getattr(self.data, name))
 
 
-def _start_undecided(model: Model) -> None:
-    """Features that already part the classes would make a random output layer confidently wrong."""
+def _zero_output_layer(model: Model) -> None:
+    """Zeroes the output layer. On trained features, a random one would be confidently wrong."""
     for name, parameter in model.named_parameters():
         if name.startswith("head.output."):
             parameter.detach().zero_()
@@ -204,7 +204,7 @@ def _teachers(run: Run) -> list[Model]:
 
 def _needs(run: Run, options: Family, start: str | None, teachers: list[Model]) -> Needs:
     needs = run.task.settled_needs(options, start)
-    history = reduce(History.merged, (teacher.history for teacher in teachers), needs.history)
+    history = reduce(SeenData.merged, (teacher.history for teacher in teachers), needs.history)
     return replace(needs, history=history, format=run.format, trains=run.train.steps != 0)
 
 

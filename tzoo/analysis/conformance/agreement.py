@@ -28,7 +28,7 @@ from tzoo.training.choices import can_compile
 Results = tuple[Tensor, dict[str, Tensor | None]]
 
 FLOAT32_TOLERANCE = 2e-3
-DRAWS = 24  # of weights, under one of which each parameter must be used
+DRAWS = 24  # random weight draws; each parameter must get a gradient in at least one
 
 
 def kernels(subject: Subject, length: int) -> None:
@@ -57,7 +57,7 @@ def cuda(subject: Subject, length: int) -> None:
                     got = _by_kernel(sample, model, name)
             except Violation as violation:
                 if name == "flex" and isinstance(violation.__cause__, TzooError):
-                    continue  # it declares what it cannot do, and is then never chosen
+                    continue  # flex refused this model, so `auto` would never choose it
                 raise
             claim = f"On CUDA, kernel '{name}' differs from the reference"
             _expect_same(sample, got, wanted, claim, FLOAT32_TOLERANCE)
@@ -102,7 +102,7 @@ def saving(subject: Subject, length: int) -> None:
     sample.run(model.train())  # moves any running statistics
     with tempfile.TemporaryDirectory() as folder:
         storage.save(model, Path(folder) / "model")
-        torch.manual_seed(1)  # what a block draws but does not store then comes out otherwise
+        torch.manual_seed(1)  # so that random state that a block fails to save will differ
         loaded = storage.load(Path(folder) / "model")
         if loaded.options.dump() != model.options.dump():
             raise Violation("The loaded model has other options than the saved one.")
@@ -139,7 +139,7 @@ def compilation(subject: Subject, length: int) -> None:
         torch.manual_seed(0)
         wanted = sample.differentiate(model)
         model.compile_blocks()
-        # Past its limit of variants torch would run the blocks uncompiled, and so pass.
+        # Past its recompile limit torch would run the blocks eagerly, and the check would pass.
         with (
             torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
             torch._inductor.config.patch(fallback_random=True),
@@ -166,7 +166,7 @@ def _expect_same(
 
 
 def _expect_near(sample: Sample, got: Tensor, wanted: Tensor, kind: str, limit: float) -> None:
-    """By the median, since rounding may send a few tokens to another bucket or expert."""
+    """Checks the median error, since rounding may send a few tokens to another bucket or expert."""
     errors = (got - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-3)
     if not (error := errors[sample.real(got)].median()) <= limit:
         raise Violation(f"In {kind}, a typical output is off by {error:.1%}.", sample)
@@ -174,7 +174,7 @@ def _expect_near(sample: Sample, got: Tensor, wanted: Tensor, kind: str, limit: 
 
 @torch.no_grad()
 def _expect_same_positions(narrow: PositionEncoder, wide: PositionEncoder) -> None:
-    """Far positions, where 16 bits no longer tell neighbours apart, in each of the hooks."""
+    """Checks offsets, angles and bias at far positions, where bfloat16 confuses neighbours."""
     if wide.scheme.needs_grid:
         return
     last = wide.max_length if wide.scheme.bounded else 4096

@@ -36,7 +36,7 @@ def reach(subject: Subject, length: int) -> None:
 
 
 def subquadratic(subject: Subject, length: int) -> None:
-    """A block that claims so does work that grows linearly, forward and backward."""
+    """A block that claims to be subquadratic does linear work, forward and backward."""
     crosses = len(subject.options.stacks) > 1  # cross-attention is always dense
     if crosses or subject.shrunk or not all(mixer.subquadratic for mixer in subject.mixers):
         raise Inapplicable
@@ -82,7 +82,7 @@ def _within(offset: Tensor, span: Span) -> Tensor:
 
 
 def _long_sample(subject: Subject, length: int) -> Sample:
-    """With one token of padding: the plans of unpadded inputs are kept, and would go uncounted."""
+    """Pads one token, since the attention plans of unpadded inputs are cached and go uncounted."""
     return subject.sample(unpadded(length) * (torch.arange(length) > 0))
 
 

@@ -35,7 +35,7 @@ def future(subject: Subject, length: int) -> None:
 
 
 def padding(subject: Subject, length: int, scoring: bool = False) -> None:
-    """A row gives what it gives alone, padded on either side; a row of padding stays finite."""
+    """Padding on either side changes no output, and a row of only padding stays finite."""
     model, sample = subject.model(length), subject.sample(padded(length), True)
     _expect_as_alone(model, sample, "padding or another row", scoring)
     if not scoring:
@@ -43,7 +43,7 @@ def padding(subject: Subject, length: int, scoring: bool = False) -> None:
 
 
 def packing(subject: Subject, length: int, scoring: bool = False) -> None:
-    """Each of the documents packed into a row gives what it gives alone."""
+    """Each document in a packed row has the same output as when it is run alone."""
     if subject.options.images or subject.pools:
         raise Inapplicable
     sample = subject.sample(packed(length))
@@ -85,7 +85,11 @@ def _decode(model: Model, sample: Sample, first: int) -> Tensor:
 
 @torch.no_grad()
 def _expect_as_alone(model: Model, sample: Sample, others: str, scoring: bool) -> None:
-    """`scoring` asks only what a held-out score needs, so batch statistics and noise may stay."""
+    """Checks that each document's output is the same in the batch as when it is run alone.
+
+    `scoring` checks only what a held-out score needs: it allows random outputs, and batch
+    statistics in training.
+    """
     together = sample.run(model)
     noisy = scoring and not together.equal(sample.run(model))
     wanted, places = together.clone(), torch.zeros_like(sample.real(together))

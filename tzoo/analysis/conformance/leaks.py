@@ -79,7 +79,7 @@ def _try(
 
 
 def _small_models(options: Family) -> Iterator[Subject]:
-    """The quickest first. A part may need the model's true width, or may not run in float64."""
+    """Yields ever larger test models, since a part may need the real width or float32."""
     whole = options.dump() | {"quantization": None}
     if whole.get("target_vocab_size"):
         whole["target_vocab_size"] = VOCABULARY
@@ -137,7 +137,7 @@ def _blame(
 
 
 def _without(document: Any, parts: list[Part]) -> Any:
-    """With the default, or the rest of a list, in the place of each of these parts."""
+    """Removes `parts` from a config, so that the default or the rest of a list applies."""
     names = [part.entry().name for part in parts]
 
     def kept(value: Any) -> bool:

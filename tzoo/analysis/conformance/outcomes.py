@@ -9,14 +9,14 @@ SHOWN = 160  # characters of each input; `to_json` holds them whole
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one property of one block. `skipped` means that it could not be checked here."""
+    """The result of checking one property of one block. `skipped` means it cannot run here."""
 
     block: str
     property: str
     status: Literal["passed", "failed", "skipped", "inapplicable"]
     message: str = ""
     model: dict[str, Any] | None = None
-    """Where it failed, as `tzoo.build` takes it."""
+    """The config of the model that failed, in the form that `tzoo.build` takes."""
     length: int | None = None
     """The tokens or patches in a row of the smallest failing input."""
     input: dict[str, Any] | None = None
@@ -36,7 +36,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Report:
-    """True if nothing failed."""
+    """The outcomes of a check. It is truthy if nothing failed."""
 
     outcomes: list[Outcome]
 

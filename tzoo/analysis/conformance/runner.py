@@ -27,7 +27,7 @@ class Property:
     exact: bool = False
     """It holds at every length, so short ones are tried too."""
     once: bool = False
-    """It is slow, so one family and one short input must do."""
+    """The check is slow, so it runs on only one family and one short input."""
     on_gpu: bool = False
 
 
@@ -187,7 +187,7 @@ def _shrink(
     passing = 0
     while passing + 1 < failing:
         length = passing + 1 if passing < SCANNED else (passing + failing) // 2
-        # On very short inputs, what is not exact may fail for no fault of the block.
+        # An inexact property may fail on very short inputs even if the block is correct.
         if (found := attempt(length)) and (exact or found.fault == violation.fault):
             failing, violation = length, found
         else:

@@ -15,7 +15,7 @@ from tzoo.core.errors import is_out_of_memory
 from tzoo.models.base import Model
 
 VOCABULARY = 31
-TOLERANCE = 1e-5  # of float64 results, in which angles and users' statistics may be float32
+TOLERANCE = 1e-5  # for float64 results; angles and users' statistics may still be float32
 FLOAT32_ROUNDING = 1e-4
 
 
@@ -26,7 +26,7 @@ class Violation(Exception):
         super().__init__(message)
         self.sample = sample
         self.length = length
-        """Of the sample, if the property chose another than it was given."""
+        """The sample's length, if the property used another length than it was given."""
 
     @property
     def explanation(self) -> str:
@@ -39,7 +39,7 @@ class Violation(Exception):
 
     @property
     def fault(self) -> str:
-        """The message without its figures."""
+        """The message without its numbers, to tell whether two failures are the same."""
         return re.sub(r"[\d.]+", "", str(self))
 
 
@@ -74,7 +74,11 @@ def grid_of(length: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Sample:
-    """Ids or pixels. A source, where there is one, is a text's image, or laid out as its target."""
+    """A test input of token ids or pixels.
+
+    `source` is the image for a dual encoder. For seq2seq it is the encoder's input, which is padded
+    and packed like the target.
+    """
 
     values: Tensor
     segments: Tensor
@@ -126,7 +130,7 @@ class Sample:
         )
 
     def columns(self, index: Any) -> "Sample":
-        """Some of the tokens, beside the whole source."""
+        """Selects some token columns, and keeps the whole source."""
         return replace(self, values=self.values[:, index], segments=self.segments[:, index])
 
     def alone(self, row: int, document: int) -> "Sample":
@@ -193,7 +197,7 @@ class Sample:
         where: Tensor | None = None,
         tolerance: float = TOLERANCE,
     ) -> None:
-        """Raises `claim`, and the first place at fault, unless two outputs agree."""
+        """Unless the outputs agree, raises `Violation` with `claim` and where they differ."""
         errors = (got - wanted).abs().amax(-1)
         if wanted.dtype == torch.float32:
             tolerance = max(tolerance, FLOAT32_ROUNDING)

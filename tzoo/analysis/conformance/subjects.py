@@ -34,7 +34,7 @@ SHORT = 41
 LENGTHS = (330, 660, 1320, 2640)  # each is more than one tile, and no multiple of one
 
 _DENSE_AND_SPARSE = [{"attention": ["dense", {"type": "sliding_window", "window": 40}]}]
-# What a block of each kind needs beside it, to be put to work.
+# The other model options that a block of each kind needs in order to be exercised.
 _SURROUNDINGS: dict[str, list[dict[str, Any]]] = {
     **dict.fromkeys(["position", "projection", "modifier", "block"], _DENSE_AND_SPARSE),
     "head": [{"num_classes": 3}],
@@ -63,7 +63,7 @@ class Subject:
 
     @cached_property
     def patterns(self) -> list[Mask]:
-        """Those that the model sends to the attention kernels."""
+        """The patterns that the model sends to the attention kernels."""
         plans = self.plans(self.sample(samples.unpadded(1)), 1)
         return [plan.pattern for plan in plans if plan.pattern]
 
@@ -106,7 +106,7 @@ class Subject:
         if length not in self._built:
             torch.manual_seed(0)
             model = choose("model", self.sized(length)).build()
-            # Fresh weights are small or zero, and would hide faults behind them.
+            # Initial weights are small or zero and would hide bugs, so noise is added to them.
             for weight in (
                 it for it in model.parameters() if it.is_floating_point() or it.is_complex()
             ):
@@ -207,7 +207,7 @@ def _of_model(
 
 
 def _shrunk(part: Part) -> dict[str, Any]:
-    """With each large integer reduced, as far as the part's own validation allows."""
+    """Returns the part's options with large integers reduced, as far as validation allows."""
     for name, value in part.dump().items():
         if type(value) is int and value > 8:
             with suppress(TzooError):

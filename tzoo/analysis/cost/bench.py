@@ -47,7 +47,7 @@ class Measurement:
     """A training `step`, `prefill` (a forward pass), or `decode` (one further token)."""
     seconds: float
     peak_memory_bytes: int
-    """Of tensors, with the weights and whatever else the phase holds."""
+    """Tensor memory, including the weights and the phase's optimizer state or KV cache."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,10 @@ def bench(
 
 
 def overtakes_at(seconds: Mapping[int, float], rival: Mapping[int, float]) -> int | None:
-    """The length from which `seconds` stays ahead. Where the rival gave out, it is ahead."""
+    """Returns the length from which `seconds` stays faster than `rival`, or None.
+
+    At a length where the rival was not measured, `seconds` counts as faster.
+    """
     behind = {n: math.log(t / LEAD / rival[n]) if n in rival else -1 for n, t in seconds.items()}
     lengths = sorted(behind)
     last = max((index for index, n in enumerate(lengths) if behind[n] >= 0), default=None)
@@ -141,7 +144,7 @@ def _with_dense_rivals(models: Mapping[str, Family]) -> tuple[dict[str, Family],
 
 
 def _sized(options: Family, length: int) -> Family:
-    """The model with room for `length` tokens, and stand-ins for what only data would settle."""
+    """Sizes the model for `length` tokens, with placeholders for sizes that data would set."""
     given, changes = options.dump(), {}
     if options.images:
         patch = options.patch_size  # type: ignore[attr-defined]
@@ -208,7 +211,7 @@ def _measure(
             measure("prefill", prefill)
             cache, token = prefill(), {key: ids[:, :1] for key, ids in inputs.items()}
             decode = partial(model, **token, cache=cache, last_only=True)
-            decode()  # a window's cache lets go of the prompt only now
+            decode()  # a sliding window drops the prompt from its cache only at this step
             measure("decode", decode, cache.nbytes, most=DECODED_TOKENS - 3)
         else:
             measure("prefill", partial(model, **inputs))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tzoo.analysis.cost.tracing import Work, hollowed, trace
+from tzoo.analysis.cost.tracing import Work, trace, with_placeholder_weights
 from tzoo.core.errors import TzooError
 from tzoo.models.base import Family, Model
 from tzoo.models.metadata import SpecialIds
@@ -26,12 +26,12 @@ FLOAT_BYTES = 4
 
 @dataclass(frozen=True)
 class Cost:
-    """Of a run. FLOPs are those of training, backward pass included; bytes are for float32."""
+    """The cost of a run. FLOPs include the backward pass, and bytes are for float32."""
 
     parameters: int
     trained_parameters: int
     flops_per_token: float
-    """The one meaning of FLOPs per token, wherever they are shown."""
+    """Training FLOPs per real token. Every command and report uses this definition."""
     forward_flops_per_token: float
     """What the model would add to a student's cost as its teacher."""
     attention_share: float
@@ -41,7 +41,7 @@ class Cost:
     gradient_bytes: int
     optimizer_bytes: int
     activation_bytes: int
-    """Of one pass over a whole batch, divided by `accumulate`, with nothing recomputed."""
+    """Activations of one micro-batch (the batch over `accumulate`), without checkpointing."""
     plans: list[AttentionPlan] = field(repr=False)
     uncounted: tuple[str, ...] = ()
     """Operators whose FLOPs are not known. If there are any, the FLOPs are a lower bound."""
@@ -67,10 +67,10 @@ def count_parameters(options: Family) -> int:
 
 
 def run_cost(setup: "Setup") -> Cost:
-    """From a few examples of the run's data, so that padding counts for nothing."""
+    """Counts a run's cost on a few single examples of its data, so that padding is excluded."""
     if setup.run.task.scored is not setup.run.task:
         return _with_teachers(setup)
-    model, train, hollow = setup.outline, setup.run.train, hollowed(setup.outline)
+    model, train, hollow = setup.outline, setup.run.train, with_placeholder_weights(setup.outline)
     hollow.special = SpecialIds(0, 0, 0)
 
     examples = _examples(setup)
@@ -83,7 +83,7 @@ def run_cost(setup: "Setup") -> Cost:
             calls = (partial(setup.run.task.loss, hollow, it, []) for it in (doubled, *examples))
             twice, *works = (trace(hollow, call, longest, hurried=False) for call in calls)
         uncounted.update(*(work.uncounted for work in works))
-        # What a second copy of an example does not add is spent once a step, as on merging LoRA.
+        # Work that does not double with the batch, such as merging LoRA, is done once a step.
         fixed = (2 * works[0].amounts - twice.amounts) * [1, 0, 1]
         total = np.sum([work.amounts - fixed for work in works], axis=0)
         return total / sum(map(setup.count_tokens, examples)), works[-1].plans
@@ -116,7 +116,7 @@ def _with_teachers(setup: "Setup") -> Cost:
     train = run.train.changed({"freeze": None, "lora": None})
     whole, flops = run.model_copy(update={"train": train}), own.flops_per_token
     for teacher in setup.run.task.teachers:
-        # With the task's head, which one that teaches only its inner values may lack.
+        # Give the teacher the task's head. It may have none if only its hidden states are used.
         head = {"head": run.task.head, "num_classes": setup.options.num_classes}
         options = sources.options_of(teacher).changed(head | {"quantization": None})
         taught = run_cost(replace(setup, run=whole, options=options))
@@ -127,8 +127,8 @@ def _with_teachers(setup: "Setup") -> Cost:
 
 
 def call_cost(model: Model, **inputs: Any) -> Work:
-    """Of `model(**inputs)`. The model may be on the meta device; the inputs are on the CPU."""
-    hollow = hollowed(model)
+    """The cost of `model(**inputs)`. The model may be on the meta device, the inputs on the CPU."""
+    hollow = with_placeholder_weights(model)
     return trace(hollow, lambda: hollow(**inputs), _longest(model, inputs), hurried=True)
 
 

@@ -31,9 +31,9 @@ class Layer:
     name: str
     type: str
     parameters: int
-    """Its own and its children's; of one, where `name` lists several that are alike."""
+    """Includes its children's. If `name` lists several identical layers, this counts one."""
     shape: list[int] | None
-    """Of its output for one example, unless that varies or it is not called as a module."""
+    """The output shape for one example; None if it varies or the module is never called."""
     children: list["Layer"] = field(default_factory=list)
 
     def lines(self, stem: str = "", indent: str = "") -> Iterator[tuple[str, "Layer"]]:
@@ -133,8 +133,8 @@ def _trace(options: Family, length: int) -> tuple[dict[str, list[int]], Layer, W
             module.register_forward_hook(noting(name))
     inputs = example_inputs(options, length)
     if isinstance(options.head, LanguageModel) and length <= LONG:
-        # With targets the logits, which can take gigabytes, are never held whole. A longer input
-        # holds no activations at all, and would make the loss loop over very many chunks.
+        # With targets, the logits (which can take gigabytes) are never held whole. Longer inputs
+        # are traced without activations anyway, and the loss would loop over very many chunks.
         work = call_cost(model, **inputs, targets=inputs["input_ids"])
         assert model.head
         shapes[""] = [1, length, len(model.head.weights(model.output_table())[0])]

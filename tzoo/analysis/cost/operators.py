@@ -14,7 +14,7 @@ from torch.utils.flop_counter import flop_registry
 aten = torch.ops.aten
 
 Formula = Callable[..., float]
-"""Is given an operator's arguments, and its output as `out_val`."""
+"""Takes an operator's arguments, and its output as `out_val`, and returns the FLOPs."""
 
 
 def _fft(share: float) -> Formula:
@@ -61,7 +61,7 @@ _LIGHT = (aten.linalg_vector_norm, aten.linalg_cross, aten._linalg_check_errors)
 
 
 def formula_of(operator: Any) -> tuple[Formula, slice] | None:
-    """Those that a user gives to torch's `register_flop_formula` are known too."""
+    """Returns the operator's entry as in `_OWN`, or None. It sees `register_flop_formula` too."""
     operator = _IN_PLACE.get(operator, operator)
     if operator in _OWN:
         return _OWN[operator]

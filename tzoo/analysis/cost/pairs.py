@@ -14,7 +14,7 @@ PAIRS_AT_ONCE = 2**20
 
 
 def allowed_pairs(plan: AttentionPlan) -> float:
-    """On average in a row and head."""
+    """The mean number of allowed query-key pairs per row and head."""
     queries, keys = len(plan.queries), len(plan.keys)
     if not plan.needs_mask:
         return queries * keys - (queries * (queries - 1) // 2 if plan.causal else 0)

@@ -76,7 +76,7 @@ def training_step(
 
 
 def median_seconds(call: Callable[[], object], device: torch.device, most: int = 30) -> float:
-    """The median of at least three calls, after one that allocates and plans."""
+    """The median time of at least three calls, after one warm-up call."""
     times: list[float] = []
     while len(times) < 4 or (sum(times[1:]) < TIMING_SECONDS and len(times) <= most):
         start = time.perf_counter()
@@ -94,7 +94,7 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
-    quiet = environment({"KINETO_LOG_LEVEL": "6"})  # or it announces each start and stop
+    quiet = environment({"KINETO_LOG_LEVEL": "6"})  # stops the profiler's start and stop logs
     with quiet, torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     assert profile.kineto_results

@@ -1,6 +1,7 @@
-"""Runs a model for real, so that any module is counted, but on weights that take no room.
+"""Counts FLOPs by running the model, with placeholder weights that use no memory.
 
-Each product is counted and replaced by noise, and attention by a count of its allowed pairs.
+This works for any module. Each matrix product is counted and its result is replaced by noise.
+Attention is counted by the query-key pairs that it allows.
 """
 
 import copy
@@ -28,7 +29,7 @@ from tzoo.ops.attention.dispatch import AttentionCall, intercept
 from tzoo.ops.attention.plan import AttentionPlan
 
 LONG = 8192
-"""On inputs of more tokens than this, activations take no room. On others, only large ones."""
+"""Above this length nearly all activations are placeholders; below it, only large ones are."""
 MAX_LENGTH = 2**22
 MOST_OPERATIONS = 30_000  # on a long input; a loop over its tokens would take minutes
 MOST_INDICES = 2**27
@@ -66,7 +67,7 @@ class Work:
         self.product_flops, self.attention_flops, self.saved_bytes = values.tolist()
 
 
-def hollowed(model: Model) -> Model:
+def with_placeholder_weights(model: Model) -> Model:
     """A copy in which each weight is one zero, broadcast to its shape.
 
     It is in float64, where no fast path hides a product inside an operator of its own.
@@ -81,7 +82,7 @@ def hollowed(model: Model) -> Model:
 def trace(hollow: Model, call: Callable[[], object], length: int, hurried: bool) -> Work:
     """The work of `call`, which runs the `hollow` model on rows of up to `length` tokens.
 
-    If `hurried`, a long input that would take minutes or gigabytes is refused.
+    With `hurried`, it raises if tracing a long input would take minutes or gigabytes.
     """
     if length > MAX_LENGTH:
         raise TzooError(f"costs are counted for up to {MAX_LENGTH:,} tokens; got {length:,}.")
@@ -111,7 +112,7 @@ class _Tracer(TorchDispatchMode):
         self.in_stack = self.paused = False
         self.kept = WeakSet(weight.untyped_storage() for weight in hollow.parameters())
         self.sizes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-        """The bytes that each activation which takes no room stands for."""
+        """The real size in bytes of each placeholder activation."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -167,7 +168,7 @@ class _Tracer(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def is_large(self, x: Tensor) -> bool:
-        """A few values for each token stay real, since patterns and routers choose by them."""
+        """Whether to use a placeholder. Small tensors stay real: patterns and routers read them."""
         most = 4 * self.length if self.length in x.shape else _FEW_VALUES
         most = most if self.length > LONG else _MANY_VALUES
         return x.numel() > most and (x.is_floating_point() or x.is_complex())
@@ -184,8 +185,9 @@ class _Tracer(TorchDispatchMode):
         return torch.empty_like(shaped, device="cpu").copy_(values)
 
     def records_gradients(self) -> bool:
-        # Inside an autograd.Function both kinds of autograd are off, unlike under no_grad. The
-        # loss is such a function too, but works out its gradients at once, in counted products.
+        # Inside an autograd.Function both forward and backward autograd are off, unlike under
+        # no_grad. The fused loss is such a function too, but it computes its gradients in the
+        # forward pass, where they are already counted.
         in_function = self.in_stack and not torch._C._is_fwd_grad_enabled()
         return torch.is_grad_enabled() or (self.trains and in_function)
 
@@ -247,7 +249,7 @@ class _Tracer(TorchDispatchMode):
         own = stack.options
 
         def run(kind: Any, block: Any, x: Tensor, *more: Any) -> Tensor:
-            """Layers that are alike cost alike, so the time taken does not grow with depth."""
+            """Traces one layer of each kind and reuses its cost, so depth adds no tracing time."""
             kind = kind, x.requires_grad, *((p.shape, p.requires_grad) for p in block.parameters())
             work = self.work
             if skip_alike and kind in known:
@@ -316,7 +318,7 @@ class _Functions(TorchFunctionMode):
 
 @cache
 def _noise() -> Tensor:
-    """Of a prime length, so that the rows of a tensor that repeats it all differ."""
+    """Returns noise of a prime length, so that the rows of a tensor that repeats it all differ."""
     return torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, 16381))
 
 
@@ -327,7 +329,7 @@ def _is_hollow(x: Any) -> bool:
 
 
 def _widened(args: Any) -> Any:
-    """A module that casts to float32 would otherwise meet weights of another type."""
+    """Casts float32 arguments to float64 where they meet the traced model's float64 tensors."""
     types = {x.dtype for x in args if isinstance(x, Tensor) and x.ndim}
     if not {torch.float32, torch.float64} <= types:
         return args

@@ -1,4 +1,4 @@
-"""What a metric loses when one head at a time is silenced."""
+"""Head ablation: how a metric changes when one attention head at a time is zeroed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Ablation:
 
 
 def ablate_heads(model: Model, setup: Setup, metric: str | None, examples: int) -> Ablation:
-    """On at most `examples` held-out examples, spread evenly from the shortest to the longest."""
+    """Ablates each head on up to `examples` held-out examples, spread evenly by length."""
     metrics = {each.entry().name: each for each in setup.run.task.metrics}
     name = metric or next(iter(metrics))
     if name not in metrics:

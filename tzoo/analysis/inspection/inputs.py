@@ -21,7 +21,7 @@ from tzoo.tasks.input_texts import encode, encode_masked, strings
 
 MOST_WEIGHTS = 2**26  # over all layers and heads; the page takes a byte for each
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
-_MOST_PIECES = 8  # of the characters that straddle tokens, before one ends with a token
+_MOST_PIECES = 8  # the most tokens that are joined to complete a multi-byte character
 
 
 @dataclass
@@ -30,14 +30,14 @@ class InspectedInput:
     tokens: list[str]
     text: str = ""
     decoder_tokens: list[str] = field(default_factory=list)
-    """The start token and all that is written; the decoder reads them but for the last."""
+    """The start token and the output tokens. The decoder reads all but the last."""
     target: str = ""
     image: np.ndarray | None = None
     """Bytes of shape (height, width, channels), as the model saw them."""
 
 
 def reader_of(model: Model, given: Any) -> tuple[Model, str]:
-    """The model, or the tower of it that takes such an input, and what its names begin with."""
+    """Returns the model or dual-encoder tower that reads `given`, and its prefix for names."""
     if model.options.interface != "dual_encoder":
         return model, ""
     pictured = isinstance(given, Image | Path) or (isinstance(given, str) and isfile(given))  # noqa: PTH113

@@ -29,9 +29,9 @@ class Maps:
     queries: list[str]
     keys: list[str]
     entropy: Tensor
-    """(layers, heads): of a query's weights in nats, on average."""
+    """(layers, heads): the mean entropy of a query's attention weights, in nats."""
     distance: Tensor | None
-    """(layers, heads): from a query to its keys, by weight; in tokens or pixels. Not for cross."""
+    """(layers, heads): the mean attention distance in tokens or pixels; None for cross."""
 
     def name_of(self, layer: int) -> str:
         return f"{self.stack}.{layer}.{self.kind}"
@@ -53,7 +53,7 @@ def record_maps(model: Model, shown: InspectedInput, prefix: str) -> list[Maps]:
     for (stack, kind), layers in grouped.items():
         weights, crosses = torch.stack(list(layers.values())), kind == "cross_attention"
         queries = keys = shown.decoder_tokens[:-1] if stack == "decoder" else shown.tokens
-        if crosses:  # an alignment names each step by what it writes
+        if crosses:  # label each decoder step with the token that it predicts
             queries, keys = shown.decoder_tokens[1:], shown.tokens
         spread = torch.stack([entropy(layer) for layer in weights])
         far = None if crosses else torch.stack([_distance(model, layer) for layer in weights])
@@ -66,7 +66,7 @@ def entropy(weights: Tensor) -> Tensor:
 
 
 def mean_distance(weights: Tensor, places: Tensor) -> Tensor:
-    """Over the last tokens, whose coordinates are the rows of `places`."""
+    """The mean attention distance among the last tokens, whose coordinates are in `places`."""
     shares = _shares(weights[..., -len(places) :, -len(places) :])
     apart = torch.cdist(places, places, compute_mode="donot_use_mm_for_euclid_dist")
     return (shares * apart).sum((-2, -1)) / shares.sum((-2, -1)).clamp(min=1e-12)
@@ -81,14 +81,14 @@ def rollout(weights: Tensor) -> Tensor:
 
 
 def patch_rollout(options: Vit, weights: Tensor) -> Tensor:
-    """(rows, columns): each patch's part in the CLS token, or in all if the head reads them all."""
+    """(rows, columns): each patch's rollout into the CLS token, or its mean if pooled."""
     flow = rollout(weights)
     pooled = getattr(options.head, "pooling", None) == "mean" or not options.has_cls
     return (flow.mean(0) if pooled else flow[0])[-options.patches :].view(options.grid)
 
 
 def _distance(model: Model, weights: Tensor) -> Tensor:
-    if model.options.interface == "vit":  # the CLS token is nowhere, so it is left out
+    if model.options.interface == "vit":  # the CLS token has no coordinates and is left out
         options = cast(Vit, model.options)
         places = torch.cartesian_prod(*map(torch.arange, options.grid)) * options.patch_size
     else:
@@ -97,5 +97,5 @@ def _distance(model: Model, weights: Tensor) -> Tensor:
 
 
 def _shares(weights: Tensor) -> Tensor:
-    """Rows that sum to 1. Linear attention under rotary positions has weights below 0."""
+    """Normalizes absolute weights to sum to 1. Linear attention with RoPE has negative ones."""
     return weights.abs() / weights.abs().sum(-1, keepdim=True).clamp(min=1e-30)

@@ -49,7 +49,7 @@ def page(found: Observations) -> str:
 
 
 def _packed(maps: Maps) -> dict[str, Any]:
-    """A byte for each weight: the root of its share of its map's peak, which keeps small ones."""
+    """Stores each weight in a byte as sqrt(weight / its map's peak), which keeps small ones."""
     peaks = maps.weights.abs().amax((-2, -1), keepdim=True).clamp(min=1e-30)
     levels = maps.weights.abs().div_(peaks).sqrt_().mul_(255).round_().to(torch.uint8)
     return {

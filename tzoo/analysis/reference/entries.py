@@ -96,7 +96,7 @@ def _nested(field: FieldInfo) -> type[Options] | None:
 
 
 def _filled_in(shape: type[Options], name: str, default: Any) -> Any:
-    """A group's values where a config leaves them out. Its owner may set them, as of `augment`."""
+    """The defaults of nested options, after their parent's validators (as for `augment`)."""
     group = default if isinstance(default, dict) else {}
     for validator in shape.__pydantic_decorators__.field_validators.values():
         if name in validator.info.fields and validator.info.mode == "before":

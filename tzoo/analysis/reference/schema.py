@@ -15,7 +15,7 @@ Schema = dict[str, Any]
 
 
 class _AsWritten(GenerateJsonSchema):
-    """Describes what a file may hold, which is more than the options that it becomes."""
+    """Describes options as a file may write them, including the shorthands of validators."""
 
     def function_before_schema(self, schema: Any) -> Schema:
         full = super().function_before_schema(schema)
@@ -88,7 +88,7 @@ def _any_of_kind(kind: str) -> Schema:
 
 
 def _linked(node: Any) -> Any:
-    """With the mark that each `Choice` leaves replaced by a reference to its kind."""
+    """Replaces the `x-kind` marker that each `Choice` leaves with a `$ref` to that kind."""
     if isinstance(node, list):
         return [_linked(item) for item in node]
     if not isinstance(node, dict):

@@ -53,7 +53,7 @@ class Axis:
         return cls(title, start, end, {tick: f"{tick:,}" for tick in kept}, logarithmic=True)
 
     def at(self, value: float) -> float:
-        """In percent of the axis, so that the page fits any screen with its text at one size."""
+        """The position in percent of the axis, so that charts fit any screen at one text size."""
         warp: Callable[[float], float] = math.log if self.logarithmic else float
         share = (warp(value) - warp(self.start)) / (warp(self.end) - warp(self.start))
         return round(100 * min(max(share, -50), 50), 2)
@@ -89,7 +89,7 @@ class Mark:
 @dataclass(frozen=True)
 class Chart:
     name: str
-    """Of its files in `figures/`."""
+    """The stem of its files in `figures/`."""
     x: Axis
     y: Axis
     lines: list[Line] = field(default_factory=list)

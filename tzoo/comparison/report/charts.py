@@ -17,7 +17,7 @@ from tzoo.comparison.statistics import pareto_front
 MOST_POINTS = 60
 FEWEST_TOKENS = 500
 EARLY = 0.2
-"""The share of training whose steep fall may leave a chart, so that the end can be read."""
+"""The y-axis ignores this first share of training, so that the end stays readable."""
 
 _SPENT = {"tokens": "training tokens", "flops": "training FLOPs", "seconds": "training time"}
 _COSTS = {
@@ -182,7 +182,7 @@ def _by_position(results: Results) -> list[Chart]:
 
 
 def _pooled(variant: int, seeds: list[dict[str, list[float]]]) -> Line:
-    """Joins neighbouring bins that hold too few tokens to show anything but their luck."""
+    """Merges neighbouring position bins that hold too few tokens for a stable mean."""
     counts = np.array(seeds[0]["count"])
     enough, starts = min(FEWEST_TOKENS, counts.sum() / 8), [0]
     for index in range(1, len(counts)):
@@ -203,7 +203,7 @@ def _over(title: str, lines: Iterable[Line]) -> Axis:
 
 
 def _side_by_side(logs: list[pd.DataFrame], name: str) -> np.ndarray:
-    """(seeds, points, the units and then the metric), for as long as all of the seeds last."""
+    """Stacks the logs as (seeds, points, units and then the metric), cut to the shortest."""
     columns = [*frames.UNITS, name]
     curves = [log.reindex(columns=columns).dropna().to_numpy(float) for log in logs]
     points = np.stack([curve[: min(map(len, curves))] for curve in curves])

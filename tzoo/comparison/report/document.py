@@ -97,7 +97,7 @@ def whole(results: Results) -> dict[str, Any]:
 
 
 def seeds(results: Results) -> list[int]:
-    """Those that any variant was given. Under `seeds: auto` the plan lists more."""
+    """The seeds that any variant was given. Under `seeds: auto` the plan lists more."""
     used = {seed for row in results.rows for seed in row.seeds}
     return [seed for seed in results.plan.seeds if seed in used or not results.adaptive]
 

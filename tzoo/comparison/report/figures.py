@@ -178,7 +178,7 @@ def _draw_forest(forest: Forest, labels: list[str], title: str) -> Figure:
 
 
 def _axes(left: float, bottom: float, height: float, x: Axis, title: str) -> tuple[Figure, Axes]:
-    """Placed by measure: matplotlib's layout engines would draw each figure twice more."""
+    """Places the axes by hand, since matplotlib's layout engines draw each figure twice more."""
     whole, width = bottom + height + 5, WIDTH - left - 11
     figure = Figure(figsize=(WIDTH / 72, whole / 72), dpi=72)
     axes = figure.add_axes((left / WIDTH, bottom / whole, width / WIDTH, height / whole))
@@ -203,7 +203,7 @@ def _look(variant: int) -> dict[str, Any]:
 
 
 def _wrap(text: str, width: float) -> str:
-    """On as many lines as it takes: two names may differ only at their ends."""
+    """Wraps instead of truncating, since two names may differ only at their ends."""
     wrapped = text
     while (taken := _width([wrapped])) > width:
         longest = max(map(len, wrapped.splitlines()))

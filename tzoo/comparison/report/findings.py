@@ -35,7 +35,7 @@ def challengers(results: Results) -> list[Row]:
 
 
 def conclusion(results: Results, mark: Callable[[str], str] = str) -> str:
-    """One sentence. Every word of the user's passes through `mark`."""
+    """The conclusion as one sentence. `mark` escapes or highlights each name that the user gave."""
     baseline, others = results.baseline, challengers(results)
     metric, scale = mark(metric_in_words(results.metric)), Scale.of(results)
     judged = [row for row in others if row.verdict]

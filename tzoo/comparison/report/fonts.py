@@ -33,7 +33,7 @@ def for_text(text: str) -> Iterator[tuple[list[str], set[str]]]:
 
 
 def embedded(svgs: dict[str, bytes]) -> dict[str, bytes]:
-    """With the main font's letters inside: a viewer's wider font would run off the figure."""
+    """Embeds the main font's glyphs in each SVG, since a wider fallback font would overflow."""
     cutter = subset.Subsetter(subset.Options(hinting=False, drop_tables=["FFTM"]))
     cutter.populate(text=b"".join(svgs.values()).decode())
     with TTFont(Path(get_data_path(), "fonts/ttf", f"{MAIN}.ttf"), recalcTimestamp=False) as font:

@@ -1,4 +1,4 @@
-"""report.md: the conclusion and the tables. A user's words stay text."""
+"""report.md: the conclusion and the tables, with the user's text escaped."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What the trials' results say that a reader of their scores must know, each thing once."""
+"""Collects the notices of all trials, and merges those that say the same."""
 
 import re
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ _NUMBER = re.compile(r"(?<![\w'\"])(-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?)")
 
 
 @dataclass(frozen=True)
-class Shared:
+class GroupedNotice:
     """A notice, and the trials that gave it."""
 
     notice: Notice
     seeds: dict[str, set[int]]
-    """For the name of each variant that it concerns."""
+    """The seeds that gave the notice, by the name of their variant."""
     who: str
 
     def __str__(self) -> str:
@@ -25,7 +25,7 @@ class Shared:
         return f"{self.notice.kind} ({self.who}{where}): {self.notice.text}"
 
 
-def gather(results: Results) -> list[Shared]:
+def gather(results: Results) -> list[GroupedNotice]:
     groups: dict[tuple[object, ...], list[tuple[Row, Trial, Notice]]] = {}
     for row in results.rows:
         for trial in row.finished:
@@ -48,12 +48,14 @@ def gather(results: Results) -> list[Shared]:
                 "Not clearly better than a model that never reads its input. For example, "
                 f"{row.name}, seed {trial.seed}: {first.text}"
             )
-        found.append(Shared(Notice(first.kind, first.split, text), seeds, _who(results, seeds)))
+        found.append(
+            GroupedNotice(Notice(first.kind, first.split, text), seeds, _who(results, seeds))
+        )
     return found
 
 
-def kinds_of_score(results: Results, shared: list[Shared], row: Row) -> list[str]:
-    """Those that bear on the row's score, which leaves out the other held-out split's."""
+def kinds_of_score(results: Results, shared: list[GroupedNotice], row: Row) -> list[str]:
+    """The kinds of notice that affect the row's score, without the other held-out split's."""
     own = (it.notice for it in shared if row.name in it.seeds)
     return [*dict.fromkeys(it.kind for it in own if it.split in ("", "train", results.plan.split))]
 
@@ -67,7 +69,7 @@ def trivial_score(results: Results, row: Row) -> float | None:
 
 
 def _of_trial(trial: Trial) -> list[Notice]:
-    """An earlier stage's training data shapes the score too. Its held-out data does not."""
+    """The last stage's notices, and earlier stages' notices about their training data."""
     *earlier, last = ([Notice(**it) for it in o.result.get("notices", [])] for o in trial.outcomes)
     return last + [
         Notice(notice.kind, notice.split, f"In stage {number}: {notice.text}")
@@ -87,7 +89,7 @@ def _who(results: Results, seeds: dict[str, set[int]]) -> str:
 
 
 def _with_ranges(texts: list[str]) -> str:
-    """Texts that differ only in their numbers, as one that gives the least and the greatest."""
+    """Merges texts that differ only in their numbers, writing each as a range."""
     merged = []
     for parts in zip(*map(_NUMBER.split, texts), strict=True):
         if len(set(parts)) == 1:

@@ -1,4 +1,4 @@
-"""Which files in a comparison's folder are the report's. It replaces, moves or removes no other.
+"""Tells the report's files from the user's, so that the user's are never changed.
 
 Users keep figures of their own in `figures/`, and retouch the report's. Each figure therefore holds
 a hash of its own name and content, which no copy and no edit shares.
@@ -49,8 +49,8 @@ def write_figures(folder: Path, figures: Mapping[str, bytes]) -> list[str]:
     return kept
 
 
-def shelve(folder: Path, shelf: Path) -> None:
-    """Moves the report from `folder` to `shelf`."""
+def archive_report(folder: Path, shelf: Path) -> None:
+    """Moves the report's files from `folder` into the archive folder `shelf`."""
     for path in [*(folder / name for name in FILES.values()), *written_figures(folder)]:
         if path.exists():
             target = shelf / path.relative_to(folder)

@@ -10,9 +10,9 @@ from torch import Tensor
 from tzoo.core.errors import TzooError
 
 Keys = Mapping[str, Sequence[str]]
-"""Our modules or weights, each with its name there; several names where we fuse several maps."""
+"""Maps our modules or weights to their Hugging Face names; a fused projection has several."""
 
-Facts = Mapping[str, Any]
+FlatOptions = Mapping[str, Any]
 """A model's options by dotted key, with nothing left to a default."""
 
 # Of several names for one function, the last is the one that is written.
@@ -72,7 +72,7 @@ class Architecture:
     model_type: ClassVar[str]
     prefix: ClassVar[str]
     """Comes before the body's weights in a model that has a head."""
-    constants: ClassVar[Facts]
+    constants: ClassVar[FlatOptions]
     """The options that every model of the architecture has."""
     fields: ClassVar[Mapping[str, str]]
     """Our options, each with its key in the config."""
@@ -123,7 +123,7 @@ class Architecture:
             options["dropout"] = config.get(layout.dropout)
         return options
 
-    def config(self, facts: Facts) -> dict[str, Any]:
+    def config(self, facts: FlatOptions) -> dict[str, Any]:
         """The inverse of `options` and `head`, as far as there is one."""
         layout = self.heads[facts["head.type"]]
         config = {"model_type": self.model_type, "architectures": [layout.class_name]}
@@ -139,7 +139,7 @@ class Architecture:
         return config
 
     def names(self, ours: str, head: str, config: Config) -> tuple[str, ...]:
-        """The names there, without `prefix`, of the parts of one of our weights."""
+        """The Hugging Face names, without `prefix`, of the parts of one of our weights."""
         layer = re.search(r"(?<=blocks\.)\d+", ours)
         pattern = ours.replace(layer[0], "{}", 1) if layer else ours
         table = {**self.keys, **self.heads[head].keys}

@@ -6,7 +6,7 @@ from tzoo.hub.architectures.base import (
     STANDARD_FIELDS,
     Architecture,
     Config,
-    Facts,
+    FlatOptions,
     HeadLayout,
     each,
     layers,
@@ -91,7 +91,7 @@ class Bert(Architecture):
     def options(self, config: Config) -> dict[str, Any]:
         return super().options(config) | {"init.scale_by_depth": False}
 
-    def config(self, facts: Facts) -> dict[str, Any]:
+    def config(self, facts: FlatOptions) -> dict[str, Any]:
         return super().config({**facts, "token_types": facts["token_types"] or 2})
 
     def head(self, name: str, config: Config) -> dict[str, Any]:

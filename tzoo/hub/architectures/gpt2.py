@@ -7,7 +7,7 @@ from tzoo.hub.architectures.base import (
     STANDARD_BLOCKS,
     Architecture,
     Config,
-    Facts,
+    FlatOptions,
     HeadLayout,
     layers,
     size_synonyms,
@@ -79,7 +79,7 @@ class Gpt2(Architecture):
         scale = None if config.get("scale_attn_weights", True) else 1
         return super().options(config) | {"attention_scale": scale}
 
-    def config(self, facts: Facts) -> dict[str, Any]:
+    def config(self, facts: FlatOptions) -> dict[str, Any]:
         return super().config(facts) | {"scale_attn_weights": facts["attention_scale"] != 1}
 
     def to_ours(self, ours: str, weight: Tensor, config: Config) -> Tensor:

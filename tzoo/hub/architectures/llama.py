@@ -5,7 +5,7 @@ from tzoo.hub.architectures.base import (
     STANDARD_FIELDS,
     Architecture,
     Config,
-    Facts,
+    FlatOptions,
     HeadLayout,
     each,
     layers,
@@ -92,7 +92,7 @@ class Llama(Architecture):
             options["position.base"] = rope.get("rope_theta", options["position.base"])
         return options
 
-    def config(self, facts: Facts) -> dict[str, Any]:
+    def config(self, facts: FlatOptions) -> dict[str, Any]:
         return super().config(facts) | {"mlp_bias": facts["bias"]}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
-from tzoo.hub.architectures.base import Config, Facts, HeadLayout, each, layers
+from tzoo.hub.architectures.base import Config, FlatOptions, HeadLayout, each, layers
 from tzoo.hub.architectures.bert import CLASSIFIER, EMBEDDINGS, LAYER, Bert, masked_lm
 
 _POSITIONS = "stack.position.table.weight"
@@ -50,7 +50,7 @@ class Roberta(Bert):
         length = config["max_position_embeddings"] - _skipped(config)
         return super().options(config) | {"max_length": length}
 
-    def config(self, facts: Facts) -> dict[str, Any]:
+    def config(self, facts: FlatOptions) -> dict[str, Any]:
         pad = 1 if facts["pad"] is None else facts["pad"]
         rows = facts["max_length"] + pad + 1
         return super().config(facts) | {"pad_token_id": pad, "max_position_embeddings": rows}
@@ -102,7 +102,7 @@ class Longformer(Roberta):
         windows = windows if len(set(windows)) > 1 else windows[:1]
         return options | {"attention": [pattern | {"window": window} for window in windows]}
 
-    def config(self, facts: Facts) -> dict[str, Any]:
+    def config(self, facts: FlatOptions) -> dict[str, Any]:
         return super().config(facts) | {"attention_window": facts["attention.window"]}
 
 

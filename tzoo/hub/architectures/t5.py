@@ -6,7 +6,7 @@ from tzoo.hub.architectures.base import (
     THEIR_ACTIVATIONS,
     Architecture,
     Config,
-    Facts,
+    FlatOptions,
     HeadLayout,
     Keys,
     each,
@@ -105,7 +105,7 @@ class T5Encoder(Architecture):
             "feedforward.dropout": config["dropout_rate"],
         } | super().options(config)
 
-    def config(self, facts: Facts) -> dict[str, Any]:
+    def config(self, facts: FlatOptions) -> dict[str, Any]:
         activation = THEIR_ACTIVATIONS.get(str(facts.get("feedforward.activation")), "relu")
         kind = "gated-" * (facts["feedforward.type"] == "gated") + activation
         own = {"feed_forward_proj": kind, "dense_act_fn": activation}
@@ -136,13 +136,13 @@ class T5(T5Encoder):
         options = super().head(name, config)
         if name != "lm":
             return options
-        # Older configs tell the scale by the tie. Newer ones state it, and always claim a tie.
+        # Older configs scale outputs only if weights are tied. Newer ones say so, and claim a tie.
         scaled = config.get("scale_decoder_outputs", options["tied"])
         if options["tied"] and config.get("scale_decoder_outputs") is not None:
             options["tied"] = not config.holds("lm_head.weight")
         return options | {"scale": config["d_model"] ** -0.5 if scaled else 1}
 
-    def config(self, facts: Facts) -> dict[str, Any]:
+    def config(self, facts: FlatOptions) -> dict[str, Any]:
         return super().config(facts) | {
             "num_decoder_layers": facts["decoder.depth"],
             "scale_decoder_outputs": facts.get("head.scale") != 1,

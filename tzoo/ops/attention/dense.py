@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tzoo.ops.attention import reference
-from tzoo.ops.attention.plan import AttentionPlan, as_term, rows_with_keys
+from tzoo.ops.attention.plan import AttentionPlan, additive_mask, rows_with_keys
 from tzoo.ops.attention.scores import Bias, ScoreMod
 
 
@@ -22,7 +22,7 @@ def attend(
     if score_mod:  # the fused kernel takes none, so the scores are formed
         return reference.attend(q, k, v, plan, bias, scale, dropout, score_mod)
     if q.is_cpu and (spare := q.shape[-1] - v.shape[-1]):
-        # torch's CPU kernel is fused only for one width. Zeros change no product.
+        # torch's fused CPU kernel needs q, k and v of equal width. Zero padding changes nothing.
         q, k, wide = (F.pad(x, (0, max(n, 0))) for x, n in ((q, -spare), (k, -spare), (v, spare)))
         return attend(q, k, wide, plan, bias, scale, dropout)[..., : v.shape[-1]]
     if q.dtype == torch.bfloat16 and q.is_cpu:
@@ -31,7 +31,7 @@ def attend(
             return attend(q.float(), k.float(), v.float(), plan, bias, scale, dropout).bfloat16()
     term = filled = None
     if plan.needs_mask or bias:
-        term = mask = plan.derive(q.dtype, lambda: as_term(plan.mask, q.dtype))
+        term = mask = plan.derive(q.dtype, lambda: additive_mask(plan.mask, q.dtype))
         filled = plan.derive("filled", lambda: rows_with_keys(plan.mask))
     if bias:
         term = bias.shared(

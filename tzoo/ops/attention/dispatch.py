@@ -29,7 +29,7 @@ REFUSALS: dict[str, Callable[[Tensor, Tensor, AttentionPlan, float], str | None]
 
 FEW_QUERIES = 16  # up to here, as in decoding, a full mask is linear in the keys anyway
 SHORT = 256  # up to here, sparsity saves less than its bookkeeping costs
-MANY_SCORES = 2**17  # beyond these, tiles in bf16 repay their many calls on a CPU
+MANY_SCORES = 2**17  # above this many scores, bf16 tiles beat the dense kernel on a CPU
 LARGEST_MASK = 1024  # the side of the largest mask that is held whole
 
 

@@ -18,10 +18,10 @@ Span = tuple[Tensor | int, Tensor | int]
 
 
 class Round(NamedTuple):
-    """A share of the allowed pairs that lies near the diagonal once the tokens are reordered."""
+    """A subset of the allowed pairs that is banded once tokens are reordered, like an LSH round."""
 
     order: Tensor
-    """Token indices, (batch, heads, length), that keep each document together and in turn."""
+    """Token indices, (batch, heads, length). Documents stay contiguous and in their order."""
     span: Span
     allows: Callable[[Tokens, Tokens], Tensor]
 
@@ -63,7 +63,7 @@ class AttentionPlan:
     """Set where this is one round of a pattern, on reordered tokens."""
     first_round: bool = True
     kept: Tensor | None = None
-    """Set once the pattern has chosen by the scores: a flat table, indexed by the `pair` marks."""
+    """The pairs that the pattern's `keeps` chose: a flat table, indexed by the `pair` marks."""
     derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -126,7 +126,7 @@ class AttentionPlan:
 
     @property
     def sees_all(self) -> bool:
-        """No band or diagonal cuts through the pairs."""
+        """Whether attention is neither causal nor limited by a pattern."""
         return self.pattern is None or (self.pattern.allows_all and not self.causal)
 
     @cached_property
@@ -149,7 +149,7 @@ class AttentionPlan:
         return self.derived[key]
 
 
-def as_term(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     """A mask to add to scores. It is finite, so that a row without keys gives no NaN."""
     return (~allowed).view(torch.uint8).to(dtype).mul_(torch.finfo(dtype).min / 2)
 

@@ -8,7 +8,7 @@ from tzoo.ops.attention.plan import AttentionPlan
 
 
 class Reach:
-    """For each query, stretches of key indices that hold all of its allowed keys."""
+    """For each query, ranges of key indices that cover all of its allowed keys."""
 
     def __init__(self, plan: AttentionPlan) -> None:
         facts = [plan.keys.segment, *plan.keys.marks.values(), plan.queries.segment]

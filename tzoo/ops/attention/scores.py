@@ -27,7 +27,7 @@ class Bias:
     def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """The result of `make`, which only the first layer to ask for `key` computes."""
         if key not in self.terms:
-            # Other layers use the term too, so a checkpointed block must not claim its graph.
+            # Other layers use the term too, so activation checkpointing must not own its graph.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
                 self.terms[key] = make()
         return self.terms[key]

@@ -108,7 +108,7 @@ class _Job:
         return taken
 
     def blank(self, q: Tensor, width: int) -> Tensor:
-        """For a result with a row for each query, in the layout of `q`."""
+        """Allocates a result with a row for each query, in the memory layout of `q`."""
         if width != q.shape[-1]:
             return q.new_zeros(len(q), q.shape[2], q.shape[1], width).transpose(1, 2)
         return torch.empty_like(q) if self.tiling.complete else torch.zeros_like(q)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tzoo.ops.attention.plan import AttentionPlan, as_term, rows_with_keys
+from tzoo.ops.attention.plan import AttentionPlan, additive_mask, rows_with_keys
 from tzoo.ops.attention.reach import Reach
 from tzoo.ops.tokens import Tokens
 
@@ -24,7 +24,7 @@ class TileBatch:
     tiles: int
     queries: list[slice]
     keys: list[slice]
-    """Runs of tokens, tile after tile."""
+    """Contiguous ranges of token indices, in the order of the tiles."""
     query_tokens: Tokens
     key_tokens: Tokens
     masked: slice
@@ -32,7 +32,7 @@ class TileBatch:
     mask: Tensor | None
     """What to add to the scores in those columns."""
     filled: Tensor | None
-    """Which queries see any key, unless all do."""
+    """Marks the queries that see any key; None if all do."""
 
 
 @dataclass(frozen=True)
@@ -112,13 +112,13 @@ def _batch(
     allowed = plan.allows(q, k)
     place = len(queries), _runs(queries), _runs(keys), q, k
     if plan.round:  # planned anew in each layer, and merging the rounds drops rows without keys
-        return TileBatch(*place, slice(None), as_term(allowed, dtype), None)
+        return TileBatch(*place, slice(None), additive_mask(allowed, dtype), None)
     columns = allowed.view(torch.uint8).flatten(0, -2).amin(0)
     partial = np.flatnonzero(columns.cpu().numpy() == 0)
     if not len(partial):
         return TileBatch(*place, slice(0), None, None)
     masked = slice(int(partial[0]) // KEY_BLOCK * KEY_BLOCK, int(partial[-1]) + 1)
-    mask = as_term(allowed[..., masked], dtype)
+    mask = additive_mask(allowed[..., masked], dtype)
     if plan.unpadded and previous and previous.mask is not None and mask.equal(previous.mask):
         mask = previous.mask  # along a band, one mask serves all batches and stays in cache
     return TileBatch(*place, masked, mask, rows_with_keys(allowed))

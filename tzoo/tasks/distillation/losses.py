@@ -12,11 +12,11 @@ from tzoo.ops.cross_entropy import chunk_rows
 from tzoo.ops.linear import linear
 
 Distance = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""From the student's and the teacher's (items, width): each item's summed error, and its terms."""
+"""Takes student and teacher (items, width). Returns each item's summed error and term count."""
 
 
 class Logits(NamedTuple):
-    """Held as their factors, since over a vocabulary they are too large to hold."""
+    """Logits kept as features and an output layer, since they are too large over a vocabulary."""
 
     features: Tensor
     weight: Tensor | None = None
@@ -32,7 +32,7 @@ class Logits(NamedTuple):
 
 
 def soft_loss(student: Logits, teacher: Logits, temperature: float) -> Tensor:
-    """KL(teacher || student) of each row, summed, and scaled so that any temperature pulls alike.
+    """KL(teacher || student), summed over rows and multiplied by the squared temperature.
 
     A single output is a number, not a class, and gets the squared error instead.
     """

@@ -20,7 +20,7 @@ _UNCOPIED = "or set task.recipe.copy_layers=false"
 
 
 def refuse_misfits(student: Model, teacher: Model, task: Task, recipe: Recipe, data: Data) -> None:
-    """Needs no weights: both models may be on the meta device."""
+    """Raises if the teacher does not suit the student. Both may be on the meta device."""
     for reason in _misfits(student, teacher, task, recipe, data):
         raise TzooError(f"task.teacher: {reason}.")
     for match in matches(student, teacher, recipe):
@@ -108,7 +108,7 @@ def projections(student: Model, teacher: Model, recipe: Recipe) -> nn.ModuleDict
 
 
 def copied_weights(student: Model, teacher: Model, recipe: Recipe) -> dict[str, str]:
-    """For each of the student's weights that starts as one of the teacher's, that one's name."""
+    """Maps each student weight that is copied from the teacher to the teacher's name for it."""
     blocks = {}
     for path, ours, theirs in _paired(student, teacher, recipe):
         for own, taught in reversed(list(enumerate(recipe.copied(ours, theirs) or ()))):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Match(NamedTuple):
-    """One of the student's values, held against one of the teacher's. Names are within a stack."""
+    """A loss between a student and a teacher activation. Names are relative to a stack."""
 
     student: str
     teacher: str

@@ -114,7 +114,7 @@ class Distillation(Task):
             each.as_format_1() if each and self._format == 1 else each
             for each in (teacher.tokenizer, teacher.target_tokenizer)
         )
-        # What the teacher has learnt by heart it passes on, so that is not held out either.
+        # The teacher may pass on what it memorized, so its training data is never held out.
         return replace(
             needs, tokenizer=tokenizer, target_tokenizer=target_tokenizer, history=teacher.history
         )
@@ -170,8 +170,8 @@ class Distillation(Task):
             # Even at weight 0: a sharded model starts its backward pass from its output.
             loss = recipe.hard * self.task.loss(model, batch, aux_losses)
         own = compact(values, own_names, batch)
-        # A row's mean counts as often as the row does in the task's loss, so that the one divisor
-        # of the whole batch serves every term, however the batch is split.
+        # Weight each row's mean by its number of targets. Dividing by the batch's total is then
+        # right for every term, however the batch is split.
         shares = scored_places(batch).sum(1)
         if recipe.soft:
             ours, theirs = logits(model, own), logits(teacher.model, taught)

@@ -37,7 +37,7 @@ class Teacher:
     def activations(
         self, batch: Batch, rows: Tensor | None, names: Sequence[str], like: Tensor
     ) -> Activations:
-        """Its values for a batch, on the device and in the precision of the student's `like`."""
+        """Returns the teacher's activations, computed on the device and in the dtype of `like`."""
         self._move(like)
         if self.cache is None or rows is None:
             return self._compute(batch, names)
@@ -60,7 +60,7 @@ class Teacher:
             return
         self.place = place
         self.model.to(like.device, like.dtype)
-        # Autocast would otherwise narrow every frozen matrix again at every step.
+        # Cast once here, or autocast would cast every frozen matrix again at every step.
         for block in () if self.model.options.quantization else self.model.blocks():
             for module in block.modules():
                 if isinstance(module, nn.Linear):

@@ -1,4 +1,4 @@
-"""The tokens that sampling may draw from."""
+"""Logit filters for sampling: top-k, top-p, min-p, typical, epsilon and eta."""
 
 import torch
 from torch import Tensor
@@ -8,8 +8,8 @@ from tzoo.decoding.options import Generation
 DEFAULT_TOP_K = 50
 
 
-def narrowed(scores: Tensor, options: Generation, fewest: int) -> Tensor:
-    """`scores` with all other tokens barred, by each rule in the order of `transformers`.
+def filter_logits(scores: Tensor, options: Generation, fewest: int) -> Tensor:
+    """Sets filtered tokens to minus infinity, applying the filters in `transformers`' order.
 
     Every rule leaves at least the `fewest` tokens that it ranks first.
     """

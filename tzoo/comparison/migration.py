@@ -1,4 +1,4 @@
-"""Takes over the trials of a comparison that release 0.1 stored."""
+"""Reuses the trials of a comparison that release 0.1 stored."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +17,8 @@ def inherited_name(
 ) -> str | None:
     """The name under which release 0.1 trained this run, after the stages `before`.
 
-    Its names hash its own source files, so the first time, runs are matched by config and data.
-    From then on they go by today's key, so that any later edit sets them aside.
+    The names of release 0.1 hash its source files, so at first runs are matched by config and data.
+    After that they are matched by the current key, so that any later edit invalidates them.
     """
     if released.inherited:
         return released.inherited.get(key)

@@ -1,4 +1,4 @@
-"""Makes variants equal in size or in what they may spend."""
+"""Matches variants in parameter count, or in their budget of tokens, FLOPs or seconds."""
 
 from bisect import bisect_left
 from functools import cache
@@ -13,7 +13,7 @@ from tzoo.training.setup import Setup
 
 WIDEST = 2**20
 LONGEST_GAP = 128
-"""The most widths in a row that a model may refuse, as when its heads must divide them."""
+"""How many consecutive widths may be invalid, as when `heads` must divide the width."""
 
 
 def matching_width(options: Family, key: str, parameters: int) -> Changes:

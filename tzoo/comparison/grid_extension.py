@@ -1,11 +1,11 @@
-"""Where a search goes next when its best value is the least or the greatest that it tried."""
+"""Extends a tuning grid whose best value is the smallest or largest that was tried."""
 
 from collections.abc import Sequence
 from typing import Any
 
 
 def at_edge(value: Any, tried: Sequence[Any]) -> bool:
-    """Zero is no edge: nothing lies below no dropout or no decay."""
+    """Whether `value` is the least or greatest tried. Zero, as in no dropout, never counts."""
     ordered = len(tried) > 1 and all(type(each) in (int, float) for each in tried)
     return ordered and value != 0 and value in (min(tried), max(tried))
 
