@@ -1,8 +1,10 @@
 """Tiny models of `transformers` with random weights, for every architecture and head."""
 
+import pytest
 import torch
 import transformers
 
+import tzoo
 from tests.hub.vocabularies import write_tokenizer
 from tzoo.hub.architectures import ARCHITECTURES
 
@@ -45,6 +47,15 @@ def tiny(class_name, folder, **settings):
             parameter.add_(torch.randn_like(parameter) * 0.3)
     model.save_pretrained(folder)
     return model
+
+
+def load_or_skip(name):
+    try:
+        return tzoo.load(f"hf:{name}")
+    except tzoo.TzooError as error:
+        if "cannot be downloaded" not in str(error):
+            raise
+        pytest.skip(f"{name} cannot be downloaded")
 
 
 def inputs_for(model):

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import tzoo
-from tests.hub.checkpoints import with_tokenizer
+from tests.hub.checkpoints import load_or_skip, with_tokenizer
 from tzoo.decoding.texts import complete, stream
 from tzoo.hub.tokenizer_export import standalone
 
@@ -62,12 +62,7 @@ def test_a_checkpoint_and_its_export_behave_as_in_transformers(name, tmp_path, m
         limit = {"model_max_length": 31} if "Sequence" in name else {}
         tokenizer = settings.get("tokenizer", {}) | limit
         name = with_tokenizer(name, tmp_path / "in", **settings | {"tokenizer": tokenizer})
-    try:
-        ours = tzoo.load(f"hf:{name}")
-    except tzoo.TzooError as error:
-        if "cannot be downloaded" not in str(error):
-            raise
-        pytest.skip(f"{name} cannot be downloaded")
+    ours = load_or_skip(name)
     tzoo.save(ours, "saved")
     ours = tzoo.load("saved")
     tzoo.export(ours, "exported")

@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 
 import tzoo
-from tests.hub.checkpoints import assert_agree, assert_close
+from tests.hub.checkpoints import assert_agree, assert_close, load_or_skip
 from tzoo.data.sentences import model_inputs
 from tzoo.decoding.texts import complete, stream
 from tzoo.hub import checkpoint
@@ -35,12 +35,7 @@ pytestmark = pytest.mark.slow
 
 
 def both(name):
-    try:
-        ours = tzoo.load(f"hf:{name}")
-    except tzoo.TzooError as error:
-        if "cannot be downloaded" not in str(error):
-            raise
-        pytest.skip(f"{name} cannot be downloaded")
+    ours = load_or_skip(name)
     named = transformers.AutoConfig.from_pretrained(name).architectures[0]
     return ours, getattr(transformers, named).from_pretrained(name, dtype=torch.float32)
 

@@ -70,7 +70,7 @@ class _Scoring:
         self._known: dict[tuple[str, ...], SeedScores] = {}
         results.rows.extend(map(self._row, plan.variants))
         baseline = results.baseline
-        self.challengers = [row for row in results.rows if row is not baseline]
+        self.challengers = results.challengers
         for row in self.challengers:
             row.obstacle = _obstacle(row.recipe, baseline.recipe, plan.split, measure)
         self.findings = self.judge.decide(

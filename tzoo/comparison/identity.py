@@ -1,12 +1,12 @@
 """Hashes that tell whether a finished run can be reused, and which scores are comparable."""
 
 from dataclasses import asdict, replace
-from hashlib import sha256
 from typing import Any
 
 import numpy as np
 
 from tzoo.core.errors import TzooError
+from tzoo.core.outputs import content_hash
 from tzoo.data.cache import key_of
 from tzoo.training.record import RunRecord, without_paths
 from tzoo.training.setup import Setup
@@ -60,7 +60,7 @@ def _question(setup: Setup, baseline: Setup) -> str:
         batch = task.batch(baseline.data, split, rows, rows, baseline.options)
     except TzooError:  # such as for want of a mask token: the baseline's task is another
         return key_of(form, scorer, task.dump())
-    asked = {key: sha256(each.numpy().tobytes()).hexdigest() for key, each in batch.items()}
+    asked = {key: content_hash(each.numpy().tobytes()) for key, each in batch.items()}
     needs = task.needs(baseline.options)
     return key_of(
         form, needs.shifted, needs.summarized, scorer, asked, setup.options.prefix_length or 0

@@ -130,6 +130,11 @@ class Results:
         return self.rows[self.plan.baseline(self.judging)]
 
     @property
+    def challengers(self) -> list[Row]:
+        baseline = self.baseline
+        return [row for row in self.rows if row is not baseline]
+
+    @property
     def adaptive(self) -> bool:
         return self.plan.adaptive
 

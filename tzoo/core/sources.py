@@ -5,7 +5,6 @@ its own, so it is hashed by its bytecode and the values that it refers to.
 """
 
 import dis
-import hashlib
 import inspect
 import sys
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from typing import Any
 
 from tzoo.core.imports import is_installed, own_files
 from tzoo.core.options import Options, Part
+from tzoo.core.outputs import content_hash
 
 # Mutable containers are hashed as first seen, since code may keep a cache or a log in one.
 _first_seen: dict[int, tuple[Any, Any]] = {}
@@ -41,12 +41,9 @@ def digests_of(target: Any) -> tuple[dict[str, str], dict[str, str]]:
     if isinstance(target, partial):
         walk.definitions[f"arguments of {getattr(target.func, '__name__', '')}"] = [described]
     files = {name: file for module in walk.modules for name, file in own_files(module).items()}
-    in_files = {name: _digest(file.read_bytes()) for name, file in files.items()}
-    return in_files, {name: _digest(repr(it).encode()) for name, it in walk.definitions.items()}
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+    in_files = {name: content_hash(file.read_bytes()) for name, file in files.items()}
+    in_memory = {name: content_hash(repr(it).encode()) for name, it in walk.definitions.items()}
+    return in_files, in_memory
 
 
 class _Walk:
@@ -166,7 +163,7 @@ def _content(value: Any) -> Any:
         elif isinstance(value, Options):
             content = tuple(value)
         elif hasattr(value, "tolist"):  # a tensor or an array
-            content = _digest(repr(value.tolist()).encode())
+            content = content_hash(repr(value.tolist()).encode())
         elif type(value).__module__ == "torch":  # a dtype or a device
             content = str(value)
         else:  # such as a notebook's config object, whose settings may be changed at any time

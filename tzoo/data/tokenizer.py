@@ -185,7 +185,7 @@ class Tokenizer:
     @cached_property
     def pieces(self) -> list[bytes]:
         """The UTF-8 that each id adds to a text; none for special tokens."""
-        return vocabulary.pieces(self.backend, self.special_ids)
+        return vocabulary.pieces(self.backend, self._spec, self.special_ids)
 
     @cached_property
     def joins_spaces(self) -> bool:
@@ -202,7 +202,7 @@ class Tokenizer:
     def token_bytes(self) -> np.ndarray:
         """How many bytes of UTF-8 each id stands for; none for special tokens."""
         by_symbol = self._symbol_table is not None
-        return vocabulary.token_bytes(self.backend, self.special_ids, by_symbol)
+        return vocabulary.token_bytes(self.backend, self._spec, self.special_ids, by_symbol)
 
     @cached_property
     def fingerprint(self) -> str:

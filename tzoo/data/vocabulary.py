@@ -22,8 +22,9 @@ def code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), np.uint32)
 
 
-def pieces(backend: tokenizers.Tokenizer, special_ids: frozenset[int]) -> list[bytes]:
-    spec = json.loads(backend.to_str())
+def pieces(
+    backend: tokenizers.Tokenizer, spec: dict[str, Any], special_ids: frozenset[int]
+) -> list[bytes]:
     vocabulary = {i: token for token, i in backend.get_vocab().items()}
     ids = sorted(vocabulary.keys() - special_ids)
     byte_level = '"ByteLevel"' in json.dumps(spec["decoder"])
@@ -44,10 +45,12 @@ def pieces(backend: tokenizers.Tokenizer, special_ids: frozenset[int]) -> list[b
 
 
 def token_bytes(
-    backend: tokenizers.Tokenizer, special_ids: frozenset[int], by_symbol: bool
+    backend: tokenizers.Tokenizer,
+    spec: dict[str, Any],
+    special_ids: frozenset[int],
+    by_symbol: bool,
 ) -> np.ndarray:
     """`by_symbol` if each token is one byte or character, and so holds no mark of a space."""
-    spec = json.loads(backend.to_str())
     byte_level = '"ByteLevel"' in json.dumps(spec["decoder"])
     inner = spec["model"].get("continuing_subword_prefix")
     sizes = np.zeros(size(backend), np.int64)

@@ -75,12 +75,13 @@ def _as_written(tokenizer: Tokenizer, text: str) -> Sentence:
     # WordPiece marks where its words go on. Other pieces may end only at a space.
     knows_words = getattr(tokenizer.backend.model, "continuing_subword_prefix", None)
     starts, last = [start for start, _ in _word_spans(text)], None
+    ids, lone_space = encoding.ids, tokenizer.id_of("▁")  # each read of `ids` makes a new list
     for token, ((start, end), own) in enumerate(
         zip(encoding.offsets, encoding.word_ids, strict=True)
     ):
         start = end - len(text[start:end].lstrip())
         # SentencePiece gives a lone "▁" the offsets of the next word's first letter.
-        if start == end or (encoding.ids[token] == tokenizer.id_of("▁")):
+        if start == end or ids[token] == lone_space:
             continue
         first, final = (own if knows_words else bisect_right(starts, at) for at in (start, end - 1))
         if words and first == last:
@@ -88,7 +89,7 @@ def _as_written(tokenizer: Tokenizer, text: str) -> Sentence:
         else:
             words.append(Word(start, end, token))
         last = final
-    return Sentence(text, encoding.ids, words)
+    return Sentence(text, ids, words)
 
 
 def _word_spans(text: str) -> Iterator[tuple[int, int]]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from tzoo.training.config import Run
+    from tzoo.training.settings import Train
     from tzoo.training.setup import Setup
 
 _STEPS_THAT_SHOW_THE_PACE = 5
@@ -55,6 +56,10 @@ class Progress:
     def finished(self, setup: "Setup") -> bool:
         patience = setup.run.train.early_stopping or math.inf
         return self.stopped or self.step >= self.expected_steps(setup) or self.stale >= patience
+
+    def kept_step(self, train: "Train") -> int:
+        """The step whose weights the run ends with."""
+        return (self.best_step if train.keeps_best else None) or self.step
 
     def check_warmup(self, setup: "Setup") -> None:
         """Under a budget of seconds, raises once the pace shows that warm-up would not finish."""

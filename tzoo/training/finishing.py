@@ -63,7 +63,7 @@ def finish(
     """
     train, device = setup.run.train, pick_device(setup.run.train)
     model.to(torch.float64 if choices.precision == "64-true" else torch.float32)
-    step = (progress.best_step if train.keeps_best else None) or progress.step
+    step = progress.kept_step(train)
     if step:
         folder.checkpoints.load(step, model)
     model.scaffold = None

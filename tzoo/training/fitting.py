@@ -96,9 +96,8 @@ def fit(
             raise
     module.zero_grad()
     progress = module.progress
-    chosen = (progress.best_step if train.keeps_best else None) or progress.step
     # A callback may change weights after a validation, and merging LoRA changes their rounding.
-    validated = None if callbacks or train.lora else module.validated.get(chosen)
+    validated = None if callbacks or train.lora else module.validated.get(progress.kept_step(train))
     return Fitted(progress, module.unsharded, validated)
 
 

@@ -6,12 +6,12 @@ Training, resuming, evaluation and comparison all check a stored result against 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
 from tzoo.core.errors import TzooError
+from tzoo.core.outputs import content_hash
 from tzoo.core.registry import BUILT_IN
 from tzoo.core.sources import source_digests
 from tzoo.data.base import Data
@@ -132,9 +132,7 @@ def _library_hash() -> str:
         *(file for name in _PACKAGES for file in sorted(root.glob(f"{name}/**/*.py"))),
     ]
     # Without carriage returns, which a checkout on Windows may add.
-    return sha256(b"\0".join(file.read_bytes().replace(b"\r", b"") for file in files)).hexdigest()[
-        :32
-    ]
+    return content_hash(b"\0".join(file.read_bytes().replace(b"\r", b"") for file in files))[:32]
 
 
 def _deciding(run: Mapping[str, Any]) -> dict[str, Any]:

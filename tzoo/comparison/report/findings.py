@@ -30,13 +30,9 @@ def metric_in_words(metric: str) -> str:
     return words.replace("/", " ").replace("_", " ").replace("@", " at length ")
 
 
-def challengers(results: Results) -> list[Row]:
-    return [row for row in results.rows if row is not results.baseline]
-
-
 def conclusion(results: Results, mark: Callable[[str], str] = str) -> str:
     """The conclusion as one sentence. `mark` escapes or highlights each name that the user gave."""
-    baseline, others = results.baseline, challengers(results)
+    baseline, others = results.baseline, results.challengers
     metric, scale = mark(metric_in_words(results.metric)), Scale.of(results)
     judged = [row for row in others if row.verdict]
     if not judged:
@@ -64,7 +60,7 @@ def conclusion(results: Results, mark: Callable[[str], str] = str) -> str:
 
 
 def _without_verdicts(results: Results, metric: str, mark: Callable[[str], str]) -> str:
-    baseline, others = results.baseline, challengers(results)
+    baseline, others = results.baseline, results.challengers
     if others and all(row.obstacle for row in others):
         return f"The variants cannot be ranked: {metric} is measured with {others[0].obstacle}."
     if len(results.ranked) < len(results.rows) - sum(bool(row.obstacle) for row in others):
@@ -85,7 +81,7 @@ def method(results: Results) -> str:
 
 
 def conditions(results: Results) -> list[Condition]:
-    rows, plan = [results.baseline, *challengers(results)], results.plan
+    rows, plan = [results.baseline, *results.challengers], results.plan
 
     def amount(what: str, key: str, show: Callable[[float], str]) -> Condition:
         values = [value for row in rows if (value := row.costs[key]) is not None]
