@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from tzoo.core.errors import TzooError
 from tzoo.data.base import Batch
 from tzoo.data.batching import evaluation_batches
+from tzoo.ops.host import upload
 from tzoo.training.setup import Setup
 
 
@@ -35,7 +36,7 @@ class MicroBatch:
     tokens: int = 0
 
     def to(self, device: torch.device) -> Self:
-        moved = {key: value.to(device, non_blocking=True) for key, value in self.batch.items()}
+        moved = {key: upload(value, device) for key, value in self.batch.items()}
         return replace(self, batch=moved)
 
     def pin_memory(self) -> Self:
