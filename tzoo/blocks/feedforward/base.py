@@ -12,11 +12,18 @@ class FeedForward(Part, ABC):
     adapter: ClassVar[str | None] = "tzoo.blocks.plain_parts:PlainFeedForward"
     routes: ClassVar[bool] = False
     """It sends tokens to experts, and so cannot be an expert itself."""
+    absent: ClassVar[bool] = False
+    """The layer has no such branch, and no norm for it."""
 
     @property
     def couples_batch(self) -> bool:
         """Whether it adds an auxiliary loss that is computed over the whole batch."""
         return False
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether it keeps statistics of all tokens, so that unread ones may not be skipped."""
+        return self.couples_batch
 
     @property
     def bounded(self) -> bool:
