@@ -25,6 +25,9 @@ class Memory(NamedTuple):
 class Cache:
     """Pass one to successive calls, each with only the new tokens and their mask."""
 
+    static = False
+    """True in a step that is compiled or replayed: no value may be read, and no shape change."""
+
     def __init__(self, capacity: int = 0) -> None:
         self.capacity = capacity
         """Tokens to allocate for at once. More may follow; the buffers then grow."""
