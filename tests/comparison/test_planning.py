@@ -143,3 +143,19 @@ def test_editing_a_users_block_makes_its_trials_stale_and_no_others(base, tmp_pa
         file.write("REACH = 3\n")
     after = names(plan_of(base, grid=grid))
     assert [old == new for old, new in zip(before, after, strict=True)] == [True, False]
+
+
+def test_a_scored_model_has_luck_of_its_own_only_if_some_weights_are_drawn(base, tmp_path):
+    base["model"] |= {"position": "learned", "max_length": 32, "depth": 2}
+    trained = tzoo.train(base, tmp_path / "trained", progress=False)
+    changes = {
+        "as it is": ({}, False),
+        "window": ({"model.attention": "sliding_window"}, False),
+        "dropped": ({"model.depth": 1}, False),
+        "resampled": ({"model.max_length": 64}, False),
+        "gated": ({"model.feedforward": "gated"}, True),
+        "deeper": ({"model.depth": 3}, True),
+    }
+    base |= {"model": {"from": str(trained.folder)}, "train": {"steps": 0}}
+    plan = plan_of(base, variants={name: change for name, (change, _) in changes.items()})
+    assert [recipe.trained for recipe in plan.recipes] == [draws for _, draws in changes.values()]

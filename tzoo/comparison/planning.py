@@ -294,10 +294,9 @@ def _changed(setup: Setup, changes: dict[str, Any]) -> Setup:
 
 
 def _draws_weights(setup: Setup) -> bool:
-    """Whether a trained model gets parts that it has no weights for, which follow the seed."""
     start = setup.run.model
     assert isinstance(start, Pretrained)
-    return bool(sources.outline(start.source, **start.changes).changes)
+    return sources.draws_weights(start.source, **start.changes)
 
 
 def _slug(name: str) -> str:

@@ -37,6 +37,11 @@ def outline(source: str | Path, /, **overrides: Any) -> Model:
     return _open(source, overrides).outline(overrides)
 
 
+def draws_weights(source: str | Path, /, **overrides: Any) -> bool:
+    """Whether `overrides` add parts that the source has no weights for, which follow the seed."""
+    return _open(source, overrides).draws_weights(overrides)
+
+
 def _open(source: str | Path, overrides: dict[str, Any]) -> Trained:
     if str(source).startswith(HUB):
         return pretrained.read(str(source).removeprefix(HUB), head_chosen="head" in overrides)

@@ -101,6 +101,13 @@ class Trained:
         """What `load` would give, with shapes but no weights."""
         return self._equip(skeleton(self.changed(overrides)), new_output)
 
+    def draws_weights(self, overrides: Mapping[str, Any]) -> bool:
+        """Whether `load` would draw some weight at random. Reads no weights."""
+        both = self.options, self.changed(overrides)
+        original, model = (skeleton(it.changed({"quantization": None})) for it in both)
+        fitted, _ = _fit(model, original, Weights(original.state_dict()), self.source, False)
+        return fitted.keys() != model.state_dict().keys()
+
     def _equip(self, model: Model, new_output: bool) -> Model:
         model.adopt(self.metadata)
         old, new = self.options, model.options
