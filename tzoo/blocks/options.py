@@ -64,8 +64,10 @@ class StackOptions(Options):
     """Before each branch, or after its sum with the residual stream."""
     final_norm: bool | None = None
     """A norm after the last layer; if unset, only with `pre`."""
-    qk_norm: bool = False
-    """An RMS norm on each head's queries and keys."""
+    qk_norm: bool | Literal["full"] = False
+    """An RMS norm on each head's queries and keys, or with `full` on all heads' together."""
+    qk_norm_eps: PositiveFloat = 1e-6
+    """Added to the mean square in that norm."""
     attention_scale: PositiveFloat | None = None
     """Multiplies the scores; 1 / sqrt(head_dim) if unset."""
     bias: bool = True
