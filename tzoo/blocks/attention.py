@@ -18,6 +18,20 @@ from tzoo.ops.attention.scores import Bias, ScoreMod
 from tzoo.ops.attention.selection import narrowed
 
 
+class FullWidthNorm(RootMeanSquare):
+    """Normalizes all heads of a token together, as in OLMo 2."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        joined = super().forward(rearrange(x, "b h n d -> b n (h d)"))
+        return rearrange(joined, "b n (h d) -> b h n d", d=x.shape[-1])
+
+
+def _qk_norm(stack: LayerOptions, heads: int) -> nn.Module | None:
+    if stack.qk_norm == "full":
+        return FullWidthNorm(heads * stack.head_width, stack.qk_norm_eps)
+    return RootMeanSquare(stack.head_width, stack.qk_norm_eps) if stack.qk_norm else None
+
+
 class Attention(nn.Module):
     """What self- and cross-attention share: the softmax, and the map of the heads' output."""
 
@@ -33,8 +47,8 @@ class Attention(nn.Module):
         self.dropout = stack.dropout_of_weights
         self.kernel_name = stack.kernel
         self.score_modifiers: tuple[nn.Module, ...] = ()
-        self.query_norm = RootMeanSquare(self.width, 1e-6) if stack.qk_norm else None
-        self.key_norm = RootMeanSquare(self.width, 1e-6) if stack.qk_norm else None
+        self.query_norm = _qk_norm(stack, stack.heads)
+        self.key_norm = _qk_norm(stack, stack.key_heads)
         self.output = Linear(stack.heads * value_width, stack.dim, stack.bias, ends_branch=True)
 
     def merge(self, heads: Tensor, context: Context) -> Tensor:

@@ -43,7 +43,9 @@ class TokenEmbedding(nn.Module):
         position: PositionEncoder,
         scaled: bool,
         types: Tensor | None = None,
+        norm: nn.Module | None = None,
     ) -> Tensor:
+        """`norm` stands in for its own, where two stacks share the table but not the norm."""
         x = _look_up(self.table, ids, "token id", "vocab_size")
         if types is not None and types.shape != ids.shape:
             raise TzooError(f"token_type_ids needs the ids' shape, {tuple(ids.shape)}.")
@@ -56,7 +58,8 @@ class TokenEmbedding(nn.Module):
         elif types is not None and types.any():
             raise TzooError("this model has no token types. Build it with token_types=2.")
         x = position(x, tokens)
-        x = self.dropout(self.norm(x) if self.norm else x)
+        norm = norm or self.norm
+        x = self.dropout(norm(x) if norm else x)
         return self.projection(x).to(x.dtype) if self.projection else x
 
 

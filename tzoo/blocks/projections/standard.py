@@ -1,5 +1,3 @@
-from typing import ClassVar
-
 from torch import Tensor, nn
 
 from tzoo.blocks.context import Context
@@ -11,17 +9,23 @@ from tzoo.blocks.projections.base import Projection
 class StandardProjection(Projection):
     """Queries, keys and values are linear maps of the input (Vaswani et al., 2017)."""
 
-    is_plain: ClassVar[bool] = True
+    bias: bool | None = None
+    """These three maps have a bias; as the model's other maps if unset."""
+
+    @property
+    def is_plain(self) -> bool:  # type: ignore[override]
+        return self.bias is None
 
     def build(self, stack: LayerOptions) -> nn.Module:
-        return FusedHeads(stack, [stack.heads, stack.key_heads, stack.key_heads])
+        return FusedHeads(stack, [stack.heads, stack.key_heads, stack.key_heads], self.bias)
 
 
 class FusedHeads(Linear):
     """Several groups of heads, computed by one matrix product."""
 
-    def __init__(self, stack: LayerOptions, heads: list[int]) -> None:
-        super().__init__(stack.dim, [count * stack.head_width for count in heads], stack.bias)
+    def __init__(self, stack: LayerOptions, heads: list[int], bias: bool | None = None) -> None:
+        widths = [count * stack.head_width for count in heads]
+        super().__init__(stack.dim, widths, stack.bias if bias is None else bias)
         self.heads, self.width = heads, stack.head_width
 
     def project(self, x: Tensor, context: Context) -> list[Tensor]:
