@@ -61,6 +61,7 @@ def _weights(model: Model, counterpart: counterparts.Counterpart) -> dict[str, T
     architecture, values, outline = counterpart
     config, head = counterparts.as_config(architecture, values), model.options.head.entry().name
     state, weights = plain_weights(model), {}
+    pieces: dict[str, list[tuple[Tensor, Tensor]]] = {}
     if model.target_scale:
         state |= _unscaled_head(state, *model.target_scale)
     prefix = f"{architecture.prefix}." if architecture.prefix and head != "none" else ""
@@ -69,9 +70,14 @@ def _weights(model: Model, counterpart: counterparts.Counterpart) -> dict[str, T
         theirs = architecture.names(ours, head, config)
         module: Any = outline.get_submodule(ours.rpartition(".")[0])
         parts = weight.split(module.sections) if len(theirs) > 1 else [weight]
-        for name, part in zip(theirs, parts, strict=True):
+        for index, (name, part) in enumerate(zip(theirs, parts, strict=True)):
             full = prefix + name if architecture.in_body(name) else name
             weights[full] = architecture.to_theirs(ours, part, config)
+            if rows := architecture.rows(ours, index, config):
+                pieces.setdefault(full, []).append((weights[full], rows.chosen))
+    for name, found in pieces.items():
+        values, places = (torch.cat(column) for column in zip(*found, strict=True))
+        weights[name] = values[places.argsort()]
     if head == "lm" and not values["tie_word_embeddings"]:
         # Without the tie, `transformers` also keeps the output's bias under both of its names.
         biases = {a: name for a, name in architecture.aliases.items() if name.endswith("bias")}

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
@@ -25,6 +26,7 @@ ACTIVATIONS = {
 THEIR_ACTIVATIONS = {ours: theirs for theirs, ours in ACTIVATIONS.items()}
 
 _FIXED_IN_ALL = {"add_cross_attention": False, "pruned_heads": {}, "auto_map": {}}
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,20 @@ class HeadLayout:
     """The config key of its dropout."""
 
 
+class Rows(NamedTuple):
+    """Where in one of their weights the rows of one of ours lie."""
+
+    chosen: Tensor
+    total: int
+
+
+def grouped_rows(sizes: Sequence[int], wanted: Sequence[int], groups: int = 1) -> Rows:
+    """The sections `wanted` of a weight that has `groups` runs of sections of these `sizes`."""
+    total = groups * sum(sizes)
+    sections = torch.arange(total).view(groups, -1).split(list(sizes), 1)
+    return Rows(torch.cat([sections[index].flatten() for index in wanted]), total)
+
+
 class Architecture:
     """Subclasses fill in the tables, and override a method for what no table can say."""
 
@@ -74,6 +90,10 @@ class Architecture:
     """Comes before the body's weights in a model that has a head."""
     constants: ClassVar[FlatOptions]
     """The options that every model of the architecture has."""
+    choices: ClassVar[Mapping[str, Sequence[str]]] = {}
+    """The kinds of part that the config chooses from, such as each layer's `attention.type`."""
+    unread: ClassVar[str] = ""
+    """Options that have no effect on a model of the architecture, so that an export drops them."""
     fields: ClassVar[Mapping[str, str]]
     """Our options, each with its key in the config."""
     defaults: ClassVar[Mapping[str, Any]]
@@ -83,13 +103,15 @@ class Architecture:
     fixed: ClassVar[Mapping[str, Any]] = {}
     """Keys of which we honour only this value."""
     keys: ClassVar[Keys]
-    """`{}` stands for the number of a layer."""
+    """`{}` stands for the number of a layer, and a second one for that of an expert."""
     heads: ClassVar[Mapping[str, HeadLayout]]
     """By the name of the zoo's head. The first is assumed where a config names no class."""
     aliases: ClassVar[Mapping[str, str]] = {}
     """Second names under which files may repeat a tied weight."""
     inert: ClassVar[str] = r"embeddings\.(position_ids|token_type_ids)"
     """Tensors in older files that `transformers` never reads either."""
+    optional: ClassVar[str] = ""
+    """Weights that a file may leave out. They are zero then."""
     spare: ClassVar[str] = r"pooler\..*"
     """Weights of other heads, which pretraining leaves in a checkpoint."""
     roles: ClassVar[Mapping[str, str]] = {}
@@ -140,16 +162,24 @@ class Architecture:
 
     def names(self, ours: str, head: str, config: Config) -> tuple[str, ...]:
         """The Hugging Face names, without `prefix`, of the parts of one of our weights."""
-        layer = re.search(r"(?<=blocks\.)\d+", ours)
-        pattern = ours.replace(layer[0], "{}", 1) if layer else ours
-        table = {**self.keys, **self.heads[head].keys}
+        pattern, table = (
+            _NUMBER.sub("{}", ours),
+            {**self.table(ours, config), **self.heads[head].keys},
+        )
         module, _, leaf = pattern.rpartition(".")
         found, ending = (
             table.get(pattern, table.get(module, ())),
             f".{leaf}" * (pattern not in table),
         )
         parts = (found,) if isinstance(found, str) else found
-        return tuple(part.format(layer and layer[0]) + ending for part in parts)
+        return tuple(part.format(*numbers_in(ours)) + ending for part in parts)
+
+    def table(self, ours: str, config: Config) -> Keys:
+        """`keys`, for an architecture whose names differ from layer to layer or file to file."""
+        return self.keys
+
+    def holds(self, theirs: str, config: Config) -> bool:
+        return config.holds(theirs) or config.holds(f"{self.prefix}.{theirs}")
 
     def in_body(self, theirs: str) -> bool:
         roots = {names.partition(".")[0] for names in self.keys.values() if isinstance(names, str)}
@@ -159,6 +189,23 @@ class Architecture:
         """A name in a file as `keys` has it, whichever version of `transformers` wrote it."""
         name = theirs.removeprefix(f"{self.prefix}.")
         return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+    def rows(self, ours: str, part: int, config: Config) -> Rows | None:
+        """For a part that is not the whole of their weight in its order. It serves both ways."""
+        return None
+
+    def joined(self, ours: str, parts: Sequence[Tensor], config: Config) -> Tensor:
+        """A copy of our weight, from those that `names` gives. A misfit is a `ValueError`."""
+        converted = []
+        for index, part in enumerate(parts):
+            if rows := self.rows(ours, index, config):
+                if part.shape[:1] != (rows.total,):
+                    raise ValueError(f"expected {rows.total} rows")
+                part = part[rows.chosen]
+            converted.append(self.to_ours(ours, part, config))
+        if len({part.shape[1:] for part in converted}) > 1 or not converted[0].ndim:
+            raise ValueError("the parts differ in shape")
+        return torch.cat(converted).contiguous()
 
     def to_ours(self, ours: str, weight: Tensor, config: Config) -> Tensor:
         return weight
@@ -177,6 +224,17 @@ def layers(ours: str, theirs: str, table: Keys) -> Keys:
         )
         for module, names in table.items()
     }
+
+
+def numbers_in(name: str) -> list[int]:
+    """The number of a weight's layer, and then that of its expert."""
+    return [int(number) for number in _NUMBER.findall(name)]
+
+
+def shortest_cycle(parts: Sequence[Any]) -> Any:
+    """An option that gives each layer its entry of `parts`: one part, or a list that cycles."""
+    period = next(n for n in range(1, len(parts) + 1) if parts[n:] == parts[: len(parts) - n])
+    return parts[0] if period == 1 else list(parts[:period])
 
 
 def each(template: str, *words: str) -> tuple[str, ...]:
