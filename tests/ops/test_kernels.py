@@ -98,6 +98,24 @@ def test_every_kernel_takes_a_score_function_and_any_value_width(
         torch.testing.assert_close(results(name), expected)
 
 
+@pytest.mark.parametrize("pattern", PATTERNS[1::2], ids=str)
+@settings(max_examples=5)
+@given(layouts(), st.booleans())
+def test_every_kernel_adds_sinks_to_the_denominator(pattern, tokens, causal):
+    q, k, v = heads(len(tokens))
+    sinks, upstream = torch.randn(4, dtype=torch.float64, requires_grad=True), torch.randn_like(q)
+    plan = AttentionPlan.of(options.choose("attention", pattern), causal, tokens, len(tokens), k)
+
+    def with_gradients(out):
+        return out, torch.autograd.grad(out, [q, k, v, sinks], upstream, materialize_grads=True)
+
+    exp = (q @ k.mT * 0.3).exp() * plan.mask
+    expected = with_gradients(exp / (exp.sum(-1, keepdim=True) + sinks.exp()[:, None, None]) @ v)
+    for name in ("reference", "dense", "tiled"):
+        found = KERNELS[name](q, k, v, plan, None, 0.3, 0.0, None, sinks)
+        torch.testing.assert_close(with_gradients(found), expected)
+
+
 def test_the_reference_applies_a_score_function_before_the_mask():
     q, k, v = heads(9)
     capped = 2 * torch.tanh(q @ k.mT * 0.3 / 2) + torch.full((9, 9), -torch.inf).triu(1)

@@ -1,5 +1,6 @@
 """Multi-head attention. Queries, keys, values and heads are (batch, heads, length, width)."""
 
+from functools import reduce
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +11,7 @@ from tzoo.blocks.context import Context
 from tzoo.blocks.hooks import through
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.linear import Linear
-from tzoo.blocks.modifiers.base import attach_modifiers
+from tzoo.blocks.modifiers.base import ATTENTION_POINTS, attach_modifiers
 from tzoo.blocks.norms.rms_norm import RootMeanSquare
 from tzoo.ops.attention import dispatch, reference
 from tzoo.ops.attention.plan import AttentionPlan
@@ -47,6 +48,7 @@ class Attention(nn.Module):
         self.dropout = stack.dropout_of_weights
         self.kernel_name = stack.kernel
         self.score_modifiers: tuple[nn.Module, ...] = ()
+        self.sink_modifiers: tuple[nn.Module, ...] = ()
         self.query_norm = _qk_norm(stack, stack.heads)
         self.key_norm = _qk_norm(stack, stack.key_heads)
         self.output = Linear(stack.heads * value_width, stack.dim, stack.bias, ends_branch=True)
@@ -67,7 +69,7 @@ class Attention(nn.Module):
             q, k = q.to(v.dtype), k.to(v.dtype)
         plan, score_mod = self._on_scores(q, k, plan, bias)
         return dispatch.attend(
-            self.kernel_name, q, k, v, plan, bias, self.scale, dropout, score_mod
+            self.kernel_name, q, k, v, plan, bias, self.scale, dropout, score_mod, self.sinks()
         )
 
     def materializes_scores(self, context: Context) -> bool:
@@ -86,8 +88,15 @@ class Attention(nn.Module):
         return reference.scores(q, k, plan, bias, self.scale, score_mod)
 
     def weights(self, scores: Tensor, context: Context) -> Tensor:
-        weights = reference.weights(through(context.hooks, f"{self.name}.scores", scores))
+        scores = through(context.hooks, f"{self.name}.scores", scores)
+        weights = reference.weights(scores, self.sinks())
         return through(context.hooks, f"{self.name}.weights", weights)
+
+    def sinks(self) -> Tensor | None:
+        """For each head, a score that takes weight from the keys."""
+        if not self.sink_modifiers:
+            return None
+        return reduce(torch.logaddexp, [modifier() for modifier in self.sink_modifiers])
 
     def weighted(self, weights: Tensor, v: Tensor) -> Tensor:
         return reference.average(weights, v, self.dropout if self.training else 0.0)
@@ -115,9 +124,10 @@ class SelfAttention(Attention):
         super().__init__(stack, stack.value_width if qkv is None else stack.head_width)
         self.mixer = mixer
         self.qkv: Any = stack.projection.build(stack) if qkv is None else qkv
-        points = ("qkv", "scores", "heads") if "scores" in mixer.points else ("qkv", "heads")
+        points = ATTENTION_POINTS if "scores" in mixer.points else ("qkv", "heads")
         self.modifiers_at = attach_modifiers(self, stack, points)
         self.score_modifiers = self.modifiers_at.get("scores", ())
+        self.sink_modifiers = self.modifiers_at.get("sinks", ())
         self.compresses = qkv is None and stack.projection.compresses
         # Keys that a modifier has changed can no longer be made from the latents.
         self.caches_latents = self.compresses and not self.modifiers_at["qkv"]

@@ -30,6 +30,8 @@ class AuxLoss(NamedTuple):
     """This process's sums, without gradient. The trainer adds them up over all processes."""
     share: Callable[[Tensor], Tensor]
     """This process's part of the loss, given the added-up totals."""
+    after_step: Callable[[Tensor], None] | None = None
+    """Called once after each optimizer step, with the totals of all its passes and devices."""
 
 
 def call(function: Callable[..., T], *arguments: Any) -> T:
@@ -54,6 +56,7 @@ class Context:
     state: Mapping[str, Tensor]
     """What earlier layers gave to `pass_on`."""
     aux_losses: list[AuxLoss] | None
+    """Takes this layer's auxiliary losses. None if the caller wants none."""
     eagerly: Callable[..., Any]
     """Calls a function outside of any compiled graph, for work that depends on the data."""
     hooks: Hooks

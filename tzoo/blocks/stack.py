@@ -44,14 +44,15 @@ class Stack(nn.Module):
         layers = [options.at_layer(n, *how) for n in range(options.depth)]
         self._block_of = [options.block_of(n) for n in range(options.depth)]
         self._scheme_of = [options.distinct_positions.index(it.position) for it in layers]
-        masks = (mixer.attention_mask for mixer in options.attention)
-        self._static_masks = [mask for mask in masks if mask and not mask.reads_content]
         self.blocks = nn.ModuleList()
         with seeded("stack"):
             for layer in layers:
                 if self._block_of[layer.layer] == len(self.blocks):
                     with seeded("layer"):
                         self.blocks.append(options.block.build(layer))
+        mixers = (getattr(block.attention, "mixer", None) for block in self.blocks)
+        masks = dict.fromkeys(getattr(mixer, "attention_mask", None) for mixer in mixers)
+        self._static_masks = [mask for mask in masks if mask and not mask.reads_content]
         final = options.norm_position == "pre" if options.final_norm is None else options.final_norm
         self.norm = options.norm.build(options.dim, options.bias) if final else nn.Identity()
         if options.users_parts and not any(it.is_meta for it in self.parameters()):
@@ -75,11 +76,19 @@ class Stack(nn.Module):
         x = through(hooks, "embedding", x)
         state: dict[str, Tensor] = {}
         for block, context in zip(self._block_of, contexts, strict=True):
-            x = blocks[block](x, context.replace(state=state) if state else context)
+            if state or aux_losses is not None:
+                # A list of its own, so that a checkpointed layer's second run adds nothing.
+                context = context.replace(
+                    state=state, aux_losses=None if aux_losses is None else []
+                )
+            x = blocks[block](x, context)
             x = through(context.hooks, "hidden", x)
             if context.passed:
                 state = state | context.passed
                 context.passed.clear()  # or a checkpointed layer's graph would keep itself alive
+            if aux_losses is not None and context.aux_losses:
+                aux_losses.extend(context.aux_losses)
+                context.aux_losses.clear()
         return through(hooks, "output", self.norm(x))
 
     def plan(
@@ -157,7 +166,7 @@ class Stack(nn.Module):
 
     def _may_skip_tokens(self) -> bool:
         """An auxiliary loss counts all tokens, and a hook or a user's module may look at any."""
-        if self.hooks or any(part.couples_batch for part in self.options.feedforward):
+        if self.hooks or any(part.counts_tokens for part in self.options.feedforward):
             return False
         return all(it.ignores_padding for it in self.blocks) and not skipping.is_watched(self)
 

@@ -91,7 +91,8 @@ def _modules(layer: Layer, options: LayerOptions) -> Iterator[Watched]:
         yield Watched(layer.norm(name), options.norm, "x")
     for path, module in layer.named_modules():
         for part in options.modifiers:
-            if at := re.search(rf"modifiers\.(\w+)\.{re.escape(module_name(part))}_*$", path):
+            at = re.search(rf"modifiers\.(\w+)\.{re.escape(module_name(part))}_*$", path)
+            if at and at[1] != "sinks":  # which are given no input to compare their output with
                 yield Watched(module, part, _ARGUMENTS.get(at[1], "x, context"), at[1])
 
 

@@ -1,6 +1,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
+from itertools import compress
 from typing import Any, ClassVar
 
 import torch
@@ -29,11 +30,13 @@ class Layer(nn.Module, ABC):
     def __init__(self, stack: LayerOptions) -> None:
         super().__init__()
         self.cross, self.compiled = stack.cross, False
-        self.branch_names = tuple(it for it in BRANCHES if stack.cross or it != "cross_attention")
+        present = True, stack.cross, not stack.feedforward_part.absent
+        self.branch_names = tuple(compress(BRANCHES, present))
         builders = stack.mixer.build, CrossAttention, stack.feedforward_part.build
         for name, build in zip(BRANCHES, builders, strict=True):
             if name in self.branch_names:
                 self.add_module(f"{name}_norm", stack.norm.build(stack.dim, stack.bias))
+            if name != "cross_attention" or stack.cross:
                 with seeded(name):
                     self.add_module(name, build(stack))
         self.dropout = Dropout(stack.dropout)

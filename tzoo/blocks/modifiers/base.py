@@ -10,7 +10,7 @@ from tzoo.core.options import Part
 
 BRANCHES = ("attention", "cross_attention", "feedforward")
 BRANCH_POINTS = tuple(f"{branch}_{side}" for branch in BRANCHES for side in ("input", "output"))
-ATTENTION_POINTS = ("qkv", "scores", "heads")
+ATTENTION_POINTS = ("qkv", "scores", "sinks", "heads")
 
 
 class Modifier(Part, ABC):
@@ -20,6 +20,7 @@ class Modifier(Part, ABC):
     | `attention_input`, `feedforward_output`, ... | `(x, context) -> x` |
     | `qkv` | `(q, k, v, context) -> (q, k, v)`, before `qk_norm`, rotation and the cache |
     | `scores` | `(scores, q, k, head) -> scores`, elementwise, where `q` and `k` are `Tokens` |
+    | `sinks` | `() -> logits` of shape (heads,), which join the softmax and have no value |
     | `heads` | `(heads, x, context) -> heads`, where `x` is the attention's input |
     """
 

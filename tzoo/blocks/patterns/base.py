@@ -9,6 +9,7 @@ from tzoo.blocks.attention import SelfAttention
 from tzoo.blocks.declarations import overrides
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.mixer.base import Mixer
+from tzoo.blocks.modifiers.base import ATTENTION_POINTS
 from tzoo.ops.attention.plan import Round, Span
 from tzoo.ops.tokens import Tokens
 
@@ -21,7 +22,7 @@ class Pattern(Mixer):
     Padding, document borders, causality and global tokens are composed on from outside.
     """
 
-    points: ClassVar[tuple[str, ...]] = ("qkv", "scores", "heads")
+    points: ClassVar[tuple[str, ...]] = ATTENTION_POINTS
     takes_projection: ClassVar[bool] = True
     reads_content: ClassVar[bool] = False
     """`mark` is given the keys, so that the pattern is planned anew in each layer."""

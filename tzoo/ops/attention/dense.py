@@ -18,9 +18,10 @@ def attend(
     scale: float,
     dropout: float,
     score_mod: ScoreMod | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    if score_mod:  # the fused kernel takes none, so the scores are formed
-        return reference.attend(q, k, v, plan, bias, scale, dropout, score_mod)
+    if score_mod or sinks is not None:  # the fused kernel takes neither, so the scores are formed
+        return reference.attend(q, k, v, plan, bias, scale, dropout, score_mod, sinks)
     if q.is_cpu and (spare := q.shape[-1] - v.shape[-1]):
         # torch's fused CPU kernel needs q, k and v of equal width. Zero padding changes nothing.
         q, k, wide = (F.pad(x, (0, max(n, 0))) for x, n in ((q, -spare), (k, -spare), (v, spare)))

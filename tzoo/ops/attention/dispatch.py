@@ -45,6 +45,8 @@ class AttentionCall(NamedTuple):
     scale: float
     dropout: float
     score_mod: ScoreMod | None
+    sinks: Tensor | None = None
+    """For each head, a score that joins the softmax and has no value."""
 
 
 Proceed = Callable[[AttentionCall], Tensor]
@@ -62,16 +64,19 @@ def attend(
     scale: float,
     dropout: float,
     score_mod: ScoreMod | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """`softmax(score_mod(q @ k.T * scale + bias)) @ v`, over the pairs that `plan` allows."""
-    name = choose(asked, q, v, plan, bias, dropout, score_mod)
+    name = choose(asked, q, v, plan, bias, dropout, score_mod or sinks is not None)
     kernel = KERNELS[name]
     if torch.compiler.is_compiling():
         if name == "tiled":  # it cuts its tiles in NumPy, by the data
             kernel = torch.compiler.disable(kernel)
     elif interceptor := _interceptor.get():
-        return interceptor(AttentionCall(name, q, k, v, plan, bias, scale, dropout, score_mod))
-    return kernel(q, k, v, plan, bias, scale, dropout, score_mod)
+        return interceptor(
+            AttentionCall(name, q, k, v, plan, bias, scale, dropout, score_mod, sinks)
+        )
+    return kernel(q, k, v, plan, bias, scale, dropout, score_mod, sinks)
 
 
 def choose(
@@ -81,7 +86,7 @@ def choose(
     plan: AttentionPlan,
     bias: Bias | None,
     dropout: float,
-    score_mod: ScoreMod | None = None,
+    score_mod: object = None,
 ) -> str:
     """The name of the kernel to run. One asked for by name is used or refused, never replaced."""
     training = q.requires_grad

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.attention.reach import Reach
-from tzoo.ops.attention.scores import Bias, ScoreMod
+from tzoo.ops.attention.scores import Bias, ScoreMod, share_of_keys
 from tzoo.ops.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ def attend(
     scale: float,
     dropout: float,
     score_mod: ScoreMod | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     mask = plan.derive("flex", lambda: block_mask(plan))
     grouped = q.shape[1] != k.shape[1]
@@ -51,7 +52,13 @@ def attend(
             score = score + bias(*pair, head).to(score.dtype)
         return score_mod(score, *pair, head) if score_mod else score
 
-    return _compiled()(q, k, v, changed if bias or score_mod else None, mask, scale, grouped)
+    arguments = q, k, v, changed if bias or score_mod else None, mask, scale, grouped
+    if sinks is None:
+        return _compiled()(*arguments)
+    from torch.nn.attention.flex_attention import AuxRequest
+
+    out, aux = _compiled()(*arguments, return_aux=AuxRequest(lse=True))
+    return out * share_of_keys(aux.lse[..., None], sinks).to(out.dtype)
 
 
 def block_mask(plan: AttentionPlan) -> "BlockMask":

@@ -17,8 +17,9 @@ def attend(
     scale: float,
     dropout: float,
     score_mod: ScoreMod | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    return average(weights(scores(q, k, plan, bias, scale, score_mod)), v, dropout)
+    return average(weights(scores(q, k, plan, bias, scale, score_mod), sinks), v, dropout)
 
 
 def scores(
@@ -40,8 +41,11 @@ def scores(
     return found.masked_fill(~plan.mask, -torch.inf)
 
 
-def weights(scores: Tensor) -> Tensor:
-    """The softmax, which is zero in a row without keys."""
+def weights(scores: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """The softmax, which is zero in a row without keys. Each head's sink is one more score."""
+    if sinks is not None:
+        column = sinks.to(scores.dtype).view(-1, 1, 1).expand(*scores.shape[:3], 1)
+        return weights(torch.cat([scores, column], -1))[..., :-1]
     hidden = scores == -torch.inf
     return scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1) * ~hidden
 

@@ -51,5 +51,10 @@ class ScoreMod:
         return scores
 
 
+def share_of_keys(lse: Tensor, sinks: Tensor) -> Tensor:
+    """The weight that the sinks leave to the keys. `lse` is (batch, heads, queries, 1)."""
+    return torch.sigmoid(lse - sinks.view(-1, 1, 1))
+
+
 def _along_heads(heads: Tensor, q: Tokens) -> Tensor:
     return heads.view(1, -1, *[1] * (q.position.ndim - 2))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tzoo.ops.attention.plan import AttentionPlan
-from tzoo.ops.attention.scores import Bias, ScoreMod
+from tzoo.ops.attention.scores import Bias, ScoreMod, share_of_keys
 from tzoo.ops.attention.tiling import TileBatch, Tiling, cut
 from tzoo.ops.dropout import draw_seed, keep_mask
 
@@ -27,24 +27,29 @@ def attend(
     scale: float,
     dropout: float,
     score_mod: ScoreMod | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     if (group := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     with torch.autocast(q.device.type, enabled=False):
         if not plan.rounds:
-            return _attend(q, k, v, plan, bias, scale, dropout, score_mod)[0]
+            out, lse = _attend(q, k, v, plan, bias, scale, dropout, score_mod, sinks is not None)
+            return out if sinks is None else out * share_of_keys(lse, sinks).to(out.dtype)
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         outs, totals = [], []
         for part in plan.rounds:
             assert part.round
             there, back = _permutations(part.round.order.expand(q.shape[:3]))
             queries, keys, values = (_Permute.apply(x, there, back) for x in (q, k, v))
-            out, total = _attend(queries, keys, values, part, bias, scale, dropout, score_mod)
+            out, total = _attend(queries, keys, values, part, bias, scale, dropout, score_mod, True)
             outs.append(_Permute.apply(out, back, there))
             totals.append(_Permute.apply(total, back, there))
         # Rounds share no pair, so weighting by their softmax denominators gives the union's.
         logs = torch.stack(totals)
-        first, *shares = (logs.softmax(0) * (logs > torch.finfo(q.dtype).min / 4)).to(q.dtype)
+        weights = logs.softmax(0) * (logs > torch.finfo(q.dtype).min / 4)
+        if sinks is not None:
+            weights = weights * share_of_keys(logs.logsumexp(0), sinks)
+        first, *shares = weights.to(q.dtype)
         merged = outs[0] * first
         for out, share in zip(outs[1:], shares, strict=True):
             merged = torch.addcmul(merged, out, share)
@@ -59,13 +64,17 @@ def _attend(
     bias: Bias | None,
     scale: float,
     dropout: float,
-    score_mod: ScoreMod | None = None,
+    score_mod: ScoreMod | None,
+    gives_lse: bool,
 ) -> tuple[Tensor, Tensor]:
     rows = q.shape[0] * q.shape[1]
     tiling = plan.derive((q.dtype, rows), lambda: cut(plan, q.dtype, rows))
     seed = int(draw_seed()) if dropout else 0
     small = rows * tiling.pairs <= KEPT_SCORES
-    job = _Job(tiling, bias, score_mod, scale, dropout, seed, q.dtype, small, bool(plan.round))
+    shares_bias = small and not plan.round
+    job = _Job(
+        tiling, bias, score_mod, scale, dropout, seed, q.dtype, small, shares_bias, gives_lse
+    )
     trained = map(job.bias_term, tiling.batches) if bias and bias.needs_gradient else []
     return _Tiled.apply(job, torch.is_grad_enabled(), q, k, v, *job.mod_parameters, *trained)
 
@@ -83,7 +92,9 @@ class _Job:
     dtype: torch.dtype
     small: bool
     """The weights are kept for the backward pass, and not recomputed."""
-    is_round: bool
+    shares_bias: bool
+    """A round's tiles serve one layer only, and a long input's terms are too large to hold."""
+    gives_lse: bool
 
     @property
     def mod_parameters(self) -> list[Tensor]:
@@ -96,8 +107,7 @@ class _Job:
         def make() -> Tensor:
             return bias(batch.query_tokens, batch.key_tokens).to(self.dtype)
 
-        # A round's tiles serve one layer only, and a long input's terms are too large to hold.
-        return bias.shared(batch, make) if self.small and not self.is_round else make()
+        return bias.shared(batch, make) if self.shares_bias else make()
 
     def queries(self, batch: TileBatch, q: Tensor) -> Tensor:
         """The queries of these tiles, scaled while they are gathered."""
@@ -169,7 +179,7 @@ def _add(whole: Tensor, runs: list[slice], part: Tensor) -> None:
 
 
 class _Tiled(torch.autograd.Function):
-    """Gives the output and, for merging rounds, the log of each softmax's denominator."""
+    """Gives the output and, for rounds and sinks, the log of each softmax's denominator."""
 
     @staticmethod
     def forward(
@@ -185,7 +195,7 @@ class _Tiled(torch.autograd.Function):
             keys, values = (_take(x, batch.keys, batch.tiles) for x in (k, v))
             scores = job.scores(batch, job.queries(batch, q), keys)
             weights = scores.softmax(-1)
-            if job.is_round:
+            if job.gives_lse:
                 top, share = (x.amax(-1, keepdim=True).to(wide) for x in (scores, weights))
                 _put(totals, batch.queries, top - share.log())
             if training and job.small:
@@ -227,7 +237,7 @@ class _Tiled(torch.autograd.Function):
                 used = keep.mul_(weights)
             add(d_v, batch.keys, used.mT @ d_mixed)
             d_scores = torch.ops.aten._softmax_backward_data(d_weights, weights, -1, q.dtype)
-            if job.is_round:
+            if job.gives_lse:
                 d_scores.addcmul_(weights, _take(d_totals, batch.queries, batch.tiles).to(q.dtype))
             if job.score_mod:
                 d_scores = job.mod_backward(batch, queries, keys, d_scores, d_parameters)
