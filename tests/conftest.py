@@ -1,12 +1,14 @@
 import os
 import subprocess
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.simulated import process
 from tzoo.core import registry
 from tzoo.core.shipped import ROOT
 
@@ -16,9 +18,39 @@ settings.register_profile("quick", derandomize=True, max_examples=25, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulated: runs on the device of tests/simulated")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("simulated"):
+        if reason := process.lacking():
+            pytest.skip(reason)
+        item.fixturenames += [
+            name for name in ("card", "device_process") if name not in item.fixturenames
+        ]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if pyfuncitem.get_closest_marker("simulated"):
+        pyfuncitem.funcargs["device_process"].run(pyfuncitem, pyfuncitem.funcargs["card"])
+        return True
+    return None
+
+
+@pytest.fixture
+def card():
+    """What the simulated device poses as."""
+    return "H100"
+
+
+@pytest.fixture(scope="session")
+def device_process(private_cache, tmp_path_factory):
+    with closing(process.DeviceProcess(tmp_path_factory.mktemp("driver"))) as started:
+        yield started
 
 
 @pytest.fixture(autouse=True, scope="session")
