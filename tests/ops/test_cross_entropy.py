@@ -50,6 +50,40 @@ def test_bf16_keeps_the_gradient_of_a_sure_answer_and_the_loss_of_a_hopeless_one
     assert logits.grad[0, target].item() == pytest.approx(gradient, rel=0.01)
 
 
+@pytest.mark.parametrize("cap", [None, 2.0])
+@pytest.mark.parametrize("z_loss", [0, 0.3])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 3e-2), (torch.float16, 4e-3)]
+)
+def test_a_cap_and_z_loss_follow_their_formulas(cap, z_loss, smoothing, dtype, tolerance):
+    inputs, targets = problem(30, 37, dtype=dtype)
+    wide = [x.double() for x in inputs]
+    logits = cap * (F.linear(*wide) / cap).tanh() if cap else F.linear(*wide)
+    plain = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    _, exact = with_gradients(plain + z_loss * logits.logsumexp(1).square().sum(), wide)
+    loss = cross_entropy.summed_loss(*inputs, targets, smoothing, cap=cap, z_loss=z_loss)
+    for found, wanted in zip(
+        [loss, *with_gradients(loss, inputs)[1]], [plain, *exact], strict=True
+    ):
+        assert (found - wanted).norm() < tolerance * wanted.norm()
+
+
+def test_bf16_keeps_a_small_z_loss():
+    """It scales the probabilities by 1.002, which bfloat16 would round to 1."""
+    features, weight = torch.ones(256, 1), torch.linspace(5, 6, 64)[:, None]
+    features = (features + torch.rand(256, 1)).requires_grad_()
+    targets = torch.randint(64, (256,))
+
+    def pull(z_loss, dtype):
+        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            loss = cross_entropy.summed_loss(features, weight, None, targets, 0, z_loss=z_loss)
+        return torch.autograd.grad(loss, features)[0].sum()
+
+    narrow, wide = (pull(1e-4, it) - pull(0, it) for it in (torch.bfloat16, torch.float32))
+    assert narrow.item() == pytest.approx(wide.item(), rel=0.3)
+
+
 def test_scores_give_each_loss_and_prediction():
     inputs, targets = problem(700, 8200)
     logits = F.linear(*inputs)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, ClassVar, Unpack
 
 import torch
@@ -48,6 +47,8 @@ class Vit(Family):
     """What turns pixels into patch vectors."""
     cls_token: bool | None = None
     """A global token comes before the patches; if unset, unless the head does without."""
+    registers: Annotated[int, Field(ge=0, le=4096)] = 0
+    """Global tokens that only serve as scratch space, and give no output (Darcet et al., 2024)."""
     embedding_norm: bool = False
     """A norm before the first layer, as in CLIP."""
 
@@ -86,6 +87,8 @@ class Vit(Family):
             raise OptionError("stem", f"'{self.stem.entry().name}' cannot be used here: {reason}")
         if self.head.reads_first_token and not self.has_cls:
             raise OptionError("cls_token", "the head reads it. Keep it, or pool by `mean`")
+        if self.registers and any(it.bounded for it in (*self.attention, *self.feedforward)):
+            raise OptionError("registers", "a layer takes a fixed number of tokens. Remove them")
 
     def _suitable_patch(self) -> int:
         """The divisor of both sides that is nearest to a power of two giving 14 patches a side."""
@@ -116,6 +119,7 @@ class VitModel(Model):
         with seeded("stem"):
             self.stem = options.stem.build(options.channels or 3, options.patch_size, options.dim)
         self.cls = nn.Embedding(1, options.dim) if options.has_cls else None
+        self.registers = nn.Embedding(options.registers, options.dim) if options.registers else None
         self.norm = (
             options.norm.build(options.dim, options.bias) if options.embedding_norm else None
         )
@@ -133,17 +137,30 @@ class VitModel(Model):
         aux_losses: list[AuxLoss] | None = None,
         **read_out: Unpack[ReadOut],
     ) -> Tensor:
-        tokens = self._locate(pixel_values)
+        grid = self._grid_of(pixel_values)
+        tokens = _locate(*grid, self.options.has_cls, pixel_values.device)
         dtype = next(it.dtype for it in self.parameters() if it.is_floating_point())
         x = self.stem(pixel_values.to(dtype)).to(dtype)  # the residual stream is not autocast
         if self.cls:
             x = torch.cat([self.cls.weight.expand(x.shape[0], 1, -1), x], 1)
         x = self.stack.position(x, tokens)
+        first, count = int(self.options.has_cls), self.options.registers
+        if self.registers:  # they come between the CLS token and the patches, and get no offsets
+            x = _inserted(x, first, self.registers.weight.expand(x.shape[0], -1, -1))
         x = self.dropout(self.norm(x) if self.norm else x)
-        run_stack = partial(self.stack, x, tokens, aux_losses=aux_losses)
+
+        def run_stack(read: Tensor | None = None) -> Tensor:
+            if not count:
+                return self.stack(x, tokens, aux_losses=aux_losses, read=read)
+            if read is not None:
+                read = _inserted(read, first, read.new_zeros(read.shape[0], count))
+            all_tokens = _locate(*grid, first + count, x.device)
+            hidden = self.stack(x, all_tokens, aux_losses=aux_losses, read=read)
+            return torch.cat([hidden[:, :first], hidden[:, first + count :]], 1)
+
         return self.read_out(run_stack, tokens, **read_out)
 
-    def _locate(self, pixels: Tensor) -> Tokens:
+    def _grid_of(self, pixels: Tensor) -> tuple[int, int]:
         options, size = self.options, self.options.patch_size
         shape = tuple(pixels.shape)
         fits = len(shape) == 4 and shape[1] == (options.channels or 3)
@@ -157,12 +174,18 @@ class VitModel(Model):
                 f"{('batch', options.channels or 3, *options.image_shape)}. Use model.preprocess, "
                 "or load the model with another image_size."
             )
-        rows, columns = shape[2] // size, shape[3] // size
-        patch = torch.arange(rows * columns, device=pixels.device).view(1, 1, -1)
-        before = (int(options.has_cls), 0)  # the CLS token takes the first patch's coordinates
-        tokens = Tokens.run(rows * columns + before[0], pixels.device)
-        grid = tokens.marked(
-            row=F.pad(patch // columns, before), column=F.pad(patch % columns, before)
-        )
-        tokens = replace(grid, layout=(tokens.layout, columns))
-        return tokens.with_cls() if options.has_cls else tokens
+        return shape[2] // size, shape[3] // size
+
+
+def _locate(rows: int, columns: int, leading: int, device: torch.device) -> Tokens:
+    """The patches, after `leading` global tokens, which take the first patch's coordinates."""
+    patch = torch.arange(rows * columns, device=device).view(1, 1, -1)
+    run, before = Tokens.run(rows * columns + leading, device), (int(leading), 0)
+    tokens = run.marked(row=F.pad(patch // columns, before), column=F.pad(patch % columns, before))
+    if leading:
+        tokens = tokens.with_global(run.position < leading)
+    return replace(tokens, layout=(run.layout, columns, leading))
+
+
+def _inserted(x: Tensor, place: int, new: Tensor) -> Tensor:
+    return torch.cat([x[:, :place], new, x[:, place:]], 1)

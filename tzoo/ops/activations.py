@@ -1,4 +1,4 @@
-"""Activations with a gradient of their own."""
+"""Activations that torch lacks."""
 
 from typing import Any
 
@@ -20,6 +20,11 @@ class _SquaredRelu(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         positive = ctx.saved_tensors[0].relu()
         return (positive * gradient if torch.is_grad_enabled() else positive.mul_(gradient)).mul_(2)
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    """Bounds `x` smoothly between -cap and cap, if there is a cap."""
+    return x if cap is None else cap * (x / cap).tanh()
 
 
 def squared_relu(x: Tensor) -> Tensor:

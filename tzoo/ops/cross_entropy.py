@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tzoo.ops import onednn
+from tzoo.ops.activations import soft_cap
 from tzoo.ops.hardware import compute_dtype
 from tzoo.ops.int8 import Int8Weight
 from tzoo.ops.linear import linear
@@ -25,20 +26,26 @@ def summed_loss(
     targets: Tensor,
     smoothing: float,
     compiled: bool = False,
+    cap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
-    """`F.cross_entropy(F.linear(features, weight, bias), targets, reduction="sum")`."""
+    """`F.cross_entropy(F.linear(features, weight, bias), targets, reduction="sum")`.
+
+    The logits are bounded by any `cap`. The gradient also has that of `z_loss * logsumexp ** 2`
+    for each row, but the value does not, so that runs with and without it can be compared.
+    """
     if isinstance(weight, Int8Weight):  # it is never trained, so there is no gradient to fuse
         rows = chunk_rows(weight)
         loss = partial(F.cross_entropy, reduction="sum", label_smoothing=smoothing)
         pairs = zip(features.split(rows), targets.split(rows), strict=True)
-        return sum(loss(linear(chunk, weight, bias).float(), wanted) for chunk, wanted in pairs)
+        return sum(loss(_logits(chunk, weight, bias, cap), wanted) for chunk, wanted in pairs)
     dtype = compute_dtype(features)
     with torch.autocast(features.device.type, enabled=False):
-        how = 1 - smoothing, compiled, torch.is_grad_enabled()
+        how = _Objective(1 - smoothing, cap, z_loss), compiled, torch.is_grad_enabled()
         total = _Fused.apply(features.to(dtype), weight, bias, targets, *how)
-        if not smoothing:
+        if cap or not smoothing:
             return total
-        # Smoothing adds each row's mean logit, which is linear, and so needs no logits.
+        # Smoothing adds each row's mean logit, which without a cap is linear and needs no logits.
         means = features.sum(0, dtype=total.dtype) @ weight.mean(0, dtype=total.dtype)
         if bias is not None:
             means = means + len(features) * bias.mean(dtype=total.dtype)
@@ -46,23 +53,34 @@ def summed_loss(
 
 
 def scores(
-    features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+    features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, cap: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss and most likely class."""
     losses, predictions = [], []
     rows = chunk_rows(weight)
     for chunk, wanted in zip(features.split(rows), targets.split(rows), strict=True):
-        logits = linear(chunk, weight, bias)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = _logits(chunk, weight, bias, cap)
         losses.append(F.cross_entropy(logits, wanted, reduction="none"))
         predictions.append(logits.max(-1).indices)
     return torch.cat(losses), torch.cat(predictions)
+
+
+def _logits(features: Tensor, weight: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
+    logits = linear(features, weight, bias)
+    return soft_cap(logits.to(torch.promote_types(logits.dtype, torch.float32)), cap)
 
 
 def chunk_rows(weight: Tensor) -> int:
     """Rows per chunk: few enough that logits fit in cache, enough to amortize reading weights."""
     logits = 2**22 if weight.device.type == "cpu" else 2**28
     return max(logits // len(weight), 512)
+
+
+class _Objective(NamedTuple):
+    share: float
+    """The target's share of the wanted distribution: 1 without label smoothing."""
+    cap: float | None
+    z_loss: float
 
 
 class _ChunkLoss(NamedTuple):
@@ -74,12 +92,21 @@ class _ChunkLoss(NamedTuple):
     """What each row of the gradient is still to be multiplied by."""
 
 
-def _chunk_loss(logits: Tensor, target: Tensor, share: float) -> _ChunkLoss:
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    log_total = wide.logsumexp(-1, keepdim=True)
-    is_target = torch.arange(logits.shape[1], device=logits.device) == target
-    gradient = (wide - log_total).exp() - share * is_target.to(wide.dtype)
+def _chunk_loss(logits: Tensor, target: Tensor, classes: int, objective: _Objective) -> _ChunkLoss:
+    """The columns of `logits` past `classes` are padding."""
+    share, cap, z_loss = objective
+    column = torch.arange(logits.shape[1], device=logits.device)
+    wide = soft_cap(logits.to(torch.promote_types(logits.dtype, torch.float32)), cap)
+    real = wide.where(column < classes, -torch.inf)
+    log_total = real.logsumexp(-1, keepdim=True)
+    wanted = share * (column == target).to(wide.dtype)
     loss = (log_total - share * wide.gather(1, target)).sum()
+    if cap and share < 1:
+        wanted = wanted + (1 - share) / classes * (column < classes).to(wide.dtype)
+        loss = loss - (1 - share) / classes * wide[:, :classes].sum()
+    gradient = (real - log_total).exp() * (1 + 2 * z_loss * log_total) - wanted
+    if cap:
+        gradient = gradient * (1 - (wide / cap).square())
     return _ChunkLoss(loss, gradient.to(logits.dtype), logits.new_ones(len(logits), 1))
 
 
@@ -89,14 +116,19 @@ def _compiled_chunk_loss() -> Callable[..., _ChunkLoss]:
 
 
 def _chunk_loss_in_place(
-    logits: Tensor, target: Tensor, share: float, shifted: bool
+    logits: Tensor, target: Tensor, classes: int, objective: _Objective, shifted: bool
 ) -> _ChunkLoss | None:
     """Computes the loss in two passes over the logits, or four if `shifted` by their maximum.
 
     bfloat16 has the range of float32, so usual logits need no shift. It returns None if these
     logits do need one.
     """
+    share, cap, z_loss = objective
     wide = torch.promote_types(logits.dtype, torch.float32)
+    if cap:
+        slopes = logits.div_(cap).tanh_().square().neg_().add_(1)
+        logits.mul_(cap)
+    logits[:, classes:] = -torch.inf
     places = torch.arange(len(logits), device=logits.device)[:, None], target
     own, top = logits.gather(1, target).to(wide), logits.amax(-1, keepdim=True) if shifted else 0
     (logits.sub_(top) if shifted else logits).exp_()
@@ -107,8 +139,13 @@ def _chunk_loss_in_place(
     log_total = total.log()
     if not (shifted or log_total.abs().max() < _SAFE_EXPONENT):
         return None
-    logits[places] = ((1 - share) * total - others).to(logits.dtype)
-    return _ChunkLoss((log_total + (top - share * own)).sum(), logits, total.reciprocal())
+    growth: Tensor | float = 1.0
+    if z_loss:  # it multiplies each probability by a factor that 16 bits would round to 1
+        growth = 1 + 2 * z_loss * (log_total + top)
+        growth = growth.where(growth != 0, 1e-9)
+    logits[places] = ((1 - share / growth) * total - others).to(logits.dtype)
+    gradient = logits.mul_(slopes) if cap else logits
+    return _ChunkLoss((log_total + (top - share * own)).sum(), gradient, growth / total)
 
 
 def _add_product(total: Tensor, d_logits: Tensor, inputs: Tensor) -> None:
@@ -140,7 +177,7 @@ class _Fused(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        share: float,
+        objective: _Objective,
         compiled: bool,
         wanted: bool,
     ) -> Tensor:
@@ -159,11 +196,11 @@ class _Fused(torch.autograd.Function):
         shifted = not features.is_cpu  # a GPU would have to wait for the check
 
         def loss_of(chunk: Tensor, target: Tensor) -> _ChunkLoss | None:
-            logits = linear(chunk, weight, bias)
-            logits[:, classes:] = -torch.inf
-            if compiled or dtype == torch.float16:  # float16 would overflow the in-place sums
-                return (_compiled_chunk_loss() if compiled else _chunk_loss)(logits, target, share)
-            return _chunk_loss_in_place(logits, target, share, shifted)
+            given = linear(chunk, weight, bias), target, classes, objective
+            # float16 would overflow the in-place sums, which also lack the mean of capped logits.
+            if compiled or dtype == torch.float16 or (objective.cap and objective.share < 1):
+                return (_compiled_chunk_loss() if compiled else _chunk_loss)(*given)
+            return _chunk_loss_in_place(*given, shifted)
 
         for start in range(0, len(features), rows):
             chunk, target = features[start : start + rows], targets[start : start + rows, None]

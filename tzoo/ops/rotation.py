@@ -9,10 +9,10 @@ from tzoo.ops.gradients import takes_custom_gradient
 
 
 class Rotation:
-    def __init__(self, angles: Tensor, dtype: torch.dtype) -> None:
-        """`angles` are (batch or 1, 1, length, pairs)."""
+    def __init__(self, angles: Tensor, dtype: torch.dtype, gain: float = 1.0) -> None:
+        """`angles` are (batch or 1, 1, length, pairs). `gain` multiplies the values that rotate."""
         # Token by token, as the projection leaves the heads: no transposing copy is then needed.
-        cos, sin = (part.transpose(1, 2).to(dtype) for part in (angles.cos(), angles.sin()))
+        cos, sin = ((gain * it).transpose(1, 2).to(dtype) for it in (angles.cos(), angles.sin()))
         self.cos, self.sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
     def __call__(self, heads: Tensor) -> Tensor:

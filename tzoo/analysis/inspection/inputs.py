@@ -114,12 +114,12 @@ def _image(model: Model, options: Vit, given: Any) -> InspectedInput:
     assert model.preprocess
     if not isinstance(given, str | Path | Image):
         raise TzooError("this model reads images. Give a path or a PIL image.")
-    _refuse_long(model, options.patches + options.has_cls, "image")
+    _refuse_long(model, options.patches + options.has_cls + options.registers, "image")
     pixels = model.preprocess.pixels(given)
     patches = [f"row {row}, column {column}" for row, column in np.ndindex(options.grid)]
     return InspectedInput(
         {"pixel_values": model.preprocess.normalize(torch.from_numpy(pixels))[None]},
-        ["CLS"] * options.has_cls + patches,
+        ["CLS"] * options.has_cls + [f"register {n}" for n in range(options.registers)] + patches,
         text="" if isinstance(given, Image) else Path(given).name,
         image=pixels.transpose(1, 2, 0),
     )

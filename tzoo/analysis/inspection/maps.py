@@ -83,8 +83,10 @@ def rollout(weights: Tensor) -> Tensor:
 def patch_rollout(options: Vit, weights: Tensor) -> Tensor:
     """(rows, columns): each patch's rollout into the CLS token, or its mean if pooled."""
     flow = rollout(weights)
-    pooled = getattr(options.head, "pooling", None) == "mean" or not options.has_cls
-    return (flow.mean(0) if pooled else flow[0])[-options.patches :].view(options.grid)
+    cls, patches = flow[: int(options.has_cls)], flow[-options.patches :]
+    pooled = getattr(options.head, "pooling", None) in ("mean", "attention") or not options.has_cls
+    read = torch.cat([cls, patches]) if pooled else cls
+    return read.mean(0)[-options.patches :].view(options.grid)
 
 
 def _distance(model: Model, weights: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from tzoo.blocks.options import StackOptions
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Part
+from tzoo.ops.activations import soft_cap
 from tzoo.ops.tokens import Tokens
 
 Predicts = Literal["states", "tokens", "classes", "token_classes"]
@@ -32,6 +33,8 @@ class Readout(nn.Module):
     """Logits are a linear map of `features(pool(hidden))`, so that any head's loss can be fused."""
 
     roles: ClassVar[dict[str, str]] = {"*": "output"}
+    cap: float | None = None
+    """If set, the logits are `cap * tanh(logits / cap)`."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -53,6 +56,9 @@ class Readout(nn.Module):
         """The last map's weight and bias. `table` is the token embedding, if there is one."""
         output = self.get_submodule("output")
         return output.weight, output.bias  # type: ignore[return-value]
+
+    def capped(self, logits: Tensor) -> Tensor:
+        return soft_cap(logits, self.cap)
 
 
 class Head(Part, ABC):

@@ -22,6 +22,8 @@ class LanguageModel(Head):
     """The output layer has a bias."""
     scale: PositiveFloat = 1.0
     """Multiplies the states before the output layer; T5 uses 1 / sqrt(dim)."""
+    cap: PositiveFloat | None = None
+    """Bounds the logits smoothly, as `cap * tanh(logits / cap)`; Gemma 2 uses 30."""
 
     def build(self, sizes: HeadSizes) -> Readout:
         return VocabularyReadout(self, sizes)
@@ -39,7 +41,7 @@ class VocabularyReadout(Readout):
         super().__init__()
         stack, width, vocab_size = sizes.stack, sizes.embedding_dim, sizes.vocab_size
         assert width and vocab_size
-        self.scale = options.scale
+        self.scale, self.cap = options.scale, options.cap
         self.activation = options.transform and ACTIVATIONS[options.transform]
         maps = options.transform or width != stack.dim
         self.transform = Linear(stack.dim, width, stack.bias) if maps else None

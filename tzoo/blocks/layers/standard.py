@@ -1,6 +1,6 @@
 from typing import ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tzoo.blocks.context import Context
 from tzoo.blocks.layer_options import LayerOptions
@@ -15,8 +15,19 @@ class StandardBlock(Block):
 
     takes_norm_position: ClassVar[bool] = True
 
+    first_norm: bool = True
+    """The first layer has a norm before its attention. ModernBERT's has the embedding's only."""
+
     def build(self, stack: LayerOptions) -> Layer:
-        return StandardLayer(stack)
+        layer = StandardLayer(stack)
+        if stack.layer == 0 and not self.first_norm:
+            layer.attention_norm = nn.Identity()
+        return layer
+
+    def conflict(self, stack: LayerOptions) -> str | None:
+        if not self.first_norm and (stack.norm_position != "pre" or stack.layer_groups):
+            return "first_norm: false needs norm_position: pre, and no layer_groups"
+        return None
 
 
 class StandardLayer(Layer):

@@ -55,6 +55,11 @@ class Position(Part):
         return None
 
     @property
+    def rotation_gain(self) -> float:
+        """Multiplies the channels of queries and keys that `angles` rotate."""
+        return 1.0
+
+    @property
     def biases_scores(self) -> bool:
         return overrides(self, Position, "bias")
 
@@ -85,7 +90,9 @@ class PositionEncoder(nn.Module):
         first, *rest = [scheme] if scheme else stack.distinct_positions
         self.scheme: Position = first
         self.causal, self.dim, self.grid = causal, dim, grid
-        self.heads, self.head_dim = stack.heads, stack.head_width
+        self.heads = stack.heads
+        self.head_dim = stack.projection.rotary_width(stack.at_layer(0))
+        """The channels of a head that may rotate: all, unless the projection sets some apart."""
         self.max_length = max_length or DEFAULT_MAX_LENGTH
         with seeded("position"):
             for name, module in self.scheme.modules(self).items():
@@ -113,7 +120,7 @@ class PositionEncoder(nn.Module):
     def rotation(self, tokens: Tokens, dtype: torch.dtype) -> Rotation | None:
         """What rotates the queries and keys of these tokens, if the scheme has angles."""
         angles = self.scheme.angles(tokens, self)
-        return None if angles is None else Rotation(angles, dtype)
+        return None if angles is None else Rotation(angles, dtype, self.scheme.rotation_gain)
 
     def score_bias(self, device: torch.device) -> Bias | None:
         """The scheme's bias for one forward pass, if it has one."""
@@ -133,5 +140,8 @@ class PositionEncoder(nn.Module):
 
 def phases(position: Tensor, count: int, base: float, step: float) -> Tensor:
     """`position / base ** (i * step)` for i below `count`, in float32 whatever the model's type."""
-    exponents = torch.arange(count, device=position.device, dtype=torch.float32) * step
-    return position[..., None] * (1 / base**exponents)
+    return position[..., None] * frequencies(count, base, step, position.device)
+
+
+def frequencies(count: int, base: float, step: float, device: torch.device) -> Tensor:
+    return 1 / base ** (torch.arange(count, device=device, dtype=torch.float32) * step)

@@ -5,7 +5,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from tzoo.blocks.layer_options import LayerOptions
-from tzoo.blocks.positions.base import Position, PositionEncoder, phases
+from tzoo.blocks.positions.base import Position, PositionEncoder, frequencies
 from tzoo.ops.tokens import Tokens
 
 
@@ -24,10 +24,14 @@ class Rotary(Position):
 
     def angles_at(self, coordinate: Tensor, encoder: PositionEncoder) -> Tensor:
         pairs = self._pairs(encoder.head_dim)
-        return phases(coordinate, pairs, self.base, 1 / pairs)
+        return coordinate[..., None] * self.frequencies(pairs, coordinate.device)
+
+    def frequencies(self, pairs: int, device: torch.device) -> Tensor:
+        """How far each pair of channels turns from one position to the next."""
+        return frequencies(pairs, self.base, 1 / pairs, device)
 
     def conflict(self, stack: LayerOptions) -> str | None:
-        if not self._pairs(stack.head_width):
+        if not self._pairs(stack.projection.rotary_width(stack)):
             return f"it rotates {2 * self.axes} channels of a head at least; widen the heads"
         return None
 

@@ -31,6 +31,10 @@ class Projection(Part, ABC):
         """The width of each head's values."""
         return stack.head_width
 
+    def rotary_width(self, stack: LayerOptions) -> int:
+        """How many first channels of each head's queries and keys a position scheme may rotate."""
+        return stack.head_width
+
     def conflict(self, stack: LayerOptions) -> str | None:
         """Why it has no meaning in such a stack, if so. The config is then refused."""
         return None

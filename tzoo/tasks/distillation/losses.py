@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tzoo.ops.activations import soft_cap
 from tzoo.ops.cross_entropy import chunk_rows
 from tzoo.ops.linear import linear
 
@@ -22,13 +23,15 @@ class Logits(NamedTuple):
     weight: Tensor | None = None
     """None where the features are the logits."""
     bias: Tensor | None = None
+    cap: float | None = None
 
     @property
     def classes(self) -> int:
         return self.features.shape[1] if self.weight is None else len(self.weight)
 
     def of(self, features: Tensor) -> Tensor:
-        return _wide(features if self.weight is None else linear(features, self.weight, self.bias))
+        logits = features if self.weight is None else linear(features, self.weight, self.bias)
+        return soft_cap(_wide(logits), self.cap)
 
 
 def soft_loss(student: Logits, teacher: Logits, temperature: float) -> Tensor:

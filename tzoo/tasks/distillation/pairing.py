@@ -76,8 +76,9 @@ def _misfits(
         plain = "or use recipe: soft_targets"
         if _stacks(student).keys() != _stacks(teacher).keys():
             yield f"its stacks are not those of the student. Choose one of the same type, {plain}"
-        if len({(it.grid, it.has_cls) for it in (ours, theirs) if isinstance(it, Vit)}) > 1:
-            yield f"it has other tokens. Use its patch_size and cls_token, {plain}"
+        vits = (it for it in (ours, theirs) if isinstance(it, Vit))
+        if len({(it.grid, it.has_cls, it.registers) for it in vits}) > 1:
+            yield f"it has other tokens. Use its patch_size, cls_token and registers, {plain}"
 
 
 def matches(student: Model, teacher: Model, recipe: Recipe) -> list[Match]:

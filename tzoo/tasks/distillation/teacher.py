@@ -108,5 +108,6 @@ def logits_source(model: Model) -> str:
 
 
 def logits(model: Model, activations: Activations) -> Logits:
-    layer = () if model.head is None else model.head.weights(model.output_table())
+    head = model.head
+    layer = () if head is None else (*head.weights(model.output_table()), head.cap)
     return Logits(activations[logits_source(model)].items, *layer)
