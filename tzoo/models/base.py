@@ -39,6 +39,7 @@ class ReadOut(TypedDict, total=False):
 
     targets: Tensor | None
     label_smoothing: float
+    z_loss: float
     score: bool
     last_only: bool
 
@@ -135,9 +136,10 @@ class Family(Part, StackOptions, ABC):
 class Model(nn.Module, Metadata):
     """A plain module that also carries what is needed to use it on raw text or images.
 
-    Every family's call takes three more keywords. With `targets` (`IGNORED` where there is none)
-    it returns the summed cross-entropy, with `label_smoothing`, and never holds all logits. With
-    `score=True` as well, it returns each target's loss and the predicted class.
+    Every family's call takes more keywords. With `targets` (`IGNORED` where there is none)
+    it returns the summed cross-entropy, with `label_smoothing`, and never holds all logits. Any
+    `z_loss` adds to its gradient only. With `score=True` as well, it returns each target's loss and
+    the predicted class.
     """
 
     roles: ClassVar[dict[str, str]] = {"stem.*": "embedding", "scaffold.*": "output"}
@@ -225,6 +227,7 @@ class Model(nn.Module, Metadata):
         label_smoothing: float = 0.0,
         score: bool = False,
         last_only: bool = False,
+        z_loss: float = 0.0,
     ) -> Any:
         """Runs the last stack, telling it which tokens are `read`, and then the head."""
         if self.head is None:
@@ -239,6 +242,7 @@ class Model(nn.Module, Metadata):
         if targets is None or places is None:
             features = self.head.features(pooled[:, -1:] if last_only else pooled)
             outputs = linear(through(self.hooks, "head.features", features), weight, bias)
+            outputs = self.head.capped(outputs)
             if self.target_scale is None:
                 return outputs
             mean, deviation = self.target_scale
@@ -252,15 +256,14 @@ class Model(nn.Module, Metadata):
         features = self.head.features(rows if len(places) == len(rows) else rows[places])
         features = through(self.hooks, "head.features", features)
         if not score:
-            how = label_smoothing, self.training and self.compiles_loss
+            how = label_smoothing, self.training and self.compiles_loss, self.head.cap, z_loss
             return cross_entropy.summed_loss(features, weight, bias, wanted, *how)
+        scores = cross_entropy.scores(features, weight, bias, wanted, self.head.cap)
         return tuple(
             values.new_full((targets.numel(),), empty)
             .index_copy(0, places, values)
             .view_as(targets)
-            for values, empty in zip(
-                cross_entropy.scores(features, weight, bias, wanted), (0, IGNORED), strict=True
-            )
+            for values, empty in zip(scores, (0, IGNORED), strict=True)
         )
 
     def _read(self, tokens: Tokens, scored: Tensor | None) -> Tensor | None:

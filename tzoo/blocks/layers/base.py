@@ -66,8 +66,10 @@ class Layer(nn.Module, ABC):
         """The norm of a branch."""
         return self._modules[f"{name}_norm"]  # type: ignore[return-value]
 
-    def branch(self, name: str, x: Tensor, context: Context) -> Tensor:
-        """Runs one of `branch_names`, between its modifiers."""
+    def branch(
+        self, name: str, x: Tensor, context: Context, output_norm: nn.Module | None = None
+    ) -> Tensor:
+        """Runs one of `branch_names` and any `output_norm`, between the branch's modifiers."""
         for modifier in self.before[name]:
             x = _modified(modifier, x, context)
         module: Any = self._modules[name]  # `getattr` takes a microsecond, which decoding notices
@@ -82,6 +84,8 @@ class Layer(nn.Module, ABC):
             x = context.decode(module, x, may_be_tokenwise=undeclared)
         else:
             x = module(x, context)
+        if output_norm is not None:
+            x = output_norm(x)
         for modifier in self.after[name]:
             x = _modified(modifier, x, context)
         return x
