@@ -334,6 +334,15 @@ init:
     summary: Weights scaled by fan-in, with each residual branch starting at zero.
     paper: Zhang et al. (2019), arXiv:1901.09321
 
+parametrization:
+  standard:
+    target: tzoo.blocks.parametrization.base:Parametrization
+    summary: One learning rate for all weights; the best one falls as the model grows.
+  mup:
+    target: tzoo.blocks.parametrization.mup:MuP
+    summary: Scales weights, rates and branches, so that the best rate holds at any width and depth.
+    paper: Yang et al. (2022), arXiv:2203.03466
+
 task:
   causal_lm:
     target: tzoo.tasks.causal_lm:CausalLm

@@ -30,6 +30,8 @@ class LayerOptions:
     head_width: int
     """The width of each head's queries and keys."""
     value_width: int
+    score_scale: float
+    """What attention multiplies its scores by."""
     bias: bool
     dropout: float
     norm: Norm

@@ -13,6 +13,7 @@ from tzoo.blocks.limits import Depth, Heads, Width
 from tzoo.blocks.mixer.base import Mixer
 from tzoo.blocks.modifiers.base import ATTENTION_POINTS, BRANCH_POINTS, Modifier
 from tzoo.blocks.norms import Norm
+from tzoo.blocks.parametrization import Parametrization
 from tzoo.blocks.positions.base import DEFAULT_MAX_LENGTH, Position
 from tzoo.blocks.projections.base import Projection
 from tzoo.core.errors import OptionError, suggest
@@ -80,12 +81,20 @@ class StackOptions(Options):
     """The chance that an example skips a branch of the last layer; it rises linearly with depth."""
     layer_groups: Depth | None = None
     """Consecutive layers share their weights, in this many groups (ALBERT uses 1)."""
+    parametrization: Annotated[Parametrization, Choice("parametrization", "standard")] = as_written(
+        "standard"
+    )
+    """How first values, learning rates and multipliers follow the model's size."""
     kernel: KernelName = "auto"
     """How attention is computed. All kernels give the same result."""
 
     @property
     def head_width(self) -> int:
         return self.head_dim or self.dim // self.heads
+
+    @property
+    def score_scale(self) -> float:
+        return self.attention_scale or self.parametrization.score_scale(self.head_width)
 
     @property
     def value_width(self) -> int:

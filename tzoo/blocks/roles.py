@@ -1,5 +1,6 @@
-"""What each parameter is for. Initialization, weight decay and Muon go by it."""
+"""What each parameter is for. Initialization, weight decay, Muon and muP go by it."""
 
+import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Literal, get_args
@@ -9,6 +10,7 @@ from torch import nn
 from tzoo.core.errors import TzooError
 
 Role = Literal["embedding", "hidden", "output", "other"]
+_HEAD = re.compile(r"(\w+\.)?head")  # the model's, or a tower's
 
 
 def roles(model: nn.Module) -> dict[str, Role]:
@@ -20,6 +22,12 @@ def roles(model: nn.Module) -> dict[str, Role]:
     """
     found = dict(_walk(model, "", []))
     return {name: found[name] for name, _ in model.named_parameters()}
+
+
+def output_layers(model: nn.Module) -> set[nn.Module]:
+    """The last map of each head: its child named `output`."""
+    heads = (module for name, module in model.named_modules() if _HEAD.fullmatch(name))
+    return {layer for head in heads for name, layer in head.named_children() if name == "output"}
 
 
 def _walk(

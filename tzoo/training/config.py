@@ -133,6 +133,12 @@ class Run(Options):
             raise OptionError("data", f"{data} data holds {holds}, which {family} does not read")
         if model.quantization and self.train.steps != 0:
             raise OptionError("model.quantization", NO_INT8_TRAINING)
+        optimizer, scaling = self.train.optimizer, model.parametrization
+        trains = self.train.steps != 0
+        if trains and scaling.transfers_rates and not optimizer.follows_parametrization:
+            names = scaling.entry().name, optimizer.entry().name
+            message = "{} has no rule for the rates of {}. Use adamw or muon".format(*names)
+            raise OptionError("train.optimizer", message)
         if (model.couples_batch or self.task.couples_batch) and self.train.accumulate > 1:
             raise OptionError("train.accumulate", NO_ACCUMULATION)
 

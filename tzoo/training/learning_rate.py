@@ -8,6 +8,7 @@ _HIGHEST = 1e-3
 # The widest new model that bears the highest rate, and the power by which it falls beyond.
 _FROM_SCRATCH = {"pre": (320, 1), "post": (256, 2)}
 _FINE_TUNING = 0.12  # over the width and the root of the depth
+_FINE_TUNING_AT_ANY_SIZE = 2.3e-4  # that rule at muP's base sizes
 # These start with larger weights than BERT, so that the same step changes them less.
 _LARGE_WEIGHTS = {"t5": 5, "gpt2": 1.5}
 _SHORT_RUN = 100  # steps
@@ -16,6 +17,8 @@ _MOST_HASTE = 4
 
 def from_scratch_rate(options: Family) -> float:
     """AdamW's rate for a new model. Wide ones bear less, and so do those that normalize last."""
+    if options.parametrization.transfers_rates:
+        return _HIGHEST
     rules = ((*_FROM_SCRATCH[stack.norm_position], stack.dim) for stack in options.stacks)
     return _rounded(_HIGHEST * min((widest / dim) ** power for widest, power, dim in rules))
 
@@ -35,6 +38,8 @@ def fine_tuning_rate(
     )
     if not any(matrix.requires_grad for matrix in matrices):
         return None  # all that learns is new or small: a head, biases, LoRA's updates
+    if model.options.parametrization.transfers_rates:
+        return _FINE_TUNING_AT_ANY_SIZE
     stack = model.options.stacks[0]
     rate = _FINE_TUNING / (stack.dim * math.sqrt(stack.depth)) * _LARGE_WEIGHTS.get(origin or "", 1)
     # A new output layer with many classes has far to go, and a short run gives it little time.

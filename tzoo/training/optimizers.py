@@ -1,6 +1,8 @@
 """Update rules."""
 
+import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -8,7 +10,8 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import nn
 
-from tzoo.blocks.roles import Role, roles
+from tzoo.blocks.parametrization.base import Update
+from tzoo.blocks.roles import Role, output_layers, roles
 from tzoo.core.options import Part, Probability, as_written
 
 if TYPE_CHECKING:
@@ -22,6 +25,8 @@ _DECOUPLED, _COUPLED = {"decoupled": True}, {"decoupled": False}
 
 class Optimizer(Part, ABC):
     kind: ClassVar[str] = "optimizer"
+    follows_parametrization: ClassVar[bool] = False
+    """Its `build` passes its groups through `scaled_groups`. Otherwise muP refuses it."""
     lr: PositiveFloat | None
     _by_shape: bool = False
 
@@ -57,6 +62,8 @@ class Optimizer(Part, ABC):
 
 
 class AdamW(Optimizer):
+    follows_parametrization: ClassVar[bool] = True
+
     lr: PositiveFloat | None = None
     """The peak learning rate; by default 0.001, or what suits a trained model."""
     betas: tuple[Probability, Probability] = (0.9, 0.99)
@@ -68,8 +75,9 @@ class AdamW(Optimizer):
 
     def build(self, model: "Model") -> torch.optim.Optimizer:
         groups = decay_groups(self.roles(model), self.weight_decay)
-        groups = [group | _DECOUPLED for group in groups]
         lr = self.lr or self.default_lr(None)
+        shared = {"lr": lr, "eps": self.eps, **_DECOUPLED}
+        groups = scaled_groups([group | shared for group in groups], model)
         real = not any(map(torch.is_complex, trainable(model)))  # as the fused kernel needs
         return torch.optim.AdamW(groups, lr, self.betas, self.eps, fused=real)
 
@@ -95,6 +103,8 @@ class Sgd(Optimizer):
 
 
 class Muon(Optimizer):
+    follows_parametrization: ClassVar[bool] = True
+
     lr: PositiveFloat | None = None
     """The peak learning rate of the blocks' matrices; by default 0.02, less for a trained model."""
     momentum: Probability = 0.95
@@ -121,9 +131,12 @@ class Muon(Optimizer):
         rest = {parameter: role for parameter, role in found.items() if role != "hidden"}
         adamw = settled.adamw.model_dump(exclude={"weight_decay"})
         groups = [group | adamw for group in decay_groups(rest, self.adamw.weight_decay)]
-        if sections:
-            options = settled.model_dump(exclude={"adamw"})
-            groups.insert(0, {"params": [*sections], "sections": [*sections.values()], **options})
+        hidden = {"params": [*sections], **settled.model_dump(exclude={"adamw"})}
+        orthogonal = [
+            group | {"sections": [sections[parameter] for parameter in group["params"]]}
+            for group in scaled_groups([hidden], model, "muon")
+        ]
+        groups = orthogonal + scaled_groups(groups, model)
         return MuonWithAdamW([group | _DECOUPLED for group in groups])
 
     def state_size(self, model: "Model") -> int:
@@ -141,6 +154,39 @@ def decay_groups(roles: Mapping[nn.Parameter, Role], decay: float) -> list[dict[
         {"params": [p for p, role in roles.items() if role == "other"], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
+
+
+def scaled_groups(
+    groups: Iterable[dict[str, Any]], model: "Model", update: Update = "adam"
+) -> list[dict[str, Any]]:
+    """Splits groups, which name their `lr`, by the rates that the model's parametrization wants.
+
+    Decoupled decay takes the same share of a weight at any rate, and `eps` follows the gradients.
+    """
+    factors, options = _rate_factors(model, update), model.options
+    gradients = options.parametrization.gradient_scale(options.dim, options.depth)
+    scaled = []
+    for group in groups:
+        alike = defaultdict(list)
+        for parameter in group["params"]:
+            alike[factors.get(parameter, 1.0)].append(parameter)
+        # The first group's rate is the one that is logged, so an unscaled one goes first.
+        for factor in sorted(alike, key=lambda factor: abs(math.log(factor))):
+            scales = {"lr": factor, "weight_decay": 1 / factor, "eps": gradients}
+            changes = {key: group[key] * scale for key, scale in scales.items() if key in group}
+            scaled.append(group | changes | {"params": alike[factor]})
+    return scaled
+
+
+def _rate_factors(model: "Model", update: Update) -> dict[nn.Parameter, float]:
+    factor, last = model.options.parametrization.rate_factor, output_layers(model)
+    found = {}
+    for name, role in roles(model).items():
+        path, _, own = name.rpartition(".")
+        module, weight = model.get_submodule(path), model.get_parameter(name)
+        if weight.ndim > 1 and "bias" not in own and module not in last:
+            found[weight] = factor(module, weight, role, update)
+    return found
 
 
 def _sections(model: "Model", roles: Mapping[nn.Parameter, Role]) -> dict[nn.Parameter, list[int]]:
