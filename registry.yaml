@@ -473,6 +473,9 @@ data:
   python_docs:
     target: tzoo.data.named:PythonDocs
     summary: The English of Python's own manual; needs no download.
+  python_source:
+    target: tzoo.data.python_source:PythonSource
+    summary: The code of Python's standard library; needs no download.
   shakespeare:
     target: tzoo.data.named:Shakespeare
     summary: 1.1 MB of plays.
