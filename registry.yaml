@@ -203,6 +203,10 @@ attention:
     target: tzoo.blocks.patterns.neighbourhood:Neighbourhood
     summary: Each patch sees the nearest square of patches.
     paper: Hassani et al. (2023), arXiv:2204.07143
+  shifted_window:
+    target: tzoo.blocks.patterns.shifted_window:ShiftedWindow
+    summary: Patches attend within square windows, which move from layer to layer (Swin).
+    paper: Liu et al. (2021), arXiv:2103.14030
   prefix:
     target: tzoo.blocks.patterns.prefix:Prefix
     summary: Bidirectional over a prompt, then causal.
@@ -225,14 +229,54 @@ projection:
     target: tzoo.blocks.projections.standard:StandardProjection
     summary: Queries, keys and values are linear maps of the input.
     paper: Vaswani et al. (2017), arXiv:1706.03762
+  latent:
+    target: tzoo.blocks.projections.latent:Latent
+    summary: Keys and values come from one narrow vector, which is cached (DeepSeek's MLA).
+    paper: DeepSeek-AI (2024), arXiv:2405.04434
 
-modifier: {}
+modifier:
+  output_gate:
+    target: tzoo.blocks.modifiers.output_gate:OutputGate
+    summary: A sigmoid of the input scales each head's output.
+    paper: Qiu et al. (2025), arXiv:2505.06708
+  sinks:
+    target: tzoo.blocks.modifiers.sinks:Sinks
+    summary: A trained score without a value joins each head's softmax (gpt-oss).
+    paper: OpenAI (2025), arXiv:2508.10925
+  softcap:
+    target: tzoo.blocks.modifiers.softcap:Softcap
+    summary: Bounds the attention scores with a tanh.
+    paper: Gemma Team (2024), arXiv:2408.00118
+  value_residual:
+    target: tzoo.blocks.modifiers.value_residual:ValueResidual
+    summary: Each layer mixes its values with those of the first.
+    paper: Zhou et al. (2024), arXiv:2410.17897
+  layer_scale:
+    target: tzoo.blocks.modifiers.layer_scale:LayerScale
+    summary: A trained factor for each channel of what a branch adds.
+    paper: Touvron et al. (2021), arXiv:2103.17239
 
 block:
   standard:
     target: tzoo.blocks.layers.standard:StandardBlock
     summary: Attention, then a feed-forward, each added to the residual stream.
     paper: Vaswani et al. (2017), arXiv:1706.03762
+  sandwich:
+    target: tzoo.blocks.layers.sandwich:Sandwich
+    summary: A norm before each branch and another after it (Gemma).
+    paper: Ding et al. (2021), arXiv:2105.13290
+  reordered:
+    target: tzoo.blocks.layers.reordered:Reordered
+    summary: A norm on each branch's output, and none on its input (OLMo 2).
+    paper: Team OLMo (2025), arXiv:2501.00656
+  parallel:
+    target: tzoo.blocks.layers.parallel:Parallel
+    summary: Attention and the feed-forward read the same input (GPT-J, GPT-NeoX).
+    paper: Wang and Komatsuzaki (2021), GPT-J-6B
+  hyper_connections:
+    target: tzoo.blocks.layers.hyper_connections:HyperConnections
+    summary: Several residual streams, which each branch reads, mixes and writes.
+    paper: Zhu et al. (2025), arXiv:2409.19606
 
 position:
   none:
@@ -255,6 +299,18 @@ position:
     target: tzoo.blocks.positions.rotary:Rotary
     summary: Rotates queries and keys, so that scores depend on distance.
     paper: Su et al. (2021), arXiv:2104.09864
+  rotary_linear:
+    target: tzoo.blocks.positions.scaled_rotary:LinearRotary
+    summary: Rotary positions for longer texts, with all frequencies slowed alike.
+    paper: Chen et al. (2023), arXiv:2306.15595
+  rotary_llama3:
+    target: tzoo.blocks.positions.scaled_rotary:Llama3Rotary
+    summary: Rotary positions for longer texts, with only the low frequencies slowed.
+    paper: Grattafiori et al. (2024), arXiv:2407.21783
+  rotary_yarn:
+    target: tzoo.blocks.positions.scaled_rotary:YarnRotary
+    summary: Rotary positions for longer texts, with slowed low frequencies and sharper attention.
+    paper: Peng et al. (2024), arXiv:2309.00071
   rotary_2d:
     target: tzoo.blocks.positions.rotary:Rotary2d
     summary: Rotates half of each head by a patch's row and half by its column.
