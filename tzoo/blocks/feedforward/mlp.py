@@ -1,3 +1,8 @@
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from tzoo.blocks.activations import ACTIVATIONS, Activation
@@ -21,7 +26,9 @@ class Mlp(FeedForward):
     """Dropout on the inner values."""
 
     def build(self, stack: LayerOptions) -> nn.Module:
-        return MlpModule(self, stack, self.hidden or 4 * stack.dim, gated=False)
+        return MlpModule(
+            stack, [self.hidden or 4 * stack.dim], ACTIVATIONS[self.activation], self.dropout
+        )
 
 
 class Gated(Mlp):
@@ -33,22 +40,60 @@ class Gated(Mlp):
     """Applied to the gate: `silu` makes SwiGLU and `gelu` GEGLU."""
 
     def build(self, stack: LayerOptions) -> nn.Module:
-        return MlpModule(self, stack, self.hidden or 8 * max(round(stack.dim / 3), 1), gated=True)
+        gate = partial(_gate, ACTIVATIONS[self.activation])
+        return MlpModule(stack, _gated_widths(self.hidden, stack), gate, self.dropout)
+
+
+class ClampedGated(FeedForward):
+    """SwiGLU with both projections clamped, and 1 added to the linear one (OpenAI, 2025)."""
+
+    hidden: InnerWidth | None = None
+    """The inner width; about 8/3 x dim if unset."""
+    limit: PositiveFloat = 7.0
+    """The greatest value of the gate, and the greatest size of the other projection."""
+    alpha: PositiveFloat = 1.702
+    """The gate `g` becomes `g * sigmoid(alpha * g)`."""
+
+    def build(self, stack: LayerOptions) -> nn.Module:
+        gate = partial(_clamped_gate, self.limit, self.alpha)
+        return MlpModule(stack, _gated_widths(self.hidden, stack), gate)
 
 
 class MlpModule(nn.Module):
     tokenwise = True
+    groupable = True
+    """It is `down(inner(up(x)))` with no weight in `inner`, so experts can share their products."""
 
-    def __init__(self, options: Mlp, stack: LayerOptions, hidden: int, gated: bool) -> None:
+    def __init__(
+        self,
+        stack: LayerOptions,
+        widths: list[int],
+        activation: Callable[[Tensor], Tensor],
+        dropout: float = 0.0,
+    ) -> None:
         super().__init__()
-        self.gated = gated
-        self.activation = ACTIVATIONS[options.activation]
-        self.up = Linear(stack.dim, [hidden] * (1 + gated), stack.bias)  # gate rows first
-        self.dropout = Dropout(options.dropout)
-        self.down = Linear(hidden, stack.dim, stack.bias, ends_branch=True)
+        self.activation = activation
+        self.up = Linear(stack.dim, widths, stack.bias)  # gate rows first
+        self.dropout = Dropout(dropout)
+        self.down = Linear(widths[0], stack.dim, stack.bias, ends_branch=True)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        if self.gated:
-            gate, value = self.up(x).chunk(2, -1)
-            return self.down(self.dropout(self.activation(gate) * value))
-        return self.down(self.dropout(self.activation(self.up(x))))
+        return self.down(self.inner(self.up(x)))
+
+    def inner(self, x: Tensor) -> Tensor:
+        return self.dropout(self.activation(x))
+
+
+def _gated_widths(hidden: int | None, stack: LayerOptions) -> list[int]:
+    return [hidden or 8 * max(round(stack.dim / 3), 1)] * 2
+
+
+def _gate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, -1)
+    return activation(gate) * value
+
+
+def _clamped_gate(limit: float, alpha: float, x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, -1)
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (value.clamp(-limit, limit) + 1)

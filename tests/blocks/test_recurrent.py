@@ -1,0 +1,131 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+import tzoo
+from tzoo.blocks.cache import Cache
+from tzoo.ops.tokens import Tokens
+
+DELTA = {"type": "gated_delta", "heads": 4, "key_heads": 2, "head_dim": 5, "value_dim": 3}
+MAMBA = {"type": "mamba2", "head_dim": 4, "state": 5, "groups": 2, "conv": 3}
+MIXERS = [DELTA, MAMBA]
+
+
+def build(attention, family="decoder", **options):
+    sizes = {"vocab_size": 50, "dim": 8, "depth": 1, "heads": 2, "init": "xavier"}
+    return tzoo.build(family, attention=attention, **sizes | options).double()
+
+
+def convolved(x, conv):
+    line = F.pad(x.T, (conv.kernel_size[0] - 1, 0))
+    return F.silu(F.conv1d(line, conv.weight, conv.bias, groups=len(line)).T)
+
+
+def delta_heads(layer, x, conv):
+    """Equation 10 of Yang et al. (2024), for one document."""
+    q, k, v = convolved(layer.input(x), conv).split([10, 10, 12], -1)
+    q, k = (it.view(-1, 2, 5).repeat_interleave(2, 1) for it in (q, k))
+    q, k = (it / (it.square().sum(-1, keepdim=True) + 1e-6).sqrt() for it in (q, k))
+    b, a = layer.step(x)[..., None, None].chunk(2, 1)
+    beta = b.sigmoid() * (2 if layer.mixer.negative_eigenvalues else 1)
+    alpha = (-layer.A_log.exp().view(4, 1, 1) * F.softplus(a + layer.dt_bias.view(4, 1, 1))).exp()
+    state, outputs = x.new_zeros(4, 3, 5), []
+    for t in range(len(x)):
+        key = k[t, :, None]
+        state = alpha[t] * state @ (torch.eye(5) - beta[t] * key.mT @ key)
+        state = state + beta[t] * v[t].view(4, 3, 1) @ key
+        outputs.append((state @ q[t, ..., None])[..., 0] / 5**0.5)
+    return torch.stack(outputs)
+
+
+def mamba_heads(layer, x, conv):
+    """h = exp(dt A) h + dt B x and y = C h + D x (Dao and Gu, 2024), for one document."""
+    u, b, c = convolved(layer.input(x), conv).split([16, 10, 10], -1)
+    b, c = (it.view(-1, 2, 1, 5).repeat_interleave(2, 1) for it in (b, c))
+    dt = F.softplus(layer.step(x) + layer.dt_bias).clamp(*layer.mixer.dt_limit or (0, None))
+    u, state, outputs = u.view(-1, 4, 4), x.new_zeros(4, 4, 5), []
+    for t in range(len(x)):
+        decay = (-layer.A_log.exp() * dt[t]).exp().view(4, 1, 1)
+        state = decay * state + dt[t].view(4, 1, 1) * u[t, ..., None] * b[t]
+        outputs.append((state * c[t]).sum(-1) + layer.D[:, None] * u[t])
+    return torch.stack(outputs)
+
+
+def by_formula(layer, x, causal):
+    is_delta = layer.mixer.entry().name == "gated_delta"
+    heads_of = delta_heads if is_delta else mamba_heads
+    heads, gate = heads_of(layer, x, layer.conv), F.silu(layer.gate(x))
+    if not causal:
+        heads = heads + heads_of(layer, x.flip(0), layer.reverse_conv).flip(0)
+    if is_delta:
+        return layer.output(F.rms_norm(heads, [3], layer.norm.weight, 1e-6).flatten(1) * gate)
+    normed = F.rms_norm((heads.flatten(1) * gate).view(-1, 2, 8), [8], eps=1e-5)
+    return layer.output(normed.flatten(1) * layer.norm.weight)
+
+
+@pytest.mark.parametrize(
+    ("attention", "family"),
+    [
+        (DELTA, "decoder"),
+        (DELTA | {"negative_eigenvalues": True}, "encoder"),
+        (MAMBA | {"dt_limit": [0.01, 0.05]}, "decoder"),
+        (MAMBA, "encoder"),
+    ],
+)
+def test_each_document_of_a_packed_and_padded_row_follows_the_paper(attention, family):
+    model = build(attention, family)
+    layer = model.stack.blocks[0].attention
+    for weight in layer.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    segments = torch.tensor([[0] * 2 + [1] * 30 + [0] * 3 + [1] * 40 + [2] + [3] * 9 + [0]])
+    x = torch.randn(*segments.shape, 8, dtype=torch.float64, requires_grad=True)
+    context = model.stack.plan(x, Tokens.of(segments, segment_ids=segments))[0]
+    ours = layer(x, context)[segments > 0]
+    wanted = torch.cat([by_formula(layer, x[segments == n], context.causal) for n in (1, 2, 3)])
+    leaves = [x, *layer.parameters()]
+    results = [(y, torch.autograd.grad(y.sin().sum(), leaves)) for y in (ours, wanted)]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(("attention", "numbers"), [(DELTA, 60 + 3 * 32), (MAMBA, 80 + 2 * 36)])
+@torch.no_grad()
+def test_the_cache_has_one_size_at_any_length(attention, numbers):
+    model, cache = build(attention), Cache()
+    for length in (100, 1, 7):
+        model(torch.randint(50, (3, length)), cache=cache)
+        held = [it.untyped_storage().nbytes() for each in cache.states.values() for it in each]
+        assert cache.nbytes == sum(held) == 3 * 8 * numbers
+    with pytest.raises(tzoo.TzooError, match="holds 3 rows"):
+        model(torch.randint(50, (2, 1)), cache=cache)
+
+
+@pytest.mark.parametrize("attention", MIXERS)
+def test_an_encoder_without_positions_tells_left_from_right(attention):
+    model, ids = build(attention, "encoder", position="none").eval(), torch.arange(9)[None]
+    assert (model(ids) - model(ids.flip(1)).flip(1)).abs().max() > 1e-3
+
+
+def test_a_layer_without_a_feedforward_has_no_norm_for_it():
+    model = build(MAMBA, feedforward="none")
+    assert not [name for name in model.state_dict() if "feedforward" in name]
+    block, x = model.stack.blocks[0], torch.randn(1, 5, 8, dtype=torch.float64)
+    context = model.stack.plan(x, Tokens.of(x[..., 0]))[0]
+    wanted = x + block.attention(block.attention_norm(x), context)
+    torch.testing.assert_close(block(x, context), wanted)
+
+
+@pytest.mark.parametrize(
+    ("attention", "options", "message"),
+    [
+        (DELTA | {"key_heads": 3}, {}, "must divide its 4 heads"),
+        (MAMBA | {"head_dim": 3}, {}, "inner width of 16"),
+        (MAMBA | {"dt_limit": [2, 1]}, {}, "dt_limit"),
+        (MAMBA, {"qk_norm": True}, "nothing reads qk_norm"),
+        (DELTA, {"position": "alibi"}, "position bias"),
+    ],
+)
+def test_options_without_a_meaning_are_refused(attention, options, message):
+    with pytest.raises(tzoo.TzooError, match=message):
+        build(attention, **options)
+    if options:
+        build([attention, "dense"], depth=2, **options)

@@ -1,0 +1,1 @@
+"""Linear recurrences whose state is a matrix for each head."""
