@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
 
 
 def has_fused_kernel(weights: Tensor) -> bool:
-    """Whether `grouped_mm` has a kernel for these. Otherwise it would read its sizes on the host."""
+    """Whether `grouped_mm` has a kernel for these. Otherwise it reads its sizes on the host."""
     aligned = weights.shape[1] % 8 == weights.shape[2] % 8 == 0
     if not (weights.is_cuda and weights.dtype == torch.bfloat16 and aligned):
         return False

@@ -92,7 +92,7 @@ class RecurrentModule(nn.Module, ABC):
 
     @abstractmethod
     def gated(self, outputs: Tensor, values: Tensor, gate: Tensor) -> Tensor:
-        """What `output` reads, from the heads' outputs and values: (batch, length, heads, width)."""
+        """What `output` reads. All three arguments are (batch, length, heads, width)."""
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         tokens, key = context.tokens, (context.layer, "recurrent")
