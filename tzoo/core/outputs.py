@@ -109,7 +109,7 @@ RUN = Workspace(
     ("run", "data", "choices"),
     (
         *("config.yaml", "metrics.csv", "model", "result.json", "checkpoints", "records"),
-        *("logs/csv", "logs/tensorboard"),
+        *("logs/csv", "logs/tensorboard", "earlier"),
     ),
 )
 COMPARISON = Workspace(

@@ -119,6 +119,8 @@ class Train(Options):
     """Processes that prepare batches for each device; by default none on a CPU."""
     checkpoint_every: PositiveInt | None = None
     """Steps between checkpoints; by default one every ten minutes."""
+    keep_every: PositiveInt | None = None
+    """Steps between checkpoints that are kept for good; each loads and evaluates as a model."""
     loggers: Plugins = ()
     """Lightning loggers, such as `tensorboard`; `metrics.csv` is always written."""
     callbacks: Plugins = ()
