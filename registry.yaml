@@ -223,6 +223,14 @@ attention:
     target: tzoo.blocks.mixer.linear_attention:LinearAttention
     summary: Kernelized attention, with a fixed-size state in decoding.
     paper: Katharopoulos et al. (2020), arXiv:2006.16236
+  gated_delta:
+    target: tzoo.blocks.mixer.gated_delta:GatedDelta
+    summary: A recurrent memory that decays and overwrites by key (Gated DeltaNet, Qwen3-Next).
+    paper: Yang et al. (2024), arXiv:2412.06464
+  mamba2:
+    target: tzoo.blocks.mixer.mamba2:Mamba2
+    summary: A selective state space (Mamba-2).
+    paper: Dao and Gu (2024), arXiv:2405.21060
 
 projection:
   standard:
@@ -333,6 +341,14 @@ feedforward:
     target: tzoo.blocks.feedforward.mlp:Gated
     summary: One projection gates another (SwiGLU, GEGLU).
     paper: Shazeer (2020), arXiv:2002.05202
+  clamped_gated:
+    target: tzoo.blocks.feedforward.mlp:ClampedGated
+    summary: SwiGLU with clamped projections (gpt-oss).
+    paper: OpenAI (2025), arXiv:2508.10925
+  none:
+    target: tzoo.blocks.feedforward.none:NoFeedForward
+    summary: No feed-forward; the layer is its mixer alone.
+    paper: Gu and Dao (2023), arXiv:2312.00752
   moe:
     target: tzoo.blocks.feedforward.experts:MixtureOfExperts
     summary: Routes each token to its top experts, dropping none.
