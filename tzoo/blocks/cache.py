@@ -37,6 +37,8 @@ class Cache:
         """The keys and values under each pattern. Under None, inputs that will be reread."""
         self.states: dict[tuple[int, Any], tuple[Tensor, ...]] = {}
         """By layer and name: tensors with a batch axis first, for mixers that keep no keys."""
+        self.constants: dict[Hashable, Any] = {}
+        """What the first call derives from the weights alone, for later calls to use."""
         self._real: Tensor | None = None  # tokens in each row, once any row has had padding
         self._sources: Tensor | None = None  # the first row that each row descends from
 
