@@ -2,11 +2,15 @@
 
 import ctypes
 import gc
+import math
 import os
 import platform
+import re
+import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -22,7 +26,53 @@ _MALLOC_VARIABLES = {
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1, _TOP_PAD: 2**24}
 # glibc's defaults, with the two thresholds that it reaches by itself once large blocks are freed.
 _RETURNING = {_MMAP_MAX: 2**16, _TOP_PAD: 2**17, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _malloc: dict[int, int] = {}  # the settings in force
+
+
+def default_device() -> torch.device:
+    """A CUDA card that torch has kernels for, or Apple's GPU, or else the CPU."""
+    if torch.cuda.is_available():
+        if not (problem := lacking_kernels(0)):
+            return torch.device("cuda", 0)
+        warnings.warn(f"{problem} Until then, tzoo runs on the CPU.", stacklevel=1)
+    return torch.device("mps", 0) if torch.backends.mps.is_available() else torch.device("cpu")
+
+
+def lacking_kernels(index: int) -> str | None:
+    """Why this build of torch cannot use a CUDA card that it sees, and what would, if so."""
+    major, minor = torch.cuda.get_device_capability(index)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code runs on later cards of its own generation, and PTX on all later cards.
+    runs = (
+        (int(high), int(low)) <= (major, minor) and (kind == "compute" or int(high) == major)
+        for kind, high, low in built
+    )
+    if not built or any(runs):  # AMD's cards have other names
+        return None
+    return (
+        f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)} "
+        f"(sm_{major}{minor}). Install a build that has, from pytorch.org"
+        + (": those for CUDA 12.6 go back to sm_50." if (major, minor) < (7, 5) else ".")
+    )
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
+def usable_cpus() -> int:
+    """The logical CPUs that this process may use, under its affinity and a container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # there is no such file, or the quota is "max"
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        return min(count or 1, math.ceil(quota / period))
+    return count or 1
+
+
+def has_fast_fp16(device: torch.device) -> bool:
+    """Whether it has tensor cores, which came with the V100."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
 
 
 @cache

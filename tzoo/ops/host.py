@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
+from tzoo.ops.hardware import has_float64
+
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies to `device` without waiting. Integers and booleans keep their source for `on_host`."""
     if not tensor.is_cpu or device.type == "cpu":
         return tensor.to(device)
+    narrowed = tensor.dtype == torch.float64 and not has_float64(device)
     # Only CUDA is known to have read pageable memory by the time that the call returns.
-    moved = tensor.to(device, non_blocking=device.type == "cuda")
-    if not tensor.is_floating_point():
+    moved = (tensor.float() if narrowed else tensor).to(device, non_blocking=device.type == "cuda")
+    if narrowed or not tensor.is_floating_point():
         moved._uploaded_from = tensor, _versions(tensor, moved)  # type: ignore[attr-defined]
     return moved
 
