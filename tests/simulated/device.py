@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from tests.simulated import CARDS, CUDA, flex
 from tests.simulated.kernels import keyless_rows
 from tests.simulated.tensors import DeviceMode, DeviceTensor
-from tests.simulated.watching import note_attention, note_sync, unwatched, watch
+from tests.simulated.watching import note_attention, note_sync, unreached, unwatched, watch
 
 _CACHED = type(cache(print))
 _sdpa = F.scaled_dot_product_attention
@@ -93,6 +93,7 @@ def _replace_runtime():
         "device_count": lambda: 1,
         "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=None: note_sync("synchronize"),
+        "Event": _Event,
         "mem_get_info": memory,
         "_get_device_properties": lambda index: _properties,
         # The device draws from the CPU's generator.
@@ -106,6 +107,15 @@ def _replace_runtime():
     vars(cuda).update(replaced)
     torch.Generator = Generator
     torch._C._cuda_clearCublasWorkspaces = nothing
+
+
+class _Event:
+    def record(self, stream=None):
+        unreached.add(self)
+
+    def synchronize(self):
+        if self in unreached:
+            note_sync("event")
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):

@@ -90,6 +90,7 @@ def dispatch(operator, args, kwargs):
     if not operator.is_view:
         for seen in watchers:
             seen.operators[name] += 1
+            seen.dtypes.update(it.dtype for it in wrappers.values())
 
     held_args, held_kwargs = _held(args), {key: _held(it) for key, it in kwargs.items()}
     if asked and to_device:

@@ -40,6 +40,8 @@ class Seen:
     """Each time that the host waited for the device, as `tzoo/file.py:12 nonzero`."""
     operators: Counter[str] = field(default_factory=Counter)
     """The operators that ran on the device, without views."""
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    """The types that those operators read."""
     attention: list[Attention] = field(default_factory=list)
     uploaded: Counter[torch.dtype] = field(default_factory=Counter)
     """The bytes that were copied to the device."""
@@ -51,6 +53,8 @@ class Seen:
 
 
 watchers = []
+unreached = set()
+"""The events that were recorded since the host last waited."""
 
 
 @contextmanager
@@ -74,6 +78,7 @@ def unwatched():
 
 
 def note_sync(cause):
+    unreached.clear()
     for seen in watchers:
         seen.syncs[f"{source_line()} {cause}"] += 1
 
