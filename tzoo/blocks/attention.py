@@ -44,7 +44,7 @@ class Attention(nn.Module):
     def __init__(self, stack: LayerOptions, value_width: int) -> None:
         super().__init__()
         self.width = stack.head_width
-        self.scale = stack.attention_scale or self.width**-0.5
+        self.scale = stack.score_scale
         self.dropout = stack.dropout_of_weights
         self.kernel_name = stack.kernel
         self.score_modifiers: tuple[nn.Module, ...] = ()

@@ -31,6 +31,7 @@ class TokenEmbedding(nn.Module):
     ) -> None:
         super().__init__()
         self.table = nn.Embedding(vocab_size, width)
+        self.scale = stack.parametrization.embedding_scale(width)
         self.types = nn.Embedding(token_types, width) if token_types else None
         self.norm = stack.norm.build(width, stack.bias) if normalized else None
         self.dropout = Dropout(dropout)
@@ -50,7 +51,7 @@ class TokenEmbedding(nn.Module):
         if types is not None and types.shape != ids.shape:
             raise TzooError(f"token_type_ids needs the ids' shape, {tuple(ids.shape)}.")
         if scaled:
-            x = x * x.shape[-1] ** 0.5
+            x = x * self.scale
         if self.types and types is None:
             x = x + self.types.weight[0]
         elif self.types and types is not None:

@@ -25,7 +25,7 @@ class ExtraHop(nn.Module):
     def __init__(self, stack: StackOptions, graph: Graph) -> None:
         super().__init__()
         self.graph, self.width = graph, stack.head_width
-        self.scale = stack.attention_scale or self.width**-0.5
+        self.scale = stack.score_scale
         inner = stack.heads * self.width
         self.qkv = Linear(stack.dim, [inner] * 3, stack.bias)
         self.dropout = Dropout(stack.dropout_of_weights)

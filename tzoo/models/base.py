@@ -85,6 +85,8 @@ class Family(Part, StackOptions, ABC):
             known = ", ".join(get_args(Interface))
             raise ValueError(f"{type(self).__name__} must set `interface` to one of {known}")
         self.check_stacks()
+        if any(stack.parametrization != self.parametrization for stack in self.stacks):
+            raise OptionError("parametrization", "all stacks share one; set it on the model")
         if reason := self.head.conflict(self.causal, self.images):
             raise OptionError("head", f"'{self.head.entry().name}' cannot be used here: {reason}")
         return self
@@ -96,7 +98,11 @@ class Family(Part, StackOptions, ABC):
         """Returns the trained values of settings that swapping a block would change implicitly."""
         cls = getattr(trained, "has_cls", False)
         changes = getattr(self, "has_cls", False) != cls and not self.head.reads_first_token
-        return {"cls_token": cls} if changes else {}
+        kept: dict[str, Any] = {"cls_token": cls} if changes else {}
+        if self.depth != trained.depth:
+            base = trained.parametrization.at_depth(trained.depth, self.depth)
+            kept |= {"parametrization": base} if base else {}
+        return kept
 
     @property
     def stacks(self) -> tuple[StackOptions, ...]:
@@ -123,7 +129,8 @@ class Family(Part, StackOptions, ABC):
 
     def initialize(self, model: "Model") -> None:
         stacks = ((path, it) for path, it in model.named_modules() if isinstance(it, Stack))
-        self.init.apply(model, {path: stack.options.depth for path, stack in stacks})
+        depths = {path: stack.options.depth for path, stack in stacks}
+        self.init.apply(model, depths, self.parametrization)
 
     def build(self) -> "Model":
         with seeded("model"):
@@ -219,6 +226,13 @@ class Model(nn.Module, Metadata):
         """The embedding that a tied head reads."""
         return None
 
+    def features(self, pooled: Tensor) -> Tensor:
+        """What the output layer reads."""
+        assert self.head is not None
+        features = self.head.features(pooled)
+        scale = self.options.parametrization.readout_scale(features.shape[-1])
+        return features if scale == 1 else features * scale
+
     def read_out(
         self,
         run_stack: Callable[..., Tensor],
@@ -240,7 +254,7 @@ class Model(nn.Module, Metadata):
         pooled = self.head.pool(run_stack(read=self._read(tokens, scored)), tokens)
         weight, bias = self.head.weights(self.output_table())
         if targets is None or places is None:
-            features = self.head.features(pooled[:, -1:] if last_only else pooled)
+            features = self.features(pooled[:, -1:] if last_only else pooled)
             outputs = linear(through(self.hooks, "head.features", features), weight, bias)
             outputs = self.head.capped(outputs)
             if self.target_scale is None:
@@ -253,7 +267,7 @@ class Model(nn.Module, Metadata):
                 f"targets have shape {tuple(targets.shape)}; expected {tuple(pooled.shape[:-1])}."
             )
         rows, wanted = pooled.flatten(0, -2), targets.flatten()[places]
-        features = self.head.features(rows if len(places) == len(rows) else rows[places])
+        features = self.features(rows if len(places) == len(rows) else rows[places])
         features = through(self.hooks, "head.features", features)
         if not score:
             how = label_smoothing, self.training and self.compiles_loss, self.head.cap, z_loss

@@ -40,6 +40,7 @@ class Layer(nn.Module, ABC):
                 with seeded(name):
                     self.add_module(name, build(stack))
         self.dropout = Dropout(stack.dropout)
+        self.branch_scale = stack.parametrization.branch_scale(stack.depth)
         points = [f"{name}_{side}" for name in self.branch_names for side in ("input", "output")]
         at = attach_modifiers(self, stack, points)
         self.before = {name: at[f"{name}_input"] for name in self.branch_names}
@@ -91,7 +92,9 @@ class Layer(nn.Module, ABC):
         return x
 
     def drop(self, update: Tensor, context: Context) -> Tensor:
-        """Dropout and stochastic depth (Huang et al., 2016) on what a branch adds."""
+        """What a branch adds, after muP's scale, stochastic depth and dropout."""
+        if self.branch_scale != 1:
+            update = update * self.branch_scale
         if not self.training:
             return update
         if (rate := context.keep_rate) is not None:
