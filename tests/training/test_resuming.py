@@ -79,7 +79,7 @@ def test_checkpoints_follow_the_umask(data, tmp_path):
     finally:
         os.umask(before)
     modes = [file.stat().st_mode & 0o777 for file in tmp_path.glob("checkpoints/*/*")]
-    assert modes == [0o640] * 3
+    assert modes == [0o640] * len(modes) != []
 
 
 def test_ctrl_c_saves_and_gives_the_handler_back(data, tmp_path, unbroken):

@@ -1,4 +1,4 @@
-"""Where a trained model comes from: `hf:NAME`, `hf:FOLDER`, a model folder or a run folder."""
+"""Where a trained model comes from: `hf:NAME`, `hf:FOLDER`, a model, a run or a checkpoint."""
 
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,15 @@ def _open(source: str | Path, overrides: dict[str, Any]) -> Trained:
             raise TzooError(f"{source}: is a Hugging Face checkpoint. Name it {HUB}{source}.")
         return storage.read(folder)
     if (folder / "config.yaml").is_file():
-        raise TzooError(f"{source}: this run has not finished. Resume it with `tzoo train`.")
+        latest = max(folder.glob(f"checkpoints/step-*/{storage.CONFIG}"), default=None)
+        meanwhile = f", or name a checkpoint such as {latest.parent}" if latest else ""
+        raise TzooError(
+            f"{source}: this run has not finished. Resume it with `tzoo train`{meanwhile}."
+        )
+    if (folder / "state.json").is_file():
+        raise TzooError(
+            f"{source}: a checkpoint of release 0.1 only resumes its run. Name the run's folder."
+        )
     problem = "holds no model" if folder.is_dir() else "there is no such folder"
     raise TzooError(
         f"{source}: {problem}. Name a model folder, a run folder, or a Hugging Face checkpoint "

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from tzoo.data.layout import Layout
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.models.base import Model
+from tzoo.models.lazy import LazyTensor, open_shards
 from tzoo.models.metadata import Metadata, Origin, SpecialIds, TrainingData
 from tzoo.models.migration import from_format_1
 from tzoo.models.transfer import Trained, Weights
@@ -34,6 +36,16 @@ _CARRIED = (
     *("longest_target", "training_splits", "data_options"),
 )
 _TOKENIZERS = ("tokenizer", "target_tokenizer")
+
+
+class _Checkpoint(Options):
+    """How to make a model's weights from the tensors of a run's checkpoint."""
+
+    files: list[str]
+    tied: dict[str, str]
+    """The name that a shared weight is stored under, by each of its other names."""
+    lora_scales: dict[str, float]
+    """By the name of each linear map with an update."""
 
 
 class _Stored(Options):
@@ -54,6 +66,7 @@ class _Stored(Options):
     longest_target: PositiveInt | None = None
     training_splits: tuple[str, ...] = ()
     data_options: dict[str, Any] = {}  # noqa: RUF012
+    checkpoint: _Checkpoint | None = None
 
 
 def _saved_files(folder: Path) -> list[str]:
@@ -76,31 +89,48 @@ def write(model: Model, folder: Path) -> None:
     with replacing(folder) as draft:
         draft.mkdir()
         write_weights(plain_weights(model), draft / WEIGHTS, folder)
-        if model.history:
-            hashes = {name: torch.tensor(each) for name, each in model.history.arrays().items()}
-            write_weights(hashes, draft / HISTORY, folder)
-        tokenizers = [name for name in _TOKENIZERS if getattr(model, name)]
-        for name in tokenizers:
-            getattr(model, name).save(draft, name)
-        stored = {
-            "model": model.options.dump(),
-            "special": asdict(model.special),
-            "generation": model.generation,
-            "origin": model.origin and asdict(model.origin),
-            "labels": model.labels,
-            "preprocess": model.preprocess and model.preprocess.dump(),
-            "task": model.task,
-            "trained_length": model.trained_length,
-            "trained_on": model.trained_on and asdict(model.trained_on),
-            "target_scale": model.target_scale,
-            "layouts": [*map(asdict, model.layouts)],
-            "longest_target": model.longest_target,
-            "training_splits": model.training_splits,
-            "data_options": model.data_options,
-            "tokenizers": tokenizers,
-            "files": sorted(file.name for file in draft.iterdir()),
-        }
-        write_json(draft / CONFIG, stored, FORMAT)
+        _describe(model, draft, folder)
+
+
+def describe_checkpoint(model: Model, folder: Path, files: list[str]) -> None:
+    """Makes a folder load as a model, if its `files` hold each weight once, as `model/NAME`."""
+    first: dict[int, str] = {}
+    names = {k: first.setdefault(id(v), k) for k, v in model.state_dict(keep_vars=True).items()}
+    layout = {
+        "files": files,
+        "tied": {name: stored for name, stored in names.items() if name != stored},
+        "lora_scales": {name: module.lora.scale for name, module in _with_lora(model)},
+    }
+    _describe(model, folder, folder, checkpoint=layout)
+
+
+def _describe(model: Model, draft: Path, folder: Path, **more: Any) -> None:
+    """Writes all but the weights into `draft`, which is to become `folder`."""
+    if model.history:
+        hashes = {name: torch.tensor(each) for name, each in model.history.arrays().items()}
+        write_weights(hashes, draft / HISTORY, folder)
+    tokenizers = [name for name in _TOKENIZERS if getattr(model, name)]
+    for name in tokenizers:
+        getattr(model, name).save(draft, name)
+    stored = {
+        "model": model.options.dump(),
+        "special": asdict(model.special),
+        "generation": model.generation,
+        "origin": model.origin and asdict(model.origin),
+        "labels": model.labels,
+        "preprocess": model.preprocess and model.preprocess.dump(),
+        "task": model.task,
+        "trained_length": model.trained_length,
+        "trained_on": model.trained_on and asdict(model.trained_on),
+        "target_scale": model.target_scale,
+        "layouts": [*map(asdict, model.layouts)],
+        "longest_target": model.longest_target,
+        "training_splits": model.training_splits,
+        "data_options": model.data_options,
+        "tokenizers": tokenizers,
+        "files": sorted(file.name for file in draft.iterdir()),
+    }
+    write_json(draft / CONFIG, stored | more, FORMAT)
 
 
 def read(folder: str | Path) -> Trained:
@@ -113,9 +143,29 @@ def read(folder: str | Path) -> Trained:
     if HISTORY in stored.files:
         carried["history"] = _read_history(folder / HISTORY)
     options = choose("model", stored.model, folder / CONFIG)
-    return Trained(
-        folder, options, Metadata(**carried), lambda _: Weights(read_weights(folder / WEIGHTS))
-    )
+    return Trained(folder, options, Metadata(**carried), partial(_weights, folder, stored))
+
+
+def _weights(folder: Path, stored: _Stored, _: Family) -> Weights:
+    if not (layout := stored.checkpoint):
+        return Weights(read_weights(folder / WEIGHTS))
+    held = open_shards([folder / Path(name).name for name in layout.files])
+    state = {k.removeprefix("model/"): v for k, v in held.items() if k.startswith("model/")}
+    try:
+        state |= {name: state[first] for name, first in layout.tied.items()}
+        for name, scale in layout.lora_scales.items():
+            parts = (state.pop(f"{name}.{key}") for key in ("weight", "lora.a", "lora.b"))
+            state[f"{name}.weight"] = LazyTensor.of(partial(merged_lora, scale=scale), *parts)
+    except KeyError as error:
+        raise TzooError(f"{folder}: lacks the weight {error}. Restore it from a copy.") from None
+    return Weights({k: v.read() for k, v in state.items() if not k.startswith("scaffold.")})
+
+
+@torch.no_grad()
+def merged_lora(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """The weight with its low-rank update, in at least float32."""
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    return weight.to(dtype).addmm(b.to(dtype), a.to(dtype), alpha=scale)
 
 
 def load(folder: str | Path, dtype: torch.dtype | str | None = None, **overrides: Any) -> Model:
@@ -126,12 +176,15 @@ def load(folder: str | Path, dtype: torch.dtype | str | None = None, **overrides
 def plain_weights(model: Model) -> dict[str, Tensor]:
     """Its state without what only training needs, with LoRA's updates merged into copies."""
     state = {k: v for k, v in model.state_dict().items() if not k.startswith("scaffold.")}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if (update := getattr(module, "lora", None)) is not None:
-            state[f"{name}.weight"] = update.merged(module.weight)
-            for key in update.state_dict():
-                del state[f"{name}.lora.{key}"]
+    for name, module in _with_lora(model):
+        weight, a, b = (state.pop(f"{name}.{key}") for key in ("weight", "lora.a", "lora.b"))
+        state[f"{name}.weight"] = merged_lora(weight, a, b, module.lora.scale).to(weight.dtype)
     return state
+
+
+def _with_lora(model: Model) -> list[tuple[str, Any]]:
+    modules = model.named_modules(remove_duplicate=False)
+    return [(name, it) for name, it in modules if getattr(it, "lora", None) is not None]
 
 
 def read_weights(file: Path) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from tzoo.blocks.hooks import tokenwise_hook
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Options
+from tzoo.models.storage import merged_lora
 
 if TYPE_CHECKING:
     from tzoo.models.base import Model
@@ -52,10 +53,6 @@ class LowRank(nn.Module):
         flat = output.reshape(len(thin), len(self.b))
         return torch.addmm(flat, thin, self.b.T, alpha=self.scale).view_as(output)
 
-    @torch.no_grad()
-    def merged(self, weight: Tensor) -> Tensor:
-        return weight.addmm(self.b, self.a, alpha=self.scale)
-
 
 @tokenwise_hook
 def _add_update(linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -83,7 +80,7 @@ def merge_lora(model: nn.Module) -> None:
     for module in list(model.modules()):
         if isinstance(update := getattr(module, "lora", None), LowRank):
             weight = module.get_parameter("weight").detach()
-            weight.copy_(update.merged(weight))
+            weight.copy_(merged_lora(weight, update.a, update.b, update.scale))
             update.hook.remove()
             del module.lora
 

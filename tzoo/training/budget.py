@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
@@ -27,6 +27,12 @@ class Progress:
     best_step: int | None = None
     stale: int = 0
     """Validations since the best one."""
+    previous: list[Any] | None = None
+    """The latest validation's step, with `best`, `best_step` and `stale` as they were before it."""
+    trunk: int | None = None
+    """The last step that a run with a larger budget would share, once it is reached."""
+    kept: list[int] = field(default_factory=list)
+    """The steps of the checkpoints that `keep_every` keeps."""
     skipped: int = 0
     """Steps that changed no weight, because a float16 gradient overflowed."""
     stopped: bool = False
@@ -53,9 +59,34 @@ class Progress:
             return self.step * train.seconds / self.seconds
         return math.inf if setup.steps is None else setup.steps
 
+    def spent(self, setup: "Setup") -> bool:
+        return self.step >= self.expected_steps(setup)
+
     def finished(self, setup: "Setup") -> bool:
         patience = setup.run.train.early_stopping or math.inf
-        return self.stopped or self.step >= self.expected_steps(setup) or self.stale >= patience
+        return self.stopped or self.spent(setup) or self.stale >= patience
+
+    def under(self, setup: "Setup") -> Self:
+        """A checkpoint's progress as it would be in `setup`, which may have a larger budget."""
+        progress = replace(self)
+        ended_here = self.trunk == self.step and not (self.stopped or self.spent(setup))
+        if ended_here and self.previous and self.previous[0] == self.step:
+            if self.step % setup.eval_every:  # it was validated only for being the last step
+                _, progress.best, progress.best_step, progress.stale = self.previous
+        progress.note_trunk(setup)
+        return progress
+
+    def note_trunk(self, setup: "Setup") -> None:
+        schedule = setup.run.train.schedule
+        if schedule.continues and self.step and self.trunk in (None, self.step):
+            reached = self.step >= schedule.trunk(self.expected_steps(setup))
+            self.trunk = self.step if reached else None
+
+    def needed(self) -> set[int]:
+        """The checkpoints that a run which goes on from this one must have."""
+        reopens = self.previous and self.previous[0] == self.step == self.trunk
+        earlier_best = self.previous[2] if self.previous and reopens else None
+        return set(filter(None, (self.step, self.best_step, earlier_best, self.trunk, *self.kept)))
 
     def kept_step(self, train: "Train") -> int:
         """The step whose weights the run ends with."""
@@ -67,12 +98,14 @@ class Progress:
         warm = self.tokens > self.cold_tokens and self.step >= _STEPS_THAT_SHOW_THE_PACE
         if train.seconds and setup.run.format > 1 and warm and self.seconds > train.seconds / 10:
             steps = self.step * train.seconds * self.tokens_per_second / self.tokens
-            if train.schedule.warmup > 2 * steps:  # the margin is for a pace that changes
+            # The margin is for a pace that changes.
+            if train.schedule.warmup_steps(steps) > 2 * steps:
                 train.schedule.check(steps)
 
     def note_validation(self, run: "Run", scores: dict[str, float]) -> None:
         """Notes whether this step's validation is the best so far."""
         value = scores[run.monitored.entry().name]
+        self.previous = [self.step, self.best, self.best_step, self.stale]
         sign = 1 if run.monitored.higher_is_better else -1
         if math.isfinite(value) and (self.best is None or sign * value > sign * self.best):
             self.best, self.best_step, self.stale = value, self.step, 0

@@ -14,9 +14,11 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from tzoo.models.base import Model
 from tzoo.training import ranks
 from tzoo.training.budget import Progress
 from tzoo.training.checkpoints import Checkpoints, weights_of
+from tzoo.training.lightning import RunModule
 
 # Sections of a checkpoint that hold, for each parameter, a mapping of tensors and numbers.
 _PER_PARAMETER = ("optimizer", "average")
@@ -26,7 +28,7 @@ _REBUILT = ("state_dict", "optimizer_states", "average", "loops", "progress")
 class RunCheckpointIO(TorchCheckpointIO):
     """Other paths than the run's, such as those of a `ModelCheckpoint`, get Lightning's files."""
 
-    def __init__(self, checkpoints: Checkpoints, module: pl.LightningModule) -> None:
+    def __init__(self, checkpoints: Checkpoints, module: RunModule) -> None:
         super().__init__()
         self.checkpoints, self.module = checkpoints, module
 
@@ -57,7 +59,8 @@ class RunCheckpointIO(TorchCheckpointIO):
             "optimizer": numbers,
             "modules": {key: value for key, value in state.items() if not torch.is_tensor(value)},
         }
-        return self.checkpoints.save(Progress.stored(checkpoint["progress"]), tensors, extras)
+        progress = Progress.stored(checkpoint["progress"])
+        return self.checkpoints.save(progress, tensors, extras, self._model)
 
     def load_checkpoint(self, path: Any, *options: Any, **named: Any) -> dict[str, Any]:
         step = self.checkpoints.step_of(path)
@@ -83,7 +86,7 @@ class RunCheckpointIO(TorchCheckpointIO):
             "optimizer_states": [trainer.optimizers[0].state_dict() | {"state": state}],
             "average": dict(sections["average"]),
             "loops": {"fit_loop": _loop_state(step, trainer.accumulate_grad_batches)},
-            "progress": asdict(self.checkpoints.progress(step)),
+            "progress": asdict(self.checkpoints.progress(step).under(self.module.prepared)),
         }
 
     def _read_tensors(self, step: int) -> dict[str, torch.Tensor]:
@@ -102,8 +105,8 @@ class RunCheckpointIO(TorchCheckpointIO):
         return others
 
     @property
-    def _model(self) -> torch.nn.Module:
-        return self.module.get_submodule("model")
+    def _model(self) -> Model:
+        return self.module.model
 
     def _optimized(self) -> list[str]:
         """The names of the optimizer's parameters, in the order in which torch numbers them."""

@@ -3,12 +3,13 @@
 A checkpoint is a folder that appears whole or not at all. It holds safetensors files with the
 tensors, `extras.pt` with the rest of the trainer's state, and `state.json` with the run's progress.
 The model's tensors are named `model/NAME`. With a weight average, they are that average.
+The model's config and tokenizers lie beside them, so a checkpoint loads as a model folder does.
 """
 
 import os
 import pickle
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -20,6 +21,8 @@ from torch import Tensor, nn
 
 from tzoo.core.errors import TzooError
 from tzoo.core.storage import read_json, read_versioned, write_json
+from tzoo.models import storage
+from tzoo.models.base import Model
 from tzoo.training import ranks
 from tzoo.training.budget import Progress
 from tzoo.training.failures import RESUME, explained
@@ -49,7 +52,9 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted(filter(None, map(self.step_of, self.folder.glob("step-*"))))
 
-    def save(self, progress: Progress, tensors: Mapping[str, Tensor], extras: Any) -> None:
+    def save(
+        self, progress: Progress, tensors: Mapping[str, Tensor], extras: Any, model: Model
+    ) -> None:
         """`extras` must hold only what `torch.load` reads with `weights_only`."""
         from tzoo.training import tensor_files
 
@@ -61,6 +66,7 @@ class Checkpoints:
                     torch.save(extras, file)
                     file.flush()
                     os.fsync(file.fileno())
+                storage.describe_checkpoint(model, draft, _tensor_files(draft))
                 state = {"files": _tensor_files(draft), "progress": asdict(progress)}
                 write_json(draft / "state.json", state, FORMAT)
                 draft.rename(path)
@@ -76,10 +82,15 @@ class Checkpoints:
             raise
 
     def prune(self, kept: int = _KEPT) -> None:
-        """Keeps the latest checkpoints and those that they name as best, and clears debris."""
+        """Keeps the latest checkpoints and those that they need, and clears debris."""
         steps = self.steps()
-        needed = {*steps[-kept:], *(self.progress(step).best_step for step in steps[-kept:])}
-        for step in set(steps) - needed:
+        latest = [self.progress(step) for step in steps[-kept:]]
+        trunks = [self.progress(step) for step in {it.trunk for it in latest} if step in steps]
+        needed = {step for progress in (*latest, *trunks) for step in progress.needed()}
+        self.remove(set(steps) - needed)
+
+    def remove(self, steps: Iterable[int]) -> None:
+        for step in sorted(steps, reverse=True):
             # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
             self.path(step).rename(self.folder / f".old-{step}")
         for debris in [*self.folder.glob(".old-*"), *self.folder.glob(".partial")]:
@@ -88,6 +99,10 @@ class Checkpoints:
     def progress(self, step: int) -> Progress:
         with self._reading(step):
             return Progress.stored(read_json(self.path(step) / "state.json", FORMAT)["progress"])
+
+    def latest(self) -> Progress:
+        steps = self.steps()
+        return self.progress(steps[-1]) if steps else Progress()
 
     def extras(self, step: int) -> tuple[int, Any]:
         """The checkpoint's format, and what was saved beside its tensors."""

@@ -102,6 +102,7 @@ def finish(
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "trained_parameters": trained,
         "seed": train.seed,
+        "continued_from": folder.continued_from,
         "choices": choices._asdict()
         | {
             "kernel": "+".join(sorted(progress.kernels)) or None,

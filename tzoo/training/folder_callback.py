@@ -90,7 +90,11 @@ class RunFolderCallback(Callback):
         if failed:
             raise next(error for error in ranks.gathered(failure) if error)
         best = module.settings.keeps_best and progress.best_step == progress.step
-        if last or overdue or signalled or best or (every and progress.step % every == 0):
+        progress.note_trunk(module.prepared)
+        if (keep := module.settings.keep_every) and progress.step % keep == 0:
+            progress.kept = [*progress.kept, progress.step]
+        kept = best or progress.step in (progress.trunk, *progress.kept[-1:])
+        if last or overdue or signalled or kept or (every and progress.step % every == 0):
             self._save(trainer, module)
         if self.bar:
             self.bar.update(progress, module.row)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tzoo.core.errors import TzooError
+from tzoo.core.options import parse
 from tzoo.core.outputs import content_hash
 from tzoo.core.registry import BUILT_IN
 from tzoo.core.sources import source_digests
@@ -19,12 +20,13 @@ from tzoo.data.cache import key_of
 from tzoo.data.files import digest
 from tzoo.hub.naming import fingerprint
 from tzoo.training.config import Pretrained, read_run
+from tzoo.training.settings import BUDGETS, Train
 from tzoo.training.setup import Setup
 
 # These change speed, memory or logging, and not what is learnt.
 _FREE = (
     *("accelerator", "devices", "strategy", "accumulate", "activation_checkpointing", "compile"),
-    *("workers", "checkpoint_every", "eval_batch_size", "loggers"),
+    *("workers", "checkpoint_every", "keep_every", "eval_batch_size", "loggers"),
 )
 _WATCHING_CALLBACKS = ("monitor", "progressbar", "summary", "checkpoint")
 # The packages whose code decides a run's weights and scores.
@@ -74,6 +76,30 @@ class RunRecord:
         config = _deciding(self.run)
         del config["train"]["seed"]
         return key_of(config, self.data, self.models, self.code, self.library)
+
+    def without_budget(self) -> Self:
+        """Without the budget and the settings that follow it, or that only say what is saved."""
+        unset = dict.fromkeys(
+            (*BUDGETS, "schedule", "eval_every", "checkpoint_every", "keep_every")
+        )
+        return replace(self, run=self.run | {"train": self.run["train"] | unset})
+
+    @property
+    def trunk_key(self) -> str | None:
+        """Equal for runs that, under one seed, can branch from each other. None if it cannot."""
+        schedule = parse(Train, self.run["train"]).schedule
+        return self._family if schedule.continues and not schedule.warms_up_by_share else None
+
+    def is_sibling(self, other: "RunRecord") -> bool:
+        """Whether the two runs differ in their budgets and schedules alone."""
+        same_seed = self.run["train"]["seed"] == other.run["train"]["seed"]
+        return same_seed and self._family == other._family
+
+    @property
+    def _family(self) -> str:
+        # With the settings of speed: a branch takes over its trunk's time, and its dropout masks.
+        rest = self.without_budget()
+        return key_of(rest.key, without_paths(rest.run["train"]) | {"seed": None})
 
     def changes(self, now: "RunRecord") -> list[str]:
         """Lists why the stored run cannot be reused for `now`, with one sentence for each cause.

@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from tzoo.core.storage import hold
 from tzoo.core.streams import SafeStream
 from tzoo.models.base import Family
 from tzoo.models.storage import require_storable
-from tzoo.training import launch, ranks
+from tzoo.training import continuing, launch, ranks
 from tzoo.training.assessment import announce
 from tzoo.training.budget import Progress
 from tzoo.training.choices import (
@@ -45,23 +45,24 @@ def train(
     loggers: Sequence[Any] = (),
     callbacks: Sequence[Any] = (),
     check: Callable[[Family], Sequence[Notice]] | None = None,
+    trunks: Iterable[Path] = (),
 ) -> Result:
     """Trains `run` in `out`, from its latest checkpoint if it has one.
 
     `check` sees the model's options first. It may refuse them, or give notices for the result.
+    A new run starts from the latest checkpoint in the run folders `trunks` that lies on its way.
     On Ctrl-C, SIGTERM or SIGHUP it saves, then raises KeyboardInterrupt or SystemExit.
     """
     folder = RunFolder(Path(out).absolute())
     try:
         setup = _prepared_in(folder, read_run(run, folder=folder.path))
-        folder.check(setup)
-        if not folder.result.exists():
+        if _checked(folder, setup) or not folder.result.exists():
             require_storable(setup.outline.state_dict(), setup.run.train.precision == "64-true")
             if check:
                 setup.notices = tuple(check(setup.options))
             if progress and setup.run.train.steps != 0:
                 announce([*setup.data.notices, *setup.notices])  # while a stop still costs nothing
-            on_devices(setup, partial(_train, folder, progress, loggers, callbacks))
+            on_devices(setup, partial(_train, folder, list(trunks), progress, loggers, callbacks))
     except Interrupted as stop:
         number, step = stop.args
         saved = f" and saved at step {step:,}" if step else ""
@@ -70,6 +71,13 @@ def train(
             KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
         ) from None
     return Result.read(Path(out))
+
+
+def _checked(folder: RunFolder, setup: Setup) -> continuing.Fork | None:
+    """Refuses a folder with another run. If only the budget differs, says where to go on from."""
+    if not (fork := continuing.extension(folder, setup)):
+        folder.check(setup)
+    return fork
 
 
 def _prepared_in(folder: RunFolder, run: Run) -> Setup:
@@ -104,19 +112,29 @@ def _prepared(run: Run, notices: tuple[Notice, ...], work: Callable[[Setup], T])
 
 
 def _train(
-    folder: RunFolder, shown: bool, loggers: Sequence[Any], callbacks: Sequence[Any], setup: Setup
+    folder: RunFolder,
+    trunks: list[Path],
+    shown: bool,
+    loggers: Sequence[Any],
+    callbacks: Sequence[Any],
+    setup: Setup,
 ) -> None:
     device, locks = pick_device(setup.run.train), []
 
     def begin() -> tuple[Choices, Progress] | None:
         locks.append(hold(folder.path, "another process is training"))
-        folder.check(setup)  # again: another process may have been here since
-        if folder.result.exists():
+        hardware, choices = describe_hardware(device)["device"], choose(setup, device)
+        if fork := _checked(folder, setup):  # again: another process may have been here since
+            folder.go_back(fork.step)
+        elif folder.result.exists():
             return None
-        steps = folder.checkpoints.steps()
-        progress = folder.checkpoints.progress(steps[-1]) if steps else Progress()
-        choices = folder.start(setup, describe_hardware(device)["device"], choose(setup, device))
-        folder.rewind(setup, progress.step)
+        elif not folder.has_work():
+            fork = continuing.branch(trunks, setup)
+        choices = folder.start(setup, hardware, choices, fork.step if fork else None)
+        if fork and fork.folder is not folder:
+            folder.take_over(*fork)
+        progress = folder.checkpoints.latest().under(setup)
+        folder.rewind(setup, progress)
         return choices, progress
 
     try:

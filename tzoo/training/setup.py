@@ -167,6 +167,9 @@ def prepare(run: Run) -> Setup:
         raise TzooError(
             "train.precision: bf16-true would round a regression's targets. Use bf16-mixed."
         )
+    if run.format == 1:
+        train = run.train.model_copy(update={"schedule": run.train.schedule.as_format_1()})
+        run = run.model_copy(update={"train": train})
     teachers = _teachers(run)
     if isinstance(run.model, Pretrained):
         setup = _from_trained(run, run.model, teachers)
