@@ -43,6 +43,7 @@ _PARTS_OF = {
     "layer_groups": r"\.blocks\.",
     "stem": r"\bstem\.",
     "cls_token": r"\bcls\.",
+    "registers": r"\bregisters\.",
     "token_types": r"embedding\.types\.",
     "embedding_projection": r"embedding\.projection\.",
     "embedding_norm": r"(^|image\.|embedding\.)norm\.",
