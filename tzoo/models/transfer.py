@@ -78,6 +78,11 @@ class Trained:
         name = options.head.entry().name
         if origin and name in origin.heads and type(options.head) is not type(self.options.head):
             options = options.changed({"head": merge(origin.heads[name], overrides["head"])})
+        if type(options.parametrization) is not type(self.options.parametrization):
+            raise TzooError(
+                f"{self.source}: its weights mean something else under another parametrization. "
+                "Leave `parametrization` as it was, or build a new model."
+            )
         for old, new in zip(self.options.stacks, options.stacks, strict=True):
             if old.heads != new.heads and old.dim == new.dim:
                 raise TzooError(
