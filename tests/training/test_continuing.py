@@ -13,6 +13,8 @@ import tzoo
 from tests.training.runs import assert_same_run, log, scores, tiny, train, train_until, weights
 from tzoo.core.errors import TzooError
 from tzoo.training import runner
+from tzoo.training.budget import Progress
+from tzoo.training.config import read_run
 from tzoo.training.schedules import WarmupStableDecay
 
 WSD = {"type": "wsd", "warmup": 2}
@@ -78,8 +80,6 @@ def test_a_raised_budget_gives_the_longer_run(
 
 def test_the_last_validation_of_the_shorter_run_chooses_nothing(data, tmp_path, monkeypatch):
     # The loss is at its lowest on step 5, which only the shorter run validates.
-    from tzoo.training.budget import Progress
-
     note, losses = Progress.note_validation, {3: 2.0, 5: 1.0, 6: 3.0, 8: 4.0}
     monkeypatch.setattr(
         Progress, "note_validation", lambda it, run, _: note(it, run, {"loss": losses[it.step]})
@@ -158,7 +158,9 @@ def test_a_kept_checkpoint_is_the_model_of_a_run_that_ends_there(settings, data,
     torch.testing.assert_close(loaded.state_dict(), short.model.state_dict(), rtol=0, atol=0)
     assert loaded.tokenizer.fingerprint == short.model.tokenizer.fingerprint
     tuned = [
-        train(tiny(data, steps=2).changed({"model": {"from": str(start)}}), tmp_path / name).folder
+        train(
+            read_run(tiny(data, steps=2).dump() | {"model": {"from": str(start)}}), tmp_path / name
+        ).folder
         for name, start in {"a": moved, "b": short.folder}.items()
     ]
     assert_same_run(*tuned)

@@ -68,25 +68,26 @@ class Progress:
 
     def under(self, setup: "Setup") -> Self:
         """A checkpoint's progress as it would be in `setup`, which may have a larger budget."""
-        progress = replace(self)
-        ended_here = self.trunk == self.step and not (self.stopped or self.spent(setup))
-        if ended_here and self.previous and self.previous[0] == self.step:
-            if self.step % setup.eval_every:  # it was validated only for being the last step
-                _, progress.best, progress.best_step, progress.stale = self.previous
+        progress, (validated, *before) = replace(self), self.previous or [None]
+        goes_on = not (self.stopped or self.spent(setup))
+        if goes_on and validated == self.step and self.step % setup.eval_every:
+            # It was validated only for being the last step.
+            progress.best, progress.best_step, progress.stale = before
         progress.note_trunk(setup)
         return progress
 
     def note_trunk(self, setup: "Setup") -> None:
         schedule = setup.run.train.schedule
-        if schedule.continues and self.step and self.trunk in (None, self.step):
+        if schedule.continues:
             reached = self.step >= schedule.trunk(self.expected_steps(setup))
-            self.trunk = self.step if reached else None
+            self.trunk = (self.trunk or self.step) if reached else None
 
     def needed(self) -> set[int]:
         """The checkpoints that a run which goes on from this one must have."""
-        reopens = self.previous and self.previous[0] == self.step == self.trunk
-        earlier_best = self.previous[2] if self.previous and reopens else None
-        return set(filter(None, (self.step, self.best_step, earlier_best, self.trunk, *self.kept)))
+        validated, _, earlier_best, _ = self.previous or [None] * 4
+        ends_trunk = validated == self.step == self.trunk
+        steps = (self.step, self.best_step, ends_trunk and earlier_best, self.trunk, *self.kept)
+        return set(filter(None, steps))
 
     def kept_step(self, train: "Train") -> int:
         """The step whose weights the run ends with."""

@@ -120,11 +120,11 @@ class RunFolder:
             shutil.rmtree(folder)
         self.checkpoints.remove(later)
 
-    def take_over(self, trunk: "RunFolder", step: int) -> None:
+    def take_over(self, trunk: "RunFolder", step: int, setup: Setup) -> None:
         """Takes another run's log, and its checkpoint of `step` with those that it needs."""
         with replacing(self.metrics) as draft:
             shutil.copyfile(trunk.metrics, draft)
-        needed = trunk.checkpoints.progress(step).needed()
+        needed = trunk.checkpoints.progress(step).under(setup).needed()
         for each in filter(needed.__contains__, trunk.checkpoints.steps()):
             with replacing(self.checkpoints.path(each)) as draft:
                 shutil.copytree(trunk.checkpoints.path(each), draft, copy_function=_link)

@@ -132,7 +132,7 @@ def _train(
             fork = continuing.branch(trunks, setup)
         choices = folder.start(setup, hardware, choices, fork.step if fork else None)
         if fork and fork.folder is not folder:
-            folder.take_over(*fork)
+            folder.take_over(*fork, setup)
         progress = folder.checkpoints.latest().under(setup)
         folder.rewind(setup, progress)
         return choices, progress
