@@ -19,6 +19,7 @@ SGD |= {"eval_every": 10}
 CASES = {task: {"task": task} for task in TASKS} | {
     "regression": {"task": "regression", "model__init": "xavier"},  # or estimates barely differ
     "experts": {"model__feedforward": {"type": "moe", "experts": 3}},
+    "experts_by_bias": {"model__feedforward": {"type": "moe", "balance": 0, "bias_rate": 0.01}},
     "token_budget": {"task": "classification", "batch_tokens": 40},  # some batches hold one row
     "lora_recomputed": {"lora": {"rank": 3}, "activation_checkpointing": True},
 }

@@ -4,7 +4,7 @@ import copy
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -153,6 +153,7 @@ class RunModule(LightningModule):
                 self.device, micro_batch.count, micro_batch.tokens
             )
             self._losses: list[Tensor] = []
+            self._after_step: dict[Callable[[Tensor], None], Tensor] = {}
             self._in_step = True
         torch.default_generator.manual_seed(micro_batch.seed)
         if self.device.type == "cuda":
@@ -164,7 +165,10 @@ class RunModule(LightningModule):
         loss = loss * (weight / max(self._count, 1))
         self._losses.append(loss.detach())
         for aux_loss in aux_losses:
-            loss = loss + weight * aux_loss.share(ranks.summed(weight * aux_loss.totals))
+            totals = ranks.summed(weight * aux_loss.totals)
+            loss = loss + weight * aux_loss.share(totals)
+            if update := aux_loss.after_step:
+                self._after_step[update] = totals + self._after_step.get(update, 0)
         # Lightning averages over passes and devices, but these shares are to be added.
         return loss * (self.trainer.accumulate_grad_batches * self.trainer.world_size)
 
@@ -188,6 +192,8 @@ class RunModule(LightningModule):
         optimizer.step(closure=closure)
         if self._compensation:
             self._compensation.after_update()
+        for update, totals in self._after_step.items():
+            update(totals)
 
         # Read together, so that the host waits for the device once.
         measured = torch.stack([shards.whole(self._norm), *self._losses])
