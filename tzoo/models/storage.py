@@ -20,7 +20,7 @@ from tzoo.data.history import SeenData
 from tzoo.data.layout import Layout
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
-from tzoo.models.base import Model
+from tzoo.models.base import Family, Model
 from tzoo.models.lazy import LazyTensor, open_shards
 from tzoo.models.metadata import Metadata, Origin, SpecialIds, TrainingData
 from tzoo.models.migration import from_format_1
