@@ -632,3 +632,7 @@ schedule:
   constant:
     target: tzoo.training.schedules:Constant
     summary: Warm-up, then no decay.
+  wsd:
+    target: tzoo.training.schedules:WarmupStableDecay
+    summary: Warm-up, a plateau, then a short decay. A finished run can be extended.
+    paper: Hägele et al. (2024), arXiv:2405.18392
