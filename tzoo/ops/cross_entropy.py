@@ -134,7 +134,8 @@ def _chunk_loss_in_place(
     (logits.sub_(top) if shifted else logits).exp_()
     # p - 1 at the target is minus the sum of the others, which stays exact as p nears 1.
     logits[places] = logits.new_zeros(())  # `scatter_` would copy them all to float32 and back
-    others = logits.sum(-1, keepdim=True).to(wide)
+    # A z-loss moves this sum by less than a step of 16 bits, so it must not be rounded before.
+    others = logits.sum(-1, keepdim=True, dtype=wide if z_loss else None).to(wide)
     total = others + (own - top).exp()
     log_total = total.log()
     if not (shifted or log_total.abs().max() < _SAFE_EXPONENT):

@@ -1,15 +1,21 @@
 """Next-token prediction."""
 
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
+from tzoo.blocks.context import AuxLoss
 from tzoo.core.errors import TzooError
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
 from tzoo.models.base import Family, Model
+from tzoo.models.text import TextFamily
 from tzoo.ops.tokens import Tokens
 from tzoo.tasks import by_position
 from tzoo.tasks.base import Metrics, Record, default_metrics
+from tzoo.tasks.multi_token import MultiToken
 from tzoo.tasks.token_prediction import TokenPrediction, real_tokens, token_records
 
 
@@ -21,6 +27,8 @@ class CausalLm(TokenPrediction):
 
     metrics: Metrics = default_metrics("loss", "perplexity", "bits_per_byte", "accuracy")
     """What evaluation reports; the first is the main one."""
+    multi_token: MultiToken | None = None
+    """Also trains on the tokens after the next. The reported loss leaves them out."""
 
     def needs(self, model: Family) -> Needs:
         return Needs("text", shifted=True, max_length=model.length_limit, memory=model.memory_span)
@@ -47,6 +55,17 @@ class CausalLm(TokenPrediction):
             scored &= tokens.position[:, 0, 1:] >= model.prefix_length
         inputs = {key: value[:, :-1] for key, value in text.items() if key != "scored"}
         return inputs | {"targets": text["input_ids"][:, 1:].where(scored, IGNORED)}
+
+    def scaffold(self, model: Family) -> nn.Module | None:
+        return self.multi_token.build(cast(TextFamily, model)) if self.multi_token else None
+
+    def loss(self, model: Model, batch: Batch, aux_losses: list[AuxLoss] | None) -> Tensor:
+        next_token_loss = partial(super().loss, model, batch, aux_losses)
+        further: Any = model.scaffold
+        # The further tokens add to the gradient only, and a finished model has lost their layers.
+        if self.multi_token and further and torch.is_grad_enabled():
+            return further.added_to(next_token_loss, model, batch["targets"], aux_losses)
+        return next_token_loss()
 
     def records(
         self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool

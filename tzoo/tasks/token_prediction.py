@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from tzoo.blocks.context import AuxLoss
@@ -19,12 +20,21 @@ class TokenPrediction(Task):
     predicts_tokens = True
     keeps: ClassVar[tuple[str, ...]] = ("loss", "count", "correct")
 
+    z_loss: NonNegativeFloat = 0.0
+    """Also trains on this multiple of the squared logsumexp of the logits, which keeps them from
+    drifting; PaLM uses 1e-4. The reported loss leaves it out."""
+
+    @property
+    def loss_options(self) -> dict[str, Any]:
+        """The keyword arguments that the model's call takes in training only."""
+        return {"z_loss": self.z_loss} if self.z_loss else {}
+
     def inputs(self, model: Model, batch: Batch) -> dict[str, Any]:
         """The keyword arguments of the model's call."""
         return batch
 
     def loss(self, model: Model, batch: Batch, aux_losses: list[AuxLoss] | None) -> Tensor:
-        return model.loss(**self.inputs(model, batch), aux_losses=aux_losses)
+        return model.loss(**self.inputs(model, batch), **self.loss_options, aux_losses=aux_losses)
 
     def records(
         self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool

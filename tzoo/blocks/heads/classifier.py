@@ -36,10 +36,10 @@ class Classifier(TokenClassifier):
 
     predicts: ClassVar[Predicts] = "classes"
 
-    pooling: Literal["cls", "mean", "last", "cls_mean", "attention"] | None = None
+    pooling: Literal["cls", "first", "mean", "last", "cls_mean", "attention"] | None = None
     """Reads the first token, the mean or the last; if unset, `last` if causal and else `cls`.
-    `cls_mean` joins the first token and the mean of the others, as DINOv2 does. With `attention`
-    a trained query reads all tokens (Zhai et al., 2022)."""
+    `cls` makes the first token global, and `first` does not. `cls_mean` joins `cls` and the mean of
+    the others (DINOv2). With `attention` a trained query reads all tokens (Zhai et al., 2022)."""
 
     def build(self, sizes: HeadSizes) -> Readout:
         return ClassReadout(self, sizes, self.pooling or ("last" if sizes.causal else "cls"))
@@ -49,7 +49,7 @@ class Classifier(TokenClassifier):
         return self.pooling in (None, "cls", "cls_mean")
 
     def conflict(self, causal: bool, images: bool) -> str | None:
-        if causal and self.pooling in ("cls", "cls_mean"):
+        if causal and self.pooling in ("cls", "first", "cls_mean"):
             return "in a causal stack the first token sees nothing; pool by `last` or `mean`"
         return None
 
@@ -89,7 +89,7 @@ class ClassReadout(Readout):
         if self.pooling is None:
             return scored
         real = tokens.real[:, 0]
-        if self.pooling not in ("cls", "last"):
+        if self.pooling not in ("cls", "first", "last"):
             return real
         return torch.arange(tokens.length, device=real.device) == self._pooled_place(tokens)
 

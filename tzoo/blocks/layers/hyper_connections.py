@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from tzoo.blocks.context import Context
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.layers.base import Block, Layer
+from tzoo.blocks.linear import Linear
 
 _DEVIATIONS = "hyper_connections.deviations"
 
@@ -57,23 +58,24 @@ class Connections(nn.Module):
     """A row of weights for each stream: into the branch, into each stream, and from the branch."""
 
     roles: ClassVar[dict[str, str]] = {"*": "other"}
+    keeps_float = ("dynamic",)
 
     def __init__(self, options: HyperConnections, dim: int, first_read: int) -> None:
         super().__init__()
         same = torch.eye(options.streams)
         ones = torch.ones(options.streams, 1)
         self.static = nn.Parameter(torch.cat([same[:, first_read, None], same, ones], 1))
-        self.is_dynamic = options.dynamic
-        if options.dynamic:
-            self.dynamic = nn.Parameter(torch.zeros(dim, options.streams + 2))
+        self.dynamic = Linear(dim, options.streams + 2, bias=False) if options.dynamic else None
+        if self.dynamic:
+            nn.init.zeros_(self.dynamic.weight)
             self.scale = nn.Parameter(torch.full((options.streams + 2,), 0.01))
 
     def forward(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The branch's input, the mixed streams, and each stream's share of the branch's output."""
         weights: Tensor = self.static
-        if self.is_dynamic:
+        if self.dynamic:
             normed = F.rms_norm(streams, streams.shape[-1:], eps=1e-6)
-            weights = weights + self.scale * (normed @ self.dynamic).tanh()
+            weights = weights + self.scale * self.dynamic(normed).tanh()
         # Autocast would round the residual streams to 16 bits at every branch.
         with torch.autocast("cpu" if streams.is_meta else streams.device.type, enabled=False):
             mixed = weights[..., :-1].mT @ streams

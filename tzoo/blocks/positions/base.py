@@ -50,6 +50,10 @@ class Position(Part):
         """A weight that was trained at `source`, fitted to another length or image size."""
         return None
 
+    def kept_from(self, trained: "Position") -> dict[str, Any]:
+        """The options that it takes over when it replaces the scheme of a trained model."""
+        return {}
+
     def conflict(self, stack: LayerOptions) -> str | None:
         """Why it has no meaning in such a stack, if so. The config is then refused."""
         return None

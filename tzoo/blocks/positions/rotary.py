@@ -1,4 +1,4 @@
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -29,6 +29,12 @@ class Rotary(Position):
     def frequencies(self, pairs: int, device: torch.device) -> Tensor:
         """How far each pair of channels turns from one position to the next."""
         return frequencies(pairs, self.base, 1 / pairs, device)
+
+    def kept_from(self, trained: Position) -> dict[str, Any]:
+        """Scaling the frequencies, or no longer doing so, must not reset them."""
+        if not (isinstance(trained, Rotary) and trained.axes == self.axes):
+            return {}
+        return {key: getattr(trained, key) for key in {"base", "fraction"} - self.model_fields_set}
 
     def conflict(self, stack: LayerOptions) -> str | None:
         if not self._pairs(stack.projection.rotary_width(stack)):

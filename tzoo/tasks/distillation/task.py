@@ -72,6 +72,8 @@ class Distillation(Task):
     def _has_one_teacher(self) -> Self:
         if isinstance(self.task, Distillation):
             raise OptionError("task", "a student has one teacher. Name a plain task here")
+        if getattr(self.task, "multi_token", None):
+            raise OptionError("task.multi_token", "a student does not train on it. Remove it")
         if self.cache and self.task.couples_batch:
             raise OptionError("cache", "this task's outputs depend on the whole batch. Remove it")
         return self

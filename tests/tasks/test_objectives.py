@@ -1,0 +1,66 @@
+"""The z-loss, capped logits and multi-token prediction."""
+
+import torch
+from torch.nn import functional as F
+
+import tzoo
+from tzoo.core.options import choose
+from tzoo.data.base import IGNORED
+from tzoo.ops.tokens import Tokens
+
+SEGMENTS = torch.tensor([[1] * 5 + [2] * 2 + [3] * 4, [1] * 7 + [0] * 4])
+IDS = torch.randint(11, SEGMENTS.shape, generator=torch.Generator().manual_seed(0))
+SAME = (SEGMENTS[:, 1:] == SEGMENTS[:, :-1]) & (SEGMENTS[:, 1:] > 0)
+BATCH = {
+    "input_ids": IDS[:, :-1],
+    "segment_ids": SEGMENTS[:, :-1],
+    "targets": IDS[:, 1:].where(SAME, IGNORED),
+}
+
+
+def build(**options):
+    sizes = {"vocab_size": 11, "dim": 16, "heads": 2, "depth": 2, "init": "xavier"}
+    return tzoo.build("decoder", **sizes | options).double()
+
+
+def gradients(loss, model):
+    return torch.autograd.grad(loss, [*model.parameters()])
+
+
+def documents():
+    return [IDS[row, SEGMENTS[row] == n] for row, n in ((0, 1), (0, 2), (0, 3), (1, 1))]
+
+
+def test_all_three_follow_their_formulas_and_report_the_plain_loss():
+    model = build(head={"type": "lm", "cap": 1.5}, position=["learned", "rotary"])
+    multi_token = {"tokens": 2, "weight": 0.4}
+    task = choose("task", {"type": "causal_lm", "z_loss": 0.2, "multi_token": multi_token})
+    task.equip(model, None)
+    model.double()
+
+    def logits(hidden):
+        return 1.5 * (hidden[0] @ model.embedding.table.weight.T / 1.5).tanh()
+
+    plain = extra = 0
+    for ids in documents():
+        x = (model.embedding.table(ids) + model.stack.position.table.weight[: len(ids)])[None, :-1]
+        hidden = model.stack(x, Tokens.run(x.shape[1], x.device))
+        plain += F.cross_entropy(logits(hidden), ids[1:], reduction="sum")
+        extra += 0.2 * logits(hidden).logsumexp(1).square().sum()
+        for ahead, step in enumerate(model.scaffold.steps[: len(ids) - 2], 1):
+            both = torch.cat(
+                [step.state_norm(hidden[:, :-1]), step.embedding_norm(x[:, ahead:])], 2
+            )
+            hidden = step.stack(step.join(both), Tokens.run(both.shape[1], x.device))
+            extra += 0.4 / 2 * F.cross_entropy(logits(hidden), ids[1 + ahead :], reduction="sum")
+    loss = task.loss(model, BATCH, [])
+    torch.testing.assert_close(loss, plain)
+    torch.testing.assert_close(model.score(**BATCH).losses.sum(), plain)
+    torch.testing.assert_close(gradients(loss, model), gradients(plain + extra, model))
+
+
+def test_sampling_draws_from_the_capped_logits():
+    model = build(head={"type": "lm", "cap": 1e-3}).eval()
+    model.embedding.table.weight.data *= 100  # without the cap, one token would always win
+    drawn = tzoo.generate(model, IDS[:1, :3].expand(200, -1), max_new_tokens=2, do_sample=True)
+    assert drawn[:, -1].bincount(minlength=11).min() > 3
