@@ -259,6 +259,10 @@ modifier:
     target: tzoo.blocks.modifiers.value_residual:ValueResidual
     summary: Each layer mixes its values with those of the first.
     paper: Zhou et al. (2024), arXiv:2410.17897
+  canon:
+    target: tzoo.blocks.modifiers.canon:Canon
+    summary: Adds a short causal convolution to each branch's input.
+    paper: "Allen-Zhu (2025), Physics of Language Models: Part 4.1, Architecture Design and the Magic of Canon Layers"
   layer_scale:
     target: tzoo.blocks.modifiers.layer_scale:LayerScale
     summary: A trained factor for each channel of what a branch adds.

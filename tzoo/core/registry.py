@@ -1,6 +1,7 @@
 """The one list of names: `registry.yaml`, users' files of the same shape, and `tzoo.register`."""
 
 import importlib
+import logging
 import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from tzoo.core.documents import LocatedStr, read_yaml
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.imports import forget_if_edited, import_beside, in_same_file
 from tzoo.core.outputs import RUN
+from tzoo.core.reserved import is_reserved
 from tzoo.core.shipped import ROOT
 
 BUILT_IN = ROOT / "registry.yaml"
@@ -175,13 +177,23 @@ def _catalogue(files: tuple[str, ...], made: tuple[Entry, ...]) -> dict[str, dic
     listed = (named for file in [_built_in(), *map(_read, paths)] for named in file.values())
     for entry in chain(*listed, made):
         known = catalogue[entry.kind]
-        if entry.name in known:
+        held = known.get(entry.name)
+        if held and held.built_in and not is_reserved(entry.kind, entry.name):
+            _say_replaced(entry.place, entry.kind, entry.name)
+        elif held:
             raise TzooError(
-                f"{entry.place}: '{entry.name}' is taken at {known[entry.name].place}. "
-                "Rename yours."
+                f"{entry.place}: '{entry.name}' is taken at {held.place}. Rename yours."
             )
         known[entry.name] = entry
     return catalogue
+
+
+@cache
+def _say_replaced(place: str, kind: str, name: str) -> None:
+    logging.getLogger("tzoo").warning(
+        f"{place}: your '{name}' replaces the built-in {kind} of that name, also in presets and "
+        "checkpoints. Rename yours to have both."
+    )
 
 
 @cache
