@@ -11,7 +11,7 @@ import torch._dynamo
 import torch.nn.attention.flex_attention
 from torch.nn import functional as F
 
-from tests.simulated import CARDS, CUDA, flex
+from tests.simulated import CARDS, CUDA, flex, graphs
 from tests.simulated.kernels import keyless_rows
 from tests.simulated.tensors import DeviceMode, DeviceTensor
 from tests.simulated.watching import note_attention, note_sync, unreached, unwatched, watch
@@ -29,6 +29,7 @@ def install():
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     torch.backends.cudnn.enabled = False  # for convolutions; attention has its own switch
     _replace_runtime()
+    graphs.install()
     torch.inference_mode = lambda mode=True: torch.no_grad() if mode else nullcontext()
     torch.compile = lambda function=None, **_: function or (lambda function: function)
     torch.nn.attention.flex_attention.flex_attention = flex.flex_attention

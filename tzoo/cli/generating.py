@@ -17,6 +17,7 @@ from tzoo.core.documents import merge, parse_overrides
 from tzoo.core.errors import TzooError
 
 if TYPE_CHECKING:
+    from tzoo.decoding.texts import Encoded
     from tzoo.decoding.truncation import Completion
     from tzoo.models.base import Model
 
@@ -89,7 +90,8 @@ def generate(
     streams = not (file or as_json or copies > 1)
     # A blank line is answered by a blank line, so that the output stays aligned with the file.
     asked = [line for line, prompt in enumerate(prompts) if prompt.strip() or not file]
-    sizes = texts.prompt_sizes(loaded, [prompts[line] for line in asked], special_tokens)
+    encodings = texts.encode(loaded, [prompts[line] for line in asked], special_tokens)
+    encoded, sizes = dict(zip(asked, encodings, strict=True)), [len(it.ids) for it in encodings]
     by_context = defaultdict(list)
     for line, size in zip(asked, sizes, strict=True):
         by_context[_context(loaded, size)].append(line)
@@ -98,9 +100,9 @@ def generate(
     for context, lines in by_context.items():
         chosen = {"context": context} | _length(loaded, options) | options
         if streams:
-            written = [_print_stream(loaded, prompts[0], lead, special_tokens, chosen)]
+            written = [_print_stream(loaded, encoded[0], lead, special_tokens, chosen)]
         else:
-            group = [prompts[line] for line in lines]
+            group = [encoded[line] for line in lines]
             written = texts.completions(loaded, group, batch_size, special_tokens, **chosen)
         places = [line * copies + copy for line in lines for copy in range(copies)]
         found = dict(zip(places, written, strict=True))
@@ -145,7 +147,7 @@ def _prompt_and_options(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _print_stream(
-    model: "Model", prompt: str, lead: str, special_tokens: bool, options: dict[str, Any]
+    model: "Model", prompt: "Encoded", lead: str, special_tokens: bool, options: dict[str, Any]
 ) -> "Completion":
     from tzoo.decoding.texts import streamed_completion
 

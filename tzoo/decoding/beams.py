@@ -1,123 +1,136 @@
-"""Beam search, with the rules for finishing and stopping of `transformers`."""
+"""Beam search on the device, with the rules for finishing and stopping of `transformers`."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tzoo.decoding.options import Generation
-from tzoo.decoding.prompts import Prompts
+from tzoo.decoding.prompts import PADDING, Prompts
 from tzoo.decoding.rows import Rows
-from tzoo.decoding.sampling import random_sources
-from tzoo.decoding.scores import Processor, adjusted, require_choice
+from tzoo.decoding.sampling import Draws, gumbel
+from tzoo.decoding.scores import Processor, Rules, require_choice
 from tzoo.models.base import Model
 
 
-class Candidate(NamedTuple):
-    total: float
-    """The log-probability of all its new tokens."""
-    parent: int
-    token: int
-
-
 class Search:
-    """One prompt's finished hypotheses, best first."""
+    """The hypotheses of the prompts that are still in the batch. Tensors have a row for each."""
 
-    def __init__(self, prompt: int, limit: int, options: Generation) -> None:
-        self.prompt, self.limit, self.options = prompt, limit, options
+    def __init__(self, prompts: Prompts, options: Generation) -> None:
+        self.options, self.width, count = options, options.beams, len(prompts.limits)
         self.exponent = 1 if options.length_penalty is None else options.length_penalty
-        self.finished: list[tuple[float, list[int]]] = []
+        self.ends, self.limits = prompts.tensor(prompts.ends), prompts.tensor(prompts.limits)
+        self.keys = Draws(prompts, options.seed, 1).keys() if options.samples else None
+        one_beam = [[0] + [-torch.inf] * (self.width - 1)] * count
+        self.totals = prompts.tensor(one_beam, torch.float32)
+        """The log-probability of each beam's new tokens. The copies start as one beam."""
+        self.scores = torch.full_like(self.totals, -torch.inf, dtype=prompts.widest)
+        """Those of the finished hypotheses, best first, with the length penalty."""
+        self.texts = self.limits.new_empty(count, self.width, 0)
+        """Their tokens, and then `PADDING`."""
+        self.done = torch.zeros_like(self.limits, dtype=torch.bool)
+        self.best = torch.zeros_like(self.totals[:, 0])
+        """The top total of the last step before it was done, for `require_choice`."""
 
-    def step(self, candidates: Iterable[Candidate], rows: Rows) -> list[Candidate]:
-        """The beams that go on, from candidates in falling order; none if the search is over."""
-        width, length, going = self.options.beams, rows.written + 1, []
-        for rank, candidate in enumerate(candidates):
-            if candidate.total == -torch.inf:
-                break
-            if candidate.token not in rows.prompts.ends and length < self.limit:
-                going.append(candidate)
-            elif rank < width:
-                tokens = [*rows.new_tokens(candidate.parent), candidate.token]
-                self.finished.append((self._score(candidate.total, length), tokens))
-        self.finished = sorted(self.finished, key=lambda pair: -pair[0])[:width]
-        if not going or self._settled(going[0].total, length):
-            return []
-        return (going + [going[0]._replace(total=-torch.inf)] * width)[:width]
+    def step(self, scores: Tensor, written: Tensor) -> tuple[Tensor, Tensor]:
+        """From each beam's log-probabilities and new tokens to the next tokens and parent rows."""
+        width, length = self.width, written.shape[1] + 1
+        totals, index = self._candidates(scores, length)
+        parents, tokens = index // scores.shape[1], index % scores.shape[1]
+        parents += torch.arange(0, len(scores), width, device=scores.device)[:, None]
+        self.best = self.best.where(self.done, totals[:, 0])
+        ended = (tokens[..., None] == self.ends).any(-1) | (self.limits[:, None] <= length)
 
-    def _settled(self, best_going: float, length: int) -> bool:
-        options = self.options
-        if len(self.finished) < options.beams:
-            return False
-        if options.early_stopping == "never" and self.exponent > 0:
-            length = self.limit
-        hopeless = self._score(best_going, length) <= self.finished[-1][0]
-        return hopeless or options.early_stopping is True
+        finished = totals.where(ended & ~self.done[:, None], -torch.inf)[:, :width]
+        texts = torch.cat([written[parents[:, :width]], tokens[:, :width, None]], 2)
+        self._record(self._penalized(finished, length), texts)
 
-    def _score(self, total: float, length: int) -> float:
-        return total / length**self.exponent
+        ranks = ended.byte().argsort(dim=1, stable=True)[:, :width]
+        totals = totals.masked_fill(ended, -torch.inf).gather(1, ranks)
+        self.done |= (
+            ~totals[:, 0].isfinite() | ~self.best.isfinite() | self._settled(totals, length)
+        )
+        # A beam that is left over copies the best one, whose token is known to be allowed.
+        ranks = ranks.where(totals > -torch.inf, ranks[:, :1])
+        order = _in_parents_rows(parents.gather(1, ranks) % width)
+        self.totals, ranks = totals.gather(1, order), ranks.gather(1, order)
+        return tokens.gather(1, ranks).flatten(), parents.gather(1, ranks).flatten()
+
+    def results(self, rows: Tensor) -> list[list[list[int]]]:
+        """The best hypotheses of these prompts. With too few, the last one is repeated."""
+        count = (self.scores[rows] > -torch.inf).sum(1, keepdim=True)
+        wanted = torch.arange(self.options.num_return_sequences, device=rows.device)
+        texts = self.texts[rows[:, None], wanted.minimum(count - 1)].tolist()
+        return [[[it for it in text if it != PADDING] for text in each] for each in texts]
+
+    def keep(self, rows: Tensor) -> None:
+        for name in ("limits", "keys", "totals", "scores", "texts", "done", "best"):
+            if (values := getattr(self, name)) is not None:
+                setattr(self, name, values[rows])
+
+    def _candidates(self, scores: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """Each prompt's best continuations, or as many drawn without replacement, best first."""
+        joint = scores.add_(self.totals.view(-1, 1)).view(len(self.totals), -1)
+        # Enough that `width` continue, even if every beam's best tokens are end tokens.
+        count = min(self.width * max(2, 1 + len(self.ends)), joint.shape[1])
+        if self.keys is None:
+            return joint.topk(count)
+        drawn = gumbel(self.keys, length, joint.shape[1]).add_(joint).topk(count).indices
+        totals, order = joint.gather(1, drawn).sort(descending=True)
+        return totals, drawn.gather(1, order)
+
+    def _record(self, scores: Tensor, texts: Tensor) -> None:
+        scores, order = torch.cat([self.scores, scores], 1).sort(stable=True, descending=True)
+        texts = torch.cat([F.pad(self.texts, (0, 1), value=PADDING), texts], 1)
+        self.scores = scores[:, : self.width]
+        self.texts = texts.gather(1, order[:, : self.width, None].expand(-1, -1, texts.shape[2]))
+
+    def _settled(self, totals: Tensor, length: int) -> Tensor:
+        stopping, worst = self.options.early_stopping, self.scores[:, -1]
+        if stopping is True:
+            return worst > -torch.inf
+        longest = (
+            self.limits.to(worst.dtype) if stopping == "never" and self.exponent > 0 else length
+        )
+        return self._penalized(totals[:, 0], longest) <= worst
+
+    def _penalized(self, totals: Tensor, length: Tensor | int) -> Tensor:
+        return totals.to(self.scores.dtype) / length**self.exponent
 
 
 def search(
     model: Model, prompts: Prompts, options: Generation, processors: Sequence[Processor] = ()
 ) -> list[list[int]]:
     """The new tokens of each prompt's `num_return_sequences` best hypotheses."""
-    width = options.beams
-    rows = Rows(model, prompts, width, options.context)
-    sources = random_sources(prompts, options.seed, 1) if options.samples else None
-    active = searches = [Search(*pair, options) for pair in enumerate(prompts.limits)]
-    totals = [0.0, *[-torch.inf] * (width - 1)] * len(searches)  # the copies start as one beam
-    # Enough candidates that `width` continue, even if every beam's best tokens are end tokens.
-    count = width * max(2, 1 + len(prompts.ends))
-    while active:
-        scores = adjusted(rows.logits.log_softmax(-1), rows, options, processors)
+    width, found = options.beams, {}
+    rows, rules = Rows(model, prompts, width, options), Rules(prompts, options, processors)
+    state = Search(prompts, options)
+    while True:
+        scores = rules(rows.logits.log_softmax(-1), rows)
         if options.renormalize_logits:
             scores = scores.log_softmax(-1).masked_fill(scores == -torch.inf, -torch.inf)
-        draws = sources and [sources[each.prompt] for each in active]
-        ranked = _candidates(scores, scores.new_tensor(totals), width, count, draws)
-        places: list[int] = []
-        beams, remaining = [], []
-        for each, candidates in zip(active, ranked, strict=True):
-            if not each.finished or candidates[0].total != -torch.inf:
-                require_choice(candidates[0].total)
-            if going := each.step(candidates, rows):
-                beams += _in_parents_rows(going)
-                places += range(each.prompt * width, (each.prompt + 1) * width)
-                remaining.append(each)
-        if active := remaining:
-            totals, parents, tokens = map(list, zip(*beams, strict=True))
-            rows.advance(parents, tokens, places)
-    # With fewer hypotheses than were asked for, the last one is repeated.
-    ranks = range(options.num_return_sequences)
-    return [s.finished[min(rank, len(s.finished) - 1)][1] for s in searches for rank in ranks]
+        tokens, parents = state.step(scores, rows.new_tokens)
+        going = None
+        if rows.check_is_due(rules.read_on_host) and any(done := state.done.tolist()):
+            ended = prompts.tensor([index for index, it in enumerate(done) if it])
+            # Barring every token is no fault once a hypothesis has finished.
+            excused = (state.best == -torch.inf) & (state.scores[:, 0] > -torch.inf)
+            for best in state.best.masked_fill(excused, 0)[ended].tolist():
+                require_choice(best)
+            numbers = (it for it, over in zip(rows.prompt_of[::width], done, strict=True) if over)
+            found.update(zip(numbers, state.results(ended), strict=True))
+            if all(done):
+                return [text for prompt in sorted(found) for text in found[prompt]]
+            state.keep(prompts.tensor([index for index, it in enumerate(done) if not it]))
+            going = [row for row in range(len(tokens)) if not done[row // width]]
+        rows.advance(tokens, parents, going)
 
 
-def _candidates(
-    scores: Tensor, totals: Tensor, width: int, count: int, draws: list[np.random.Generator] | None
-) -> list[list[Candidate]]:
-    """Each prompt's `count` best continuations, or as many drawn without replacement."""
-    vocabulary = scores.shape[1]
-    joint = scores.add_(totals[:, None]).view(-1, width * vocabulary)
-    count = min(count, joint.shape[1])
-    if draws:
-        noise = np.stack([source.gumbel(size=joint.shape[1]) for source in draws])
-        drawn = (joint + torch.from_numpy(noise).to(joint)).topk(count).indices
-        best, order = joint.gather(1, drawn).sort(descending=True)
-        index = drawn.gather(1, order)
-    else:
-        best, index = joint.topk(count)
-    return [
-        [
-            Candidate(total, group * width + i // vocabulary, i % vocabulary)
-            for total, i in zip(*pair, strict=True)
-        ]
-        for group, pair in enumerate(zip(best.tolist(), index.tolist(), strict=True))
-    ]
-
-
-def _in_parents_rows(beams: list[Candidate]) -> list[Candidate]:
-    """A beam's best child takes its row, whose cache then needs no copying."""
-    children = {beam.parent % len(beams): beam for beam in reversed(beams)}
-    others = (beam for beam in beams if children[beam.parent % len(beams)] is not beam)
-    return [children.get(row) or next(others) for row in range(len(beams))]
+def _in_parents_rows(parents: Tensor) -> Tensor:
+    """An order of the beams in which each one's best child takes its row, and so its cache."""
+    ranks = torch.arange(width := parents.shape[1], device=parents.device).expand_as(parents)
+    heirs = torch.full_like(parents, width).scatter_reduce_(1, parents, ranks, "amin")
+    others = (heirs.gather(1, parents) == ranks).byte().argsort(dim=1, stable=True)
+    childless = heirs == width
+    return others.gather(1, (childless.cumsum(1) - 1).clamp_(min=0)).where(childless, heirs)

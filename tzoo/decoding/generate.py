@@ -39,7 +39,7 @@ def generate(
     }
     warn(losses(model, results, settings, options))
     width = max(map(len, written))
-    new = prompts.given.new_tensor([row + [prompts.pad] * (width - len(row)) for row in written])
+    new = prompts.tensor([row + [prompts.pad] * (width - len(row)) for row in written])
     return torch.cat([prompts.given.repeat_interleave(copies, 0), new], 1)
 
 

@@ -1,6 +1,7 @@
 """Output that matches a regular expression or a JSON Schema, by way of llguidance."""
 
 import json
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from tzoo.core.errors import TzooError
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.decoding.options import Generation
 from tzoo.models.base import Model
+from tzoo.ops.host import upload
 
 # With free white space, a model that is unsure writes nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -53,7 +55,7 @@ class Grammar:
             text = json.dumps({"grammars": [{"lark_grammar": 'start: " " @body'}, body]})
         return cls(option, LLMatcher(vocabulary, text, log_level=0), ends)
 
-    def advanced(self, matchers: list[Any], parents: list[int], tokens: list[int]) -> list[Any]:
+    def advanced(self, matchers: list[Any], parents: Sequence[int], tokens: list[int]) -> list[Any]:
         children = [matchers[parent].deep_copy() for parent in parents]
         for matcher, token in zip(children, tokens, strict=True):
             matcher.consume_token(token)
@@ -68,7 +70,7 @@ class Grammar:
                 "). Check that the model's vocabulary has every character that is asked for."
             )
         allowed = np.unpackbits(np.stack(masks), 1, scores.shape[1], "little").view(bool)
-        return scores.masked_fill(~torch.from_numpy(allowed).to(scores.device), -torch.inf)
+        return scores.masked_fill(upload(torch.from_numpy(~allowed), scores.device), -torch.inf)
 
     def finishes(self, tokens: list[int]) -> bool:
         """Whether the model ended the text, or nothing could follow it."""

@@ -123,6 +123,10 @@ class Generation(Options):
     """Fills rows that end early; if unset, the model's own, or else its end token."""
     decoder_start_token_id: NonNegativeInt | None = None
     """What a seq2seq decoder begins with; the model's own if unset."""
+    cache_implementation: Literal["static", "dynamic"] | None = None
+    """If unset, `static` on a GPU where the model allows it: its steps are replayed CUDA graphs."""
+    compile: bool | None = None
+    """Compiles the static step; if unset, on a GPU once enough steps were taken to repay it."""
 
     @classmethod
     def over(cls, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
@@ -204,6 +208,8 @@ class Generation(Options):
         for key, neutral in _SAMPLING.items():
             if getattr(self, key) not in (None, neutral) and not self.samples:
                 raise OptionError(key, "has no effect while do_sample is false. Drop one of them")
+        if self.compile and self.cache_implementation == "dynamic":
+            raise OptionError("compile", "needs the static cache. Drop cache_implementation")
         if self.num_beams == 1 and self.length_penalty not in (None, 1):
             raise OptionError("length_penalty", "it ranks beams. Set num_beams above 1")
         if self.num_return_sequences > self.beams and (self.beams > 1 or not self.samples):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from tzoo.decoding.grammar import Grammar
 from tzoo.decoding.options import Generation, as_list
 from tzoo.models.base import Model
 from tzoo.models.text import require_ids
+from tzoo.ops.hardware import has_float64
+from tzoo.ops.host import on_host, upload
 from tzoo.ops.tokens import Tokens
 
 PADDING = -1
@@ -53,7 +56,7 @@ class Prompts:
             )
         device = next(model.parameters()).device
         device = ids.device if device.type == "meta" else device  # an outline is only checked
-        ids, mask = ids.to(device, torch.int64), None if mask is None else mask.to(device)
+        ids, mask = on_host(ids).long(), None if mask is None else on_host(mask)
         real = Tokens.of(ids, mask).real[:, 0].expand_as(ids)
         contents = [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
         for number, row in enumerate(contents):
@@ -65,7 +68,7 @@ class Prompts:
         grammar = Grammar.of(model, options, ends, has_source(model))
         if has_source(model):
             given = aligned = ids.new_full((len(ids), 1), _start(model, options))
-            source, sizes = (ids, real), [1] * len(ids)
+            source, sizes = (upload(ids, device), upload(real.contiguous(), device)), [1] * len(ids)
             usual = _usual_length(model) if format > 1 else 0
             defaults = [max(2 * len(row) + DEFAULT_NEW_TOKENS, usual) for row in contents]
         elif options.decoder_start_token_id is not None:
@@ -76,12 +79,26 @@ class Prompts:
             aligned, defaults = aligned[:, -max(sizes) :], [DEFAULT_NEW_TOKENS] * len(ids)
         minimums = [_minimum(options, size) for size in sizes]
         limits = [_limit(model, options, *each) for each in zip(sizes, defaults, strict=True)]
+        given, aligned = upload(given, device), upload(aligned, device)
         return cls(given, aligned, source, contents, sizes, minimums, limits, ends, pad, grammar)
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        """`values` on the model's device. Unlike `torch.tensor`, it does not wait for a GPU."""
+        return upload(torch.as_tensor(values, dtype=dtype, device="cpu"), self.ids.device)
+
+    @property
+    def widest(self) -> torch.dtype:
+        return torch.float64 if has_float64(self.ids.device) else torch.float32
 
 
 def has_source(model: Model) -> bool:
     """Whether the model answers its input from a stack of its own, instead of continuing it."""
     return model.options.interface == "seq2seq"
+
+
+def position_limit(model: Model) -> int | None:
+    """The most tokens that the stack which writes can read."""
+    return model.options.length_limit if model.options.stacks[-1].bounded else None
 
 
 def require_generator(model: Model) -> None:
@@ -132,7 +149,7 @@ def _limit(model: Model, options: Generation, size: int, default: int) -> int:
             "tokens. Raise it, or give max_new_tokens."
         )
     wanted = asked or max(default, _minimum(options, size))
-    most = model.options.length_limit if model.options.stacks[-1].bounded else None
+    most = position_limit(model)
     if most is None or (options.context and options.context <= most):
         return wanted
     room = most - size + 1  # the last token is written, but never read

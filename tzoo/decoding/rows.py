@@ -8,57 +8,101 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tzoo.blocks.cache import Cache
+from tzoo.blocks.cache import Cache, Memory
 from tzoo.blocks.declarations import overrides
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.core.options import Part
-from tzoo.decoding.prompts import PADDING, Prompts
+from tzoo.decoding.options import Generation
+from tzoo.decoding.prompts import PADDING, Prompts, position_limit
+from tzoo.decoding.static import RESERVED, StaticStep, is_static
 from tzoo.models.base import Model
 from tzoo.ops.hardware import compute_dtype
 
-_RESERVED = 256  # a generous limit is seldom reached, so the cache grows to it only when needed
+CHECK_EVERY = 8
+"""Static steps between two checks for the end. Each check waits for the device."""
 _FIRST_TRIAL, _TRIAL_STEPS = 64, 4
 
 
 class Rows:
     """Starts with `copies` rows for each prompt, which the model reads only once."""
 
-    def __init__(self, model: Model, prompts: Prompts, copies: int, context: int | None) -> None:
-        self.model, self.prompts, self.copies, self.context = model, prompts, copies, context
+    def __init__(self, model: Model, prompts: Prompts, copies: int, options: Generation) -> None:
+        self.model, self.prompts, self.copies, self.options = model, prompts, copies, options
+        fills = (options.context or 0) <= (position_limit(model) or math.inf)
+        self.context = options.context if fills else None
         self.ids = prompts.ids
         """Prompts and new tokens, with `PADDING` on the left."""
         self.written = 0
-        self.firsts = (self.ids == PADDING).sum(1)
-        """The column at which each row's context begins."""
+        self.firsts = [self.ids.shape[1] - size for size in prompts.sizes]
+        """The column at which each prompt's context begins."""
         self.verified = 0 if any(map(_may_misuse_cache, model.options.users_parts)) else math.inf
         """The length up to which decoding from the cache is known to equal a full pass."""
         self.rereads = False
-        self.cache = Cache()
+        self.memory: Memory | None = None
+        """The encoder's output for each prompt."""
+        self._keep_places(list(range(0, len(self.ids) * copies, copies)))
         self.logits = self._read_afresh()
         """The next-token logits of each row."""
-        self.places = list(range(len(self.ids) * copies))
-        """Each row's original index, from before finished rows left the batch."""
+        self.memory = self.cache.memory
+        self.static = is_static(model, options, self.cache)
+        if copies > 1:
+            self._keep_places(list(range(len(self.ids) * copies)))
+            self.ids, self.logits = self.ids[self.prompt_index], self.logits[self.prompt_index]
+            self.cache.select(self.prompt_index)
         self.matchers = [prompts.grammar.start] * len(self.places) if prompts.grammar else []
         """How far each row has got in the grammar, if there is one."""
-        if copies > 1:
-            spread = torch.arange(len(self.places), device=self.ids.device) // copies
-            self._select(spread)
-            self.logits = self.logits[spread]
 
-    def advance(self, parents: list[int], tokens: list[int], places: list[int]) -> None:
-        """Replaces the rows by each of `parents` followed by its token."""
-        if parents != list(range(len(self.ids))):
-            self._select(self.ids.new_tensor(parents))
-        new = self.ids.new_tensor(tokens)[:, None]
-        self.ids, self.places = torch.cat([self.ids, new], 1), places
-        self.written += 1
-        if self.prompts.grammar:
-            self.matchers = self.prompts.grammar.advanced(self.matchers, parents, tokens)
-        full = self.context and self.ids.shape[1] - int(self.firsts.min()) > self.context
+    @property
+    def new_tokens(self) -> Tensor:
+        return self.ids[:, self.prompts.ids.shape[1] :]
+
+    def check_is_due(self, always: bool) -> bool:
+        """Whether to find out which rows this step ends. Until then, those that ended run on."""
+        count = self.written + 1
+        return always or not self.static or count % CHECK_EVERY == 0 or count >= self.limit
+
+    def advance(self, tokens: Tensor, parents: Tensor | None, going: list[int] | None) -> None:
+        """Replaces each row by its parent, if given, and its token. Then only `going` stay."""
+        sources, kept = parents, None
+        if going is not None and len(going) < len(self.places):
+            self._keep_places([self.places[row] for row in going])
+            kept = self.prompts.tensor(going)
+            tokens, sources = tokens[kept], kept if parents is None else parents[kept]
+        ids = self.ids if sources is None else self.ids[sources]
+        self.ids, self.written = torch.cat([ids, tokens[:, None]], 1), self.written + 1
+        if grammar := self.prompts.grammar:
+            before = range(len(tokens)) if sources is None else sources.tolist()
+            self.matchers = grammar.advanced(self.matchers, before, tokens.tolist())
+        full = self.context and self.ids.shape[1] - self._first() > self.context
         if self.ids.shape[1] > self.verified:
             self._try_cache()
             full = True  # a module that keeps a state of its own has now lost it
-        self.logits = self._read_afresh() if full or self.rereads else self._read(new, self.cache)
+        if full or self.rereads:
+            self.logits = self._read_afresh()
+        elif self.step:
+            self.logits = self.step(tokens, sources, kept)
+        else:
+            self.logits = self._read_next(tokens, sources)
+
+    def _read_next(self, tokens: Tensor, sources: Tensor | None) -> Tensor:
+        if sources is not None:
+            self.cache.select(sources)
+        if not self.static:
+            return self._read(tokens[:, None], self.cache)
+        steps = min(self.limit - self.written, (self.context or sys.maxsize) - self.cache.length)
+        self.step = StaticStep(self.model, self.cache, len(tokens), steps, self.options)
+        self.cache = Cache()
+        return self.step(tokens)
+
+    def _keep_places(self, places: list[int]) -> None:
+        self.places = places
+        """Each row's original index, from before finished rows left the batch."""
+        self.prompt_of = [place // self.copies for place in places]
+        self.prompt_index = self.prompts.tensor(self.prompt_of)
+        self.limit = max(self.prompts.limits[prompt] for prompt in self.prompt_of)
+
+    def _first(self) -> int:
+        return min(self.firsts[prompt] for prompt in self.prompt_of)
 
     def _try_cache(self) -> None:
         """A user's part may mix tokens and keep nothing. Then every step reads the whole text.
@@ -88,31 +132,24 @@ class Rows:
         tolerance = 1e-4 if exact and not self.model.options.quantization else 3e-2
         return bool((steps[-1] - whole).abs().max() <= tolerance * whole.abs().max())
 
-    def prompts_of_rows(self) -> list[int]:
-        """Which prompt each row belongs to."""
-        return [place // self.copies for place in self.places]
-
-    def new_tokens(self, row: int) -> list[int]:
-        return self.ids[row, self.prompts.ids.shape[1] :].tolist()
-
-    def _select(self, rows: Tensor) -> None:
-        self.ids, self.firsts = self.ids[rows], self.firsts[rows]
-        self.cache.select(rows)
-
     def _read_afresh(self) -> Tensor:
         width = self.ids.shape[1]
-        if self.context:
-            kept = self.context // 2 if self.written else self.context
-            self.firsts = self.firsts.masked_fill(width - self.firsts > self.context, width - kept)
-        columns = torch.arange(int(self.firsts.min()), width, device=self.ids.device)
-        memory = self.cache.memory
-        self.cache = Cache(len(columns) + min(max(self.prompts.limits), _RESERVED))
-        self.cache.memory = memory
+        if context := self.context:
+            kept = context // 2 if self.written else context
+            self.firsts = [width - kept if width - it > context else it for it in self.firsts]
+        firsts = torch.tensor([self.firsts[prompt] for prompt in self.prompt_of], device="cpu")
+        columns = torch.arange(self._first(), width, device="cpu")
+        self.step: StaticStep | None = None
+        self.cache = Cache(len(columns) + min(self.limit, RESERVED))
+        if self.memory:
+            self.cache.memory = self.memory
+            self.cache.select(self.prompt_index)
         marks = {}
         if self.model.options.prefix_length is not None:
-            marks["prefix_lengths"] = (width - self.written - self.firsts).clamp(min=0)
-        real = columns >= self.firsts[:, None]
-        return self._read(self.ids[:, columns].clamp(min=0), self.cache, real, **marks)
+            lengths = (width - self.written - firsts).clamp(min=0)
+            marks["prefix_lengths"] = self.prompts.tensor(lengths)
+        real = self.prompts.tensor(columns >= firsts[:, None], torch.bool)
+        return self._read(self.ids[:, self._first() :].clamp(min=0), self.cache, real, **marks)
 
     def _read(
         self,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tzoo.core.errors import TzooError
@@ -17,6 +17,14 @@ from tzoo.decoding.prompts import Prompts, has_source, require_generator
 from tzoo.decoding.scores import Processor
 from tzoo.decoding.truncation import Completion, losses, warn
 from tzoo.models.base import Model
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A prompt with the ids that the model reads for it. It stands wherever a text may."""
+
+    text: str
+    ids: list[int]
 
 
 def complete(
@@ -47,7 +55,7 @@ def stream(model: Model, text: str, special_tokens: bool = False, **options: Any
 
 def completions(
     model: Model,
-    texts: Sequence[str],
+    texts: Sequence[str | Encoded],
     batch_size: int = 32,
     special_tokens: bool = False,
     logits_processor: Sequence[Processor] | None = None,
@@ -66,7 +74,7 @@ def completions(
     if settings.samples:  # one seed for all batches
         settings = settings.model_copy(update={"seed": sampling.settled_seed(settings.seed)})
     # Longest first: batches hold little padding, and a text that is too long fails at once.
-    order = sorted(range(len(texts)), key=lambda index: -len(encoded[index]))
+    order = sorted(range(len(texts)), key=lambda index: -len(encoded[index].ids))
     for start in range(0, len(order), batch_size):
         batch = order[start : start + batch_size]
         prompts = replace(_prompts(model, [encoded[i] for i in batch], settings), drawn=drawn)
@@ -75,13 +83,13 @@ def completions(
             row, copy = divmod(place, copies)
             result = Completion.of(detokenizer.text(row, new), prompts, row, new, settings)
             if reader.unknown_id in prompts.contents[row]:
-                result = replace(result, unknown=reader.unknown_in(texts[batch[row]]))
+                result = replace(result, unknown=reader.unknown_in(encoded[batch[row]].text))
             results[batch[row] * copies + copy] = result
     return [results[place] for place in range(len(results))]
 
 
 def streamed_completion(
-    model: Model, text: str, special_tokens: bool = False, **options: Any
+    model: Model, text: str | Encoded, special_tokens: bool = False, **options: Any
 ) -> Generator[str, None, Completion]:
     """Like `stream`, but it returns the whole result, and nothing warns."""
     settings = Generation.over(model.generation, options)
@@ -92,7 +100,8 @@ def streamed_completion(
         yield result.text
         return result
     reader, writer = _tokenizers(model, special_tokens)
-    prompts = _prompts(model, [_encode(model, reader, text)], settings)
+    encoded = _encode(model, reader, text)
+    prompts = _prompts(model, [encoded], settings)
     decoding, steps, new = Decoding(model), sampling.steps(model, prompts, settings), []
 
     def tokens() -> Iterator[int]:
@@ -107,13 +116,13 @@ def streamed_completion(
     detokenizer = Detokenizer(writer, prompts, special_tokens)
     yield from detokenizer.pieces(tokens())
     result = Completion.of(detokenizer.text(0, new), prompts, 0, new, settings)
-    return replace(result, unknown=reader.unknown_in(text))
+    return replace(result, unknown=reader.unknown_in(encoded.text))
 
 
-def prompt_sizes(model: Model, texts: Sequence[str], special_tokens: bool = False) -> list[int]:
-    """How many tokens the model would read for each text."""
+def encode(model: Model, texts: Sequence[str], special_tokens: bool = False) -> list[Encoded]:
+    """For a caller that chooses its options by the prompts' lengths."""
     reader, _ = _tokenizers(model, special_tokens)
-    return [len(_encode(model, reader, text)) for text in texts]
+    return [_encode(model, reader, text) for text in texts]
 
 
 def _tokenizers(model: Model, special_tokens: bool) -> tuple[Tokenizer, Tokenizer]:
@@ -125,18 +134,20 @@ def _tokenizers(model: Model, special_tokens: bool) -> tuple[Tokenizer, Tokenize
     return reader, model.target_tokenizer or model.tokenizer
 
 
-def _encode(model: Model, tokenizer: Tokenizer, text: str) -> list[int]:
+def _encode(model: Model, tokenizer: Tokenizer, text: str | Encoded) -> Encoded:
+    if isinstance(text, Encoded):
+        return text
     if not isinstance(text, str) or text != text.encode(errors="replace").decode():
         raise TzooError(f"the prompt {text!r:.60} is not valid text. Give it as UTF-8.")
     # A checkpoint's config can name a text that its pipeline puts before every prompt.
     prefix = model.origin.extras.get("prefix", "") if model.origin and not has_source(model) else ""
     if ids := tokenizer.encode(prefix + text):
-        return ids
+        return Encoded(text, ids)
     if has_source(model) or model.special.start is None:
         raise TzooError(f"the prompt {text!r} has no tokens. Give the model some text.")
-    return [model.special.start]
+    return Encoded(text, [model.special.start])
 
 
-def _prompts(model: Model, encoded: list[list[int]], options: Generation) -> Prompts:
-    inputs = model_inputs(encoded, 0)
+def _prompts(model: Model, encoded: list[Encoded], options: Generation) -> Prompts:
+    inputs = model_inputs([it.ids for it in encoded], 0)
     return Prompts.of(model, inputs["input_ids"], inputs["attention_mask"], options)

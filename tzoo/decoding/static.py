@@ -1,0 +1,195 @@
+"""The static step: one token a row through fixed buffers, compiled and replayed as a CUDA graph."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from tzoo.blocks.cache import Cache
+from tzoo.blocks.declarations import declares, overrides
+from tzoo.blocks.patterns.base import Pattern
+from tzoo.blocks.skipping import is_watched
+from tzoo.blocks.static_cache import StaticCache
+from tzoo.core.errors import TzooError, is_out_of_memory
+from tzoo.core.options import Part
+from tzoo.decoding.options import Generation
+from tzoo.decoding.prompts import has_source, position_limit
+from tzoo.models.base import Model
+from tzoo.ops import cuda_graphs
+
+RESERVED = 256  # a generous limit is seldom reached, so a cache grows to it only when needed
+STEPS_TO_CAPTURE = 8  # a capture costs about as much as a few plain steps
+# Compiling takes tens of seconds, and saves a replayed step a millisecond or so. Waiting until the
+# saving would have paid for it costs at most twice as much as knowing the future.
+STEPS_TO_COMPILE = 20_000
+_SHORTEST_BUCKET = 64
+_MOST_SHAPES = 64
+
+
+def is_static(model: Model, options: Generation, cache: Cache) -> bool:
+    """Whether steps after the prompt, which is in `cache`, are static. If asked for, they must."""
+    asked = (
+        "compile" if options.compile else options.cache_implementation and "cache_implementation"
+    )
+    if options.cache_implementation == "dynamic" or not (asked or next(model.parameters()).is_cuda):
+        return False
+    if (reason := _obstacle(model, cache)) and asked:
+        raise TzooError(f"{asked}: this model has no static step, as {reason}. Leave it unset.")
+    return not reason
+
+
+def _obstacle(model: Model, cache: Cache) -> str | None:
+    options, stack = model.options, model.options.stacks[-1]
+    if None in cache.histories:
+        return "one of its modules keeps no state, and reads all earlier tokens again"
+    if any(pattern and pattern.reads_content for pattern in cache.histories):
+        return "its attention pattern reads the content of the keys"
+    for part in (options, options.head, *stack.parts()):
+        if not _is_static(part):
+            return f"its {part.kind} {type(part).__name__} does not declare static_decoding"
+    if stack.kernel not in ("auto", "dense", "reference"):
+        return f"the kernel '{stack.kernel}' plans by the data"
+    if len({weight.device for weight in model.parameters()}) > 1:
+        return "its weights are not all on one device"
+    if is_watched(model) or any(vars(module).get("hooks") for module in model.modules()):
+        return "it has hooks, which a replay would not call"
+    return None
+
+
+def _is_static(part: Part) -> bool:
+    if part.is_built_in:
+        return getattr(part, "static_decoding", True)
+    if part.kind == "init" or declares(part, "static_decoding"):
+        return True
+    # A pattern's `allows` is elementwise by its contract. Its other methods may do anything.
+    is_pattern = getattr(part, "attention_mask", None) is part
+    return is_pattern and not any(overrides(part, Pattern, it) for it in ("build", "mark", "keeps"))
+
+
+def bucket(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, ... Few shapes are compiled, and little is wasted."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power
+
+
+@dataclass
+class _Usage:
+    """What is remembered of a model between requests. It holds no tensor."""
+
+    steps: Counter[Hashable] = field(default_factory=Counter)
+    """The steps taken at each shape."""
+    failed: set[str] = field(default_factory=set)
+
+
+_usage: WeakKeyDictionary[Model, _Usage] = WeakKeyDictionary()
+
+
+class StaticStep:
+    """Takes over a cache with `count` rows, for at most `steps` more tokens.
+
+    A finished row keeps its slot in the batch, and is no longer read.
+    """
+
+    def __init__(
+        self, model: Model, cache: Cache, count: int, steps: int, options: Generation
+    ) -> None:
+        self.model, self.compile = model, options.compile
+        self.usage = _usage.setdefault(model, _Usage())
+        self.device = next(model.parameters()).device
+        self.held, self.most = cache.length, cache.length + steps
+        rows = torch.arange(bucket(count), device=self.device)
+        self.slots = rows[:count].clone()
+        self.ids = torch.zeros_like(rows)[:, None]
+        self.parents = rows.clone() if options.beams > 1 else None
+        source = max(bucket(len(cache.memory.tokens)), _SHORTEST_BUCKET) if cache.memory else 0
+        capacity, longest = self._capacity(RESERVED), position_limit(model)
+        self.cache = StaticCache(cache, rows.clamp(max=count - 1), capacity, source, longest)
+        self.run: Callable[[], Tensor] | None = None
+
+    def __call__(
+        self, tokens: Tensor, sources: Tensor | None = None, kept: Tensor | None = None
+    ) -> Tensor:
+        """The logits of the rows that are `kept`, each after its source row and its token."""
+        before, self.slots = self.slots, self.slots if kept is None else self.slots[kept]
+        self.ids.index_copy_(0, self.slots, tokens[:, None])
+        if self.parents is not None and sources is not None:
+            self.parents.index_copy_(0, self.slots, before[sources])
+        if self.held == self.cache.capacity and self.cache.grow(
+            self.held, self._capacity(self.held)
+        ):
+            self.run = None
+        logits = self.run() if self.run else self._first_step()
+        self.held += 1
+        self.usage.steps[self.shape] += 1
+        return logits.index_select(0, self.slots)
+
+    def _capacity(self, more: int) -> int:
+        return max(bucket(min(self.held + more, self.most)), _SHORTEST_BUCKET)
+
+    def _first_step(self) -> Tensor:
+        """Takes a step at a new shape, and settles how the later ones `run`."""
+        cache, on_gpu = self.cache, self.device.type == "cuda"
+        source = cache.memory and len(cache.memory.tokens)
+        self.shape = len(self.ids), self.parents is None, source, *(it.room for it in cache.rings)
+        arguments = self.model, cache, self.ids, self.parents
+
+        def start(function: Callable[..., Tensor]) -> Tensor:
+            self.run = partial(function, *arguments)
+            return cuda_graphs.warm_up(self.run, self.device) if on_gpu else self.run()
+
+        logits = None
+        repays = on_gpu and self.usage.steps[self.shape] >= STEPS_TO_COMPILE
+        if self.compile or (self.compile is None and repays and "compile" not in self.usage.failed):
+            try:
+                logits = start(_compiled_step())
+            except Exception as error:  # compiling fails before anything runs
+                if self.compile and not is_out_of_memory(error):
+                    raise TzooError(
+                        f"compile: the step cannot be compiled ({_summary(error)}). Leave it unset."
+                    ) from error
+                self._do_without("compile", error)
+        logits = start(step) if logits is None else logits
+        many = self.most - self.held > STEPS_TO_CAPTURE
+        if on_gpu and many and self.run and "capture" not in self.usage.failed:
+            try:
+                self.run = cuda_graphs.capture(self.run, self.device)
+            except RuntimeError as error:
+                cache.roll_back()
+                self._do_without("capture", error)
+        return logits
+
+    def _do_without(self, means: str, error: Exception) -> None:
+        if is_out_of_memory(error):
+            raise error
+        self.usage.failed.add(means)
+        logging.getLogger("tzoo").warning(
+            "Notice: torch could not %s the decoding step (%s), so it runs more slowly.",
+            means,
+            _summary(error),
+        )
+
+
+def step(model: Model, cache: StaticCache, ids: Tensor, parents: Tensor | None) -> Tensor:
+    """The model's usual call. All that it reads and writes stays where it is."""
+    if parents is not None:
+        cache.select(parents)
+    inputs = (None, None, ids) if has_source(model) else (ids, None)
+    logits = model(*inputs, cache=cache, last_only=True)[:, -1].float()
+    cache.commit()
+    return logits
+
+
+@cache
+def _compiled_step() -> Callable[..., Tensor]:
+    compiled = torch.compile(step, fullgraph=True, dynamic=False)
+    return torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES)(compiled)
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
