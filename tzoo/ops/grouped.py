@@ -43,11 +43,19 @@ def group_sizes(groups: Tensor, count: int, counted: Tensor | None = None) -> Te
     return groups.new_zeros(count).scatter_add_(0, groups.flatten(), ones.flatten())
 
 
+def laid_out(groups: Tensor, sizes: Tensor, rooms: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """`sources` and `places` as in `Tiles`, for `total` rows of which each group has its room."""
+    index, gaps = torch.arange(groups.shape[0], device=groups.device), rooms - sizes
+    in_order, order = groups.sort(stable=True)
+    places = torch.empty_like(index).scatter_(0, order, index + (gaps.cumsum(0) - gaps)[in_order])
+    return index.new_zeros(total).scatter_(0, places, index), places
+
+
 def tiled(groups: Tensor, count: int, fused: bool) -> Tiles:
     """Lays out rows that belong to `groups`, each of which is below `count`."""
     rows = groups.shape[0]
-    index = torch.arange(rows, device=groups.device)
     if rows <= count:  # as in decoding, where most groups are empty
+        index = torch.arange(rows, device=groups.device)
         return Tiles(1, groups, index, index)
     if fused:
         size, tiles = _ALIGNMENT, rows // _ALIGNMENT + count
@@ -56,15 +64,11 @@ def tiled(groups: Tensor, count: int, fused: bool) -> Tiles:
     sizes = group_sizes(groups, count)
     # An empty group gets a tile too, so that the fused kernel writes its weight's gradient.
     taken = ((sizes + size - 1) // size).clamp(min=1)
-    ends = taken.cumsum(0)
-    shifts = (ends - taken) * size - (sizes.cumsum(0) - sizes)
-    in_order, order = groups.sort(stable=True)
-    places = torch.empty_like(index).scatter_(0, order, index + shifts[in_order])
-    sources = index.new_zeros(tiles * size).scatter_(0, places, index)
+    sources, places = laid_out(groups, sizes, taken * size, tiles * size)
     # The last group takes the tiles that are left over, so that every row is computed.
-    owners = (torch.arange(tiles, device=groups.device)[:, None] >= ends[:-1]).sum(1)
-    ends = F.pad(ends[:-1], (0, 1), value=tiles) * size
-    return Tiles(size, owners, sources, places, ends.int() if fused else None)
+    ends = torch.cat([taken[:-1].cumsum(0), taken.new_full((1,), tiles)])
+    owners = (torch.arange(tiles, device=groups.device)[:, None] >= ends).sum(1)
+    return Tiles(size, owners, sources, places, (ends * size).int() if fused else None)
 
 
 def grouped_linear(x: Tensor, weights: Tensor, biases: Tensor | None, tiles: Tiles) -> Tensor:

@@ -20,7 +20,10 @@ def causal_conv(
     earlier = x.new_zeros(batch, reach, channels) if earlier is None else earlier
     line = torch.cat([earlier, x], 1)
     if tokens.layout is not None:
-        return _convolve(line, weight, bias), line[:, length:]
+        # Elsewhere the compiler fuses the taps, or torch has no fast depthwise convolution.
+        fast = x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling()
+        convolve = _depthwise if fast and length > 1 else _by_taps
+        return convolve(line, weight, bias), line[:, length:]
     real, position = (it[:, 0].expand(batch, length) for it in (tokens.real, tokens.position))
     # Padding moves to the front of the line, so that it takes no place between two tokens.
     held = F.pad(real, (reach, 0), value=True)
@@ -28,11 +31,18 @@ def causal_conv(
     place = torch.where(held, held.cumsum(1) + gaps[:, -1:], gaps) - 1
     order = torch.zeros_like(place).scatter(1, place, torch.ones_like(place).cumsum(1) - 1)
     line, position = _rows(line, order), F.pad(position, (reach, 0)).gather(1, order)
-    y = _convolve(line, weight, bias, position[:, reach:])
+    y = _by_taps(line, weight, bias, position[:, reach:])
     return _rows(y, (place[:, reach:] - reach).clamp(min=0)), line[:, length:]
 
 
-def _convolve(
+def _depthwise(line: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As an image of one column with channels last, whose gradient oneDNN computes fastest."""
+    column = line[:, :, None].permute(0, 3, 1, 2)
+    y = F.conv2d(column, weight[:, None, :, None], bias, groups=len(weight))
+    return y.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def _by_taps(
     line: Tensor, weight: Tensor, bias: Tensor | None, position: Tensor | None = None
 ) -> Tensor:
     """A tap that reaches further back than a token's `position` is left out."""

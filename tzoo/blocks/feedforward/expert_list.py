@@ -45,18 +45,19 @@ class ExpertList(nn.ModuleList):
         self, rows: Tensor, chosen: Tensor, gates: Tensor, real: Tensor | None, context: Context
     ) -> Tensor:
         """The fastest way on a CPU, where an expert's inner values stay in the cache."""
-        count, top_k = len(self), chosen.shape[1]
-        chosen = (chosen if real is None else chosen.masked_fill(~real, count)).flatten()
-        loads = grouped.group_sizes(chosen, count + 1).tolist()[:count]
-        order = chosen.argsort(stable=True)[: sum(loads)]
-        sources = order // top_k
+        count = len(self)
+        groups = (chosen if real is None else chosen.masked_fill(~real, count)).flatten()
+        loads = grouped.group_sizes(groups, count + 1)  # the last counts padding
+        rounds = rows.is_cpu and rows.dtype != torch.float64 and declares(self[0], "groupable")
+        rooms = [_rounded_up(load) if rounds else load for load in loads.tolist()]
+        sources, places = grouped.laid_out(groups, loads, loads.new_tensor(rooms), sum(rooms))
+        *parts, padding = rows.index_select(0, sources // chosen.shape[1]).split(rooms)
         # An idle expert still runs in training: DDP and FSDP wait for every parameter's gradient.
         outputs = [
             expert(part, context) if len(part) or torch.is_grad_enabled() else part
-            for expert, part in zip(self, rows.index_select(0, sources).split(loads), strict=True)
+            for expert, part in zip(self, parts, strict=True)
         ]
-        weighted = torch.cat(outputs) * gates.flatten()[order, None]
-        return torch.zeros_like(rows).index_add_(0, sources, weighted.to(rows.dtype))
+        return _weighted_sum(torch.cat([*outputs, torch.zeros_like(padding)]), places, gates)
 
     def _grouped(self, rows: Tensor, chosen: Tensor, gates: Tensor, context: Context) -> Tensor:
         up, down = self._weights(compute_dtype(rows), context)
@@ -66,14 +67,14 @@ class ExpertList(nn.ModuleList):
         first: Any = self[0]
         x = first.inner(grouped.grouped_linear(x.unflatten(0, (-1, tiles.size)), *up, tiles))
         x = grouped.grouped_linear(x.to(down[0].dtype), *down, tiles).flatten(0, 1)
-        outputs = x.index_select(0, tiles.places).unflatten(0, chosen.shape)
-        return (outputs * gates[..., None]).sum(1).to(rows.dtype)
+        return _weighted_sum(x, tiles.places, gates)
 
     def _weights(self, dtype: torch.dtype, context: Context) -> list[Stacked]:
         """In training this copy stands in for autocast's. In decoding it is made only once."""
         made = context.cache.constants if context.cache else {}
+        maps = "up", "down"
         if (key := (context.layer, "experts") if context.cache else None) not in made:
-            made[key] = [_stacked([getattr(it, name) for it in self], dtype) for name in _MAPS]
+            made[key] = [_stacked([getattr(it, name) for it in self], dtype) for name in maps]
         return made[key]
 
     def _all_on_all(self, rows: Tensor, chosen: Tensor, gates: Tensor, context: Context) -> Tensor:
@@ -83,7 +84,15 @@ class ExpertList(nn.ModuleList):
         return (outputs * weights[:, None]).sum(-1).to(rows.dtype)
 
 
-_MAPS = "up", "down"
+def _rounded_up(rows: int) -> int:
+    """To one of few sizes. oneDNN compiles a kernel for each, which takes as long as running it."""
+    octave = 2 ** max(rows.bit_length() - 1, 0)
+    return rows + -rows % min(octave, max(octave // 8, 32))
+
+
+def _weighted_sum(outputs: Tensor, places: Tensor, gates: Tensor) -> Tensor:
+    own = outputs.index_select(0, places).unflatten(0, gates.shape)
+    return (own * gates[..., None]).sum(1).to(gates.dtype)
 
 
 def _stacked(maps: list[nn.Linear], dtype: torch.dtype) -> Stacked:

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from tzoo.ops.recurrence.carry import carry
 from tzoo.ops.recurrence.definition import Recurrence
+from tzoo.ops.recurrence.triangular import unit_triangular_inverse
 
 CHUNK = 64  # about a head's width, where pairs within a chunk cost as much as its state
 
@@ -67,10 +68,10 @@ def _delta_rule(
     """The WY form (Yang et al., 2024): one triangular solve tells what each token writes."""
     q, k, v = q[:, :, :, None], k[:, :, :, None], v.permute(0, 1, 3, 4, 2, 5)  # c b g s n d
     narrow, wide = v.dtype, state.dtype
-    overlaps = (k @ k.mT).to(wide) * decays.pairs * strength[..., None]
-    solved = torch.linalg.solve_triangular(
-        overlaps, strength.diag_embed(), upper=False, unitriangular=True
-    ).to(narrow)
+    pairs = decays.pairs.to(narrow)
+    # Decays factor out of the inverse, which keeps slow subnormal numbers out of the solver.
+    inverse = unit_triangular_inverse((k @ k.mT).to(wide) * strength[..., None], narrow)
+    solved = inverse * pairs * strength[..., None, :].to(narrow)
     # A token writes `values - keys @ S`, where S is the state that enters its chunk.
     entering = decays.entering[..., None].to(narrow)
     values, keys = solved @ v, solved @ (k * entering)
@@ -79,20 +80,21 @@ def _delta_rule(
     transitions = decays.entering[..., -1:, None] * identity - (kept @ keys).to(wide)
     states = carry(transitions, kept @ values, state)
     before = states[:-1].to(narrow)
-    weights = q @ k.mT * decays.pairs.to(narrow)
+    weights = q @ k.mT * pairs
     return torch.addcmul(weights @ (values - keys @ before), q @ before, entering), states[-1]
 
 
 def _decays(log_decay: Tensor, starts: Tensor | None) -> _Decays:
-    total, size = log_decay.cumsum(-1), log_decay.shape[-1]
-    entering, leaving = total.exp(), (total[..., -1:] - total).exp()
+    # In base 2: where results underflow, a CPU's exp2 is ten times as fast as its exp.
+    total, size = log_decay.cumsum(-1) / math.log(2), log_decay.shape[-1]
+    entering, leaving = total.exp2(), (total[..., -1:] - total).exp2()
     sees = torch.ones(size, size, dtype=torch.bool, device=total.device).tril()
     if starts is not None:
         document = starts.cumsum(-1)[:, :, None, None]
         sees = sees & (document[..., None] == document[..., None, :])
         entering, leaving = entering * (document == 0), leaving * sees[..., -1, :]
     mask = torch.zeros_like(sees, dtype=total.dtype).masked_fill_(~sees, -math.inf)
-    pairs = (total[..., None] - total[..., None, :]).add_(mask).exp_()
+    pairs = (total[..., None] - total[..., None, :]).add_(mask).exp2_()
     return _Decays(pairs, entering, leaving)
 
 
