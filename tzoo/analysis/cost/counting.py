@@ -72,6 +72,10 @@ def run_cost(setup: "Setup") -> Cost:
         return _with_teachers(setup)
     model, train, hollow = setup.outline, setup.run.train, with_placeholder_weights(setup.outline)
     hollow.special = SpecialIds(0, 0, 0)
+    with torch.device("meta"):
+        scaffold = setup.run.task.scaffold(model.options)
+    hollow.scaffold = scaffold and with_placeholder_weights(scaffold)
+    further = _size(scaffold.parameters()) if scaffold else 0
 
     examples = _examples(setup)
     doubled = {key: torch.cat([value] * 2) for key, value in examples[0].items()}
@@ -90,7 +94,7 @@ def run_cost(setup: "Setup") -> Cost:
 
     (products, attention, saved), plans = per_token(backward=True)
     per_step = setup.tokens_per_step if "train" in setup.data.splits else 0
-    trained = _size(p for p in model.parameters() if p.requires_grad)
+    trained = further + _size(p for p in model.parameters() if p.requires_grad)
     return Cost(
         parameters=count_parameters(setup.options),
         trained_parameters=trained,
@@ -98,7 +102,7 @@ def run_cost(setup: "Setup") -> Cost:
         forward_flops_per_token=float(per_token(backward=False)[0][:2].sum()),
         attention_share=float(attention / (products + attention)),
         tokens_per_step=per_step,
-        weight_bytes=FLOAT_BYTES * _size(model.parameters()),
+        weight_bytes=FLOAT_BYTES * (further + _size(model.parameters())),
         gradient_bytes=FLOAT_BYTES * trained,
         optimizer_bytes=FLOAT_BYTES * train.optimizer.state_size(model),
         activation_bytes=int(saved * per_step / train.accumulate),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
@@ -27,6 +27,8 @@ from tzoo.core.errors import TzooError
 from tzoo.models.base import Model
 from tzoo.ops.attention.dispatch import AttentionCall, intercept
 from tzoo.ops.attention.plan import AttentionPlan
+
+M = TypeVar("M", bound=nn.Module)
 
 LONG = 8192
 """Above this length nearly all activations are placeholders; below it, only large ones are."""
@@ -67,7 +69,7 @@ class Work:
         self.product_flops, self.attention_flops, self.saved_bytes = values.tolist()
 
 
-def with_placeholder_weights(model: Model) -> Model:
+def with_placeholder_weights(model: M) -> M:
     """A copy in which each weight is one zero, broadcast to its shape.
 
     It is in float64, where no fast path hides a product inside an operator of its own.
@@ -261,7 +263,8 @@ class _Tracer(TorchDispatchMode):
             return x
 
         for index, block in enumerate(stack.blocks):
-            kind = index % len(own.attention), index % len(own.feedforward)
+            mixer = getattr(block.attention, "mixer", None)  # a pattern may vary by layer
+            kind = index % len(own.attention), index % len(own.feedforward), repr(mixer)
             block.forward = partial(run, kind, block)
         # A hook makes the stack compute every token. Which ones it could skip depends on the device
         # and the batch, and must not decide a budget.
