@@ -83,7 +83,8 @@ class Job:
         self._refuse_other_inputs(RunRecord.of(prepare(run)))
         if not folder.result.exists():
             began, queued = time.monotonic(), seconds_queued()
-            runner.train(run, folder.path, progress=False)
+            siblings = sorted(folder.path.parent.glob(f"*-seed{run.train.seed}"))
+            runner.train(run, folder.path, progress=False, trunks=siblings)
             outcome.queued = (seconds_queued() - queued) / (time.monotonic() - began)
         # The run read its files itself, a moment after they were checked.
         if (trained := folder.record()) and not outcome.inherited and trained.library:
