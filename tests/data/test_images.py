@@ -128,16 +128,18 @@ def test_augmentation_gives_every_shift_and_mirror_of_the_image():
     margin = np.pad(image, [(0, 0), (1, 1), (1, 1)])
     crops = [margin[:, y : y + 8, x : x + 8] for y in range(3) for x in range(3)]
     expected = {each.tobytes() for crop in crops for each in (crop, crop[..., ::-1])}
-    changed = Augment(shift=0.125, flip=True)(np.stack([image] * 300), np.arange(300))
+    changed = Augment(shift=0.125, flip=True)(
+        torch.tensor(np.stack([image] * 300)), np.arange(300)
+    ).numpy()
     assert {each.tobytes() for each in changed} == expected
 
 
 def test_an_augmented_image_depends_on_its_own_seed_alone():
-    images, seeds = np.full((400, 1, 8, 8), 9, np.uint8), np.arange(400) << 40
+    images, seeds = torch.full((400, 1, 8, 8), 9).byte(), np.arange(400) << 40
     augment = Augment(shift=0.25, flip=True, erase=0.5)
     np.testing.assert_array_equal(augment(images, seeds)[5:9], augment(images[5:9], seeds[5:9]))
     erased = (Augment(erase=0.5)(images, seeds) == 0).sum((1, 2, 3))
-    assert erased.max() == 16 and 0.4 < (erased > 0).mean() < 0.6
+    assert erased.max() == 16 and 0.4 < (erased > 0).float().mean() < 0.6
 
 
 @pytest.fixture
@@ -191,3 +193,12 @@ def test_their_own_size_is_one_that_patches_divide(prepare, write, side, format,
     files = [write(f"photos/{level}/a.png", flat(level, (side, side))) for level in (0, 9)]
     options = {"type": "images", "train": files[0].parents[1], "val": 0}
     assert prepare(options, "classes", format=format).preprocess.size == size
+
+
+def test_bytes_that_are_transformed_later_equal_the_plain_batch(prepare, tiny_mnist):
+    split = prepare({"type": "mnist", "augment": {"flip": True, "erase": 0.5}}, "classes")
+    split, rows, seeds = split.splits["train"], np.arange(9), np.arange(9) + 5
+    raw, transform = split.as_bytes()
+    pixels = raw.batch(rows, seeds)["pixel_values"]
+    assert pixels.dtype == torch.uint8
+    assert torch.equal(transform(seeds, pixels), split.batch(rows, seeds)["pixel_values"])

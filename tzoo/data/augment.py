@@ -3,11 +3,14 @@
 from typing import Annotated
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+import torch
 from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
 
 from tzoo.core.options import Options
 from tzoo.data.noise import uniform
+from tzoo.ops.host import upload
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -22,19 +25,23 @@ class Augment(Options):
     erase: Share = 0
     """The share of images that lose a square of half their side (Cutout)."""
 
-    def __call__(self, pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        """Takes and gives shape (batch, channels, side, side)."""
-        side = pixels.shape[-1]
+    def __call__(self, pixels: Tensor, seeds: np.ndarray) -> Tensor:
+        """Takes and gives shape (batch, channels, side, side). Only the draws are on the host."""
+        side, device = pixels.shape[-1], pixels.device
         down, right, flipped, erased, *centre = uniform(seeds, 6)[0].T
+
+        def there(values: np.ndarray) -> Tensor:
+            return upload(torch.from_numpy(values), device)
+
         if reach := round(self.shift * side):
-            margin = np.pad(pixels, [(0, 0), (0, 0), (reach, reach), (reach, reach)])
-            top, left = ((draw * (2 * reach + 1)).astype(int) for draw in (down, right))
-            crops = sliding_window_view(margin, (side, side), (2, 3))
-            pixels = crops[np.arange(len(pixels)), :, top, left]
+            top, left = (there((draw * (2 * reach + 1)).astype(int)) for draw in (down, right))
+            crops = F.pad(pixels, [reach] * 4).unfold(2, side, 1).unfold(3, side, 1)
+            pixels = crops[torch.arange(len(pixels), device=device), :, top, left]
         if self.flip:
-            pixels = np.where(flipped[:, None, None, None] < 0.5, pixels[..., ::-1], pixels)
+            chosen = there(np.flatnonzero(flipped < 0.5))
+            pixels = pixels.index_put((chosen,), pixels.index_select(0, chosen).flip(-1))
         if self.erase:
             rows, columns = (abs(np.arange(side) - side * at[:, None]) < side / 4 for at in centre)
-            square = rows[:, :, None] & columns[:, None] & (erased < self.erase)[:, None, None]
-            pixels = pixels * ~square[:, None]
+            rows &= (erased < self.erase)[:, None]
+            pixels = pixels * ~(there(rows)[:, None, :, None] & there(columns)[:, None, None])
         return pixels

@@ -1,7 +1,7 @@
 """What every kind of data gives to tasks and to the trainer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -135,6 +135,10 @@ class Needs:
         return min(max(2 * usual, _NO_OUTLIER), LONGEST, self.max_length or LONGEST)
 
 
+ImageTransform = Callable[[np.ndarray, Tensor], Tensor]
+"""Given their seeds, augments and normalizes a batch of uint8 images on their device."""
+
+
 class Split(ABC):
     """Examples by index."""
 
@@ -153,6 +157,10 @@ class Split(ABC):
         Whatever is random about an example (its offset in a text, its augmentation) comes from its
         own seed, so it is the same however a batch is split over devices.
         """
+
+    def as_bytes(self) -> "tuple[Split, ImageTransform] | None":
+        """The split with `pixel_values` left as uint8, and what makes them those of `batch`."""
+        return None
 
     def references(self, rows: np.ndarray) -> list[str]:
         """For `pairs`: the targets as written, untruncated, to score generated text against."""

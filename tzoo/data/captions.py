@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice
-from tzoo.data.base import Batch, Data, DataSource, Form, Length, Needs, Split
+from tzoo.data.base import Batch, Data, DataSource, Form, ImageTransform, Length, Needs, Split
 from tzoo.data.cache import key_of
 from tzoo.data.corpus import Stream, settle, tokenize, tokenizer_with_cls
 from tzoo.data.holdout import files_by_split
@@ -53,6 +53,12 @@ class Captioned(Split):
 
     def __len__(self) -> int:
         return len(self.pairing.image)
+
+    def as_bytes(self) -> tuple[Split, ImageTransform] | None:
+        if not (found := self.pictures.as_bytes()):
+            return None
+        pictures, transform = found
+        return Captioned(pictures, self.pairing, self.texts, self.pad), transform
 
     def batch(self, rows: np.ndarray, seeds: np.ndarray) -> Batch:
         _, image, choices = self.pairing

@@ -2,15 +2,18 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
 from pydantic import Field, field_validator
+from torch import Tensor
 
 from tzoo.core.errors import TzooError
 from tzoo.data.augment import Augment
-from tzoo.data.base import Batch, Data, DataSource, Needs, Split
+from tzoo.data.base import Batch, Data, DataSource, ImageTransform, Needs, Split
 from tzoo.data.cache import key_of
 from tzoo.data.hashes import Hashes, hash_of
 from tzoo.data.labels import answer_array
@@ -41,22 +44,24 @@ def digest_of(content: Any) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
+@dataclass(eq=False)
 class Pictures(Split):
     """Some rows of an array of bytes, shaped (images, channels, side, side)."""
 
-    def __init__(
-        self,
-        pixels: np.ndarray,
-        rows: np.ndarray,
-        labels: np.ndarray | None,
-        preprocess: Preprocess,
-        augment: Augment | None,
-    ) -> None:
-        self.pixels, self.rows, self.labels = pixels, rows, labels
-        self.preprocess, self.augment = preprocess, augment
+    pixels: np.ndarray
+    rows: np.ndarray
+    labels: np.ndarray | None
+    preprocess: Preprocess
+    augment: Augment | None
+    leaves_bytes: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def as_bytes(self) -> tuple[Split, ImageTransform]:
+        return replace(self, leaves_bytes=True), partial(
+            _transformed, self.preprocess, self.augment
+        )
 
     def batch(self, rows: np.ndarray, seeds: np.ndarray) -> Batch:
         pixels, wanted = self.pixels[self.rows[rows]], self.preprocess
@@ -65,12 +70,19 @@ class Pictures(Split):
 
             planes = pixels[:, 0] if pixels.shape[1] == 1 else pixels.transpose(0, 2, 3, 1)
             pixels = np.stack([wanted.pixels(Image.fromarray(each)) for each in planes])
-        if self.augment:
-            pixels = self.augment(pixels, seeds)
-        batch = {"pixel_values": wanted.normalize(torch.from_numpy(np.ascontiguousarray(pixels)))}
+        images = torch.from_numpy(np.ascontiguousarray(pixels))
+        if not self.leaves_bytes:
+            images = _transformed(wanted, self.augment, seeds, images)
+        batch = {"pixel_values": images}
         if self.labels is not None:
             batch["labels"] = torch.from_numpy(self.labels[rows])
         return batch
+
+
+def _transformed(
+    preprocess: Preprocess, augment: Augment | None, seeds: np.ndarray, pixels: Tensor
+) -> Tensor:
+    return preprocess.normalize(augment(pixels, seeds) if augment else pixels).contiguous()
 
 
 class PictureSource(DataSource):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Options
+from tzoo.ops.host import upload
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -63,8 +64,8 @@ class Preprocess(Options):
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """Values from 0 to 255, of shape (..., channels, size, size), as the model's input."""
-        mean, std = (torch.tensor(each)[:, None, None] for each in (self.mean, self.std))
-        return (pixels / 255).sub_(mean).div_(std)
+        mean, std = (upload(torch.tensor(each), pixels.device) for each in (self.mean, self.std))
+        return (pixels / 255).sub_(mean[:, None, None]).div_(std[:, None, None])
 
 
 def decoded(file: Path | str | BinaryIO, place: object) -> "Image":

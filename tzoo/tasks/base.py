@@ -1,8 +1,8 @@
 """What the trainer asks of an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Self
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from pydantic import model_validator
@@ -14,6 +14,8 @@ from tzoo.core.notices import Notice
 from tzoo.core.options import Choice, Part, as_written
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
 from tzoo.models.base import Family, Model
+
+_Method = TypeVar("_Method", bound=Callable[..., Batch])
 
 Record = dict[str, Any]
 """What evaluation keeps of one example, in plain values that can cross processes.
@@ -149,6 +151,11 @@ class Task(Part, ABC):
     ) -> Batch:
         """The model's inputs for `rows`, with `targets`. Each row's masking comes from its seed."""
 
+    @property
+    def passes_images_on(self) -> bool:
+        """Whether `batch` leaves `pixel_values` unread, so that they may still be uint8 in it."""
+        return getattr(self.batch, "passes_images_on", False)
+
     def count(self, batch: Batch) -> int:
         """How many terms `loss` sums over."""
         return int((batch["targets"] != IGNORED).sum())
@@ -184,6 +191,12 @@ class Task(Part, ABC):
     def _known(self, records: Sequence[Record]) -> dict[str, Metric]:
         keys = records[0].keys()
         return {metric.entry().name: metric for metric in self.metrics if set(metric.reads) <= keys}
+
+
+def passes_images_on(batch: _Method) -> _Method:
+    """Marks a task's `batch`. A subclass that overrides it gets finished images again."""
+    batch.passes_images_on = True  # type: ignore[attr-defined]
+    return batch
 
 
 def by_row(**columns: Any) -> list[Record]:

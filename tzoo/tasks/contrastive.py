@@ -14,7 +14,8 @@ from tzoo.blocks.hooks import through
 from tzoo.data.base import Batch, Data, Needs, Split
 from tzoo.models.base import Family, Model
 from tzoo.models.dual_encoder import DualEncoder, cosines
-from tzoo.tasks.base import Metrics, Record, Task, by_row, default_metrics
+from tzoo.ops.host import summed_over_ranks
+from tzoo.tasks.base import Metrics, Record, Task, by_row, default_metrics, passes_images_on
 from tzoo.tasks.retrieval import ranked
 from tzoo.tasks.supervised import image_needs
 
@@ -47,6 +48,7 @@ class Contrastive(Task):
         assert data.tokenizer
         return super().model_options(data, model) | {"vocab_size": data.tokenizer.vocab_size}
 
+    @passes_images_on
     def batch(
         self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: Family
     ) -> Batch:
@@ -90,9 +92,9 @@ def _gathered(rows: Tensor) -> tuple[Tensor, int]:
     """The rows of all devices, which may hold unequal numbers, and where this one's begin."""
     if not (dist.is_available() and dist.is_initialized()):
         return rows, 0
-    counts = torch.zeros(dist.get_world_size(), dtype=torch.long, device=rows.device)
+    counts = torch.zeros(dist.get_world_size(), dtype=torch.long)
     counts[dist.get_rank()] = len(rows)
-    dist.all_reduce(counts)
+    counts = summed_over_ranks(counts)
     before, after = int(counts[: dist.get_rank()].sum()), int(counts[dist.get_rank() + 1 :].sum())
     return _Summed.apply(F.pad(rows, (0, 0, 0, 0, before, after))), before
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from tzoo.blocks.context import AuxLoss
 from tzoo.data.base import Batch, Data, Split
 from tzoo.models.base import Model
+from tzoo.ops.host import on_host
 from tzoo.tasks.base import Metrics, Record, by_row, default_metrics
 from tzoo.tasks.supervised import Supervised
 
@@ -47,7 +48,7 @@ class Regression(Supervised):
     def records(
         self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
-        values = batch["targets"].cpu().double()
+        values = on_host(batch["targets"]).double()
         estimates = self.outputs(model, batch)[:, 0].cpu().double()
         losses = (estimates - values).square()
         return by_row(loss=losses, count=[1] * len(rows), value=values, estimate=estimates)

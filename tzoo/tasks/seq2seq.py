@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from pydantic import field_validator, model_validator
 from torch import Tensor
@@ -17,6 +18,7 @@ from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
 from tzoo.decoding import answers
 from tzoo.decoding.options import Generation
 from tzoo.models.base import Family, Model
+from tzoo.ops.host import on_host, upload
 from tzoo.tasks.base import Metrics, Record, default_metrics
 from tzoo.tasks.token_prediction import TokenPrediction
 
@@ -29,10 +31,13 @@ class TeacherForcing(TokenPrediction):
     def inputs(self, model: Model, batch: Batch) -> dict[str, Any]:
         targets = batch["targets"]
         shifted = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=model.special.start)
-        decoder = {"decoder_input_ids": shifted, "decoder_attention_mask": targets != IGNORED}
+        real = upload(on_host(targets) != IGNORED, targets.device)
+        decoder = {"decoder_input_ids": shifted, "decoder_attention_mask": real}
         if model.options.prefix_length is not None:
             # As in decoding, the prompt is the start token; a longer one would show the targets.
-            decoder["prefix_lengths"] = targets.new_ones(len(targets))
+            decoder["prefix_lengths"] = upload(
+                torch.ones(len(targets), dtype=torch.long), targets.device
+            )
         return batch | decoder
 
 

@@ -11,7 +11,7 @@ from tzoo.blocks.context import AuxLoss
 from tzoo.core.errors import TzooError
 from tzoo.data.base import Batch, Data, Form, Needs, Split
 from tzoo.models.base import Family, Model
-from tzoo.tasks.base import Task
+from tzoo.tasks.base import Task, passes_images_on
 
 
 class Supervised(Task):
@@ -33,6 +33,7 @@ class Supervised(Task):
             options["token_types"] = data.token_types
         return options | {"num_classes": len(data.labels) if data.labels else 1}
 
+    @passes_images_on
     def batch(
         self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: Family
     ) -> Batch:

@@ -12,8 +12,9 @@ import torch
 
 from tzoo.core.errors import TzooError
 from tzoo.ops.attention.dispatch import kernels_used
-from tzoo.ops.hardware import has_fast_bf16
+from tzoo.ops.hardware import default_device, has_fast_bf16, has_fast_fp16, lacking_kernels
 from tzoo.training import ranks
+from tzoo.training.launch import outside_job
 from tzoo.training.settings import Train
 from tzoo.training.setup import Setup
 
@@ -22,6 +23,8 @@ from tzoo.training.setup import Setup
 _SECONDS_THAT_REPAY_COMPILING = 200
 _GPU_SPEED = 1e14  # rough sustained FLOP/s in bf16; float32 gives a third of it
 _LEAST_SECONDS_PER_BLOCK = 1e-3
+# These checkpoints were trained in bfloat16, and their activations pass float16's largest number.
+_OVERFLOW_IN_FP16 = ("t5", "mt5", "gemma")
 
 
 class Choices(NamedTuple):
@@ -31,11 +34,26 @@ class Choices(NamedTuple):
 
 def pick_device(train: Train) -> torch.device:
     """The device of this process."""
-    if train.accelerator == "cpu" or not torch.cuda.is_available():
-        if train.accelerator == "cuda":
-            raise TzooError("train.accelerator: PyTorch sees no CUDA device. Use 'auto' or 'cpu'.")
+    asked = train.accelerator
+    if asked == "cuda" and not torch.cuda.is_available():
+        raise TzooError("train.accelerator: PyTorch sees no CUDA device. Use 'auto' or 'cpu'.")
+    if asked == "mps" and not torch.backends.mps.is_available():
+        raise TzooError("train.accelerator: PyTorch sees no Apple GPU. Use 'auto' or 'cpu'.")
+    kind = default_device().type if asked == "auto" else asked
+    if kind == "mps" and (lacking := _beyond_mps(train)):
+        if asked == "mps":
+            raise TzooError(f"train.accelerator: Apple's GPU has no {lacking}. Use 'cpu'.")
+        kind = "cpu"
+    if kind == "cpu":
         return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device() if ranks.joined() else 0)
+    return torch.device(kind, torch.cuda.current_device() if ranks.joined() else 0)
+
+
+def _beyond_mps(train: Train) -> str | None:
+    if train.precision == "64-true":
+        return "float64"
+    several = train.devices not in ("auto", 1) or train.strategy != "ddp"
+    return "distributed training" if several or ranks.joined() or outside_job() else None
 
 
 def count_devices(train: Train, job: Mapping[str, str] | None = None) -> tuple[int, int]:
@@ -57,14 +75,15 @@ def count_devices(train: Train, job: Mapping[str, str] | None = None) -> tuple[i
             f"train.devices: {local} processes on this node need as many GPUs, and {gpus} are "
             "visible. Set train.devices=auto; under Slurm, ask for --gpus-per-node."
         )
+    for problem in filter(None, map(lacking_kernels, range(min(gpus, local)))):
+        raise TzooError(f"train.accelerator: {problem}")
     return local, total
 
 
 def choose(setup: Setup, device: torch.device) -> Choices:
     train, precision = setup.run.train, str(setup.run.train.precision)
     if precision == "auto":
-        # Evaluation alone gives the exact figure of the weights as they are stored.
-        precision = "bf16-mixed" if train.steps != 0 and has_fast_bf16(device) else "32-true"
+        precision = _fastest_precision(setup, device)
     if precision == "16-mixed" and device.type == "cpu":
         raise TzooError("train.precision: 16-mixed needs a GPU. Use bf16-mixed or 32-true.")
     if train.compile is True and not can_compile(device):
@@ -81,9 +100,22 @@ def choose(setup: Setup, device: torch.device) -> Choices:
     return Choices(precision, compiles)
 
 
+def _fastest_precision(setup: Setup, device: torch.device) -> str:
+    train, origin = setup.run.train, setup.start and setup.start.origin
+    if train.steps == 0:  # evaluation alone gives the exact figure of the weights as stored
+        return "32-true"
+    if has_fast_bf16(device):
+        return "bf16-mixed"
+    overflows = origin and origin.model_type.startswith(_OVERFLOW_IN_FP16)
+    safe = train.strategy == "ddp" and not overflows  # sharded gradients have no loss scaler
+    return "16-mixed" if safe and has_fast_fp16(device) else "32-true"
+
+
 def describe_hardware(device: torch.device) -> dict[str, Any]:
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
+    elif device.type == "mps":
+        name = "Apple GPU"
     else:
         features = [torch.backends.cpu.get_cpu_capability(), *["bf16"] * has_fast_bf16(device)]
         name = f"{platform.machine()} CPU ({', '.join(features)})"

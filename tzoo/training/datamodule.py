@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-import psutil
 from lightning.pytorch import LightningDataModule
 
 from tzoo.core.errors import TzooError
+from tzoo.ops.hardware import usable_cpus
 from tzoo.training.config import NO_ACCUMULATION
 from tzoo.training.loaders import EvaluationLoader, StepDataset, TrainingLoader
 from tzoo.training.setup import Setup
@@ -45,7 +45,7 @@ class RunDataModule(LightningDataModule):
             return TrainingLoader(steps, lambda: 0, 0, False)
         on_gpu = trainer.strategy.root_device.type == "cuda"
         if workers == "auto":
-            workers = min(4, (psutil.cpu_count() or 1) // trainer.num_devices - 1) if on_gpu else 0
+            workers = min(4, usable_cpus() // trainer.num_devices - 1) if on_gpu else 0
         steps = StepDataset(self.prepared, *self._place(), trainer.accumulate_grad_batches)
         module: Any = trainer.lightning_module
         return TrainingLoader(steps, lambda: module.progress.step, max(workers, 0), on_gpu)

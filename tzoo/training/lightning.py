@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tzoo.core.errors import TzooError
 from tzoo.models.base import Model
+from tzoo.ops.host import download
 from tzoo.training import ranks, shards
 from tzoo.training.adaptation import recompute_blocks
 from tzoo.training.averaging import WeightAverage, restore_raw_weights
@@ -145,7 +146,7 @@ class RunModule(LightningModule):
     def transfer_batch_to_device(
         self, micro_batch: MicroBatch, device: torch.device, _: int
     ) -> MicroBatch:
-        return micro_batch.to(device)
+        return micro_batch.to(device, next(self.model.parameters()).dtype)
 
     def training_step(self, micro_batch: MicroBatch, index: int) -> Tensor:
         if micro_batch.opens_step:
@@ -156,8 +157,8 @@ class RunModule(LightningModule):
             self._after_step: dict[Callable[[Tensor], None], Tensor] = {}
             self._in_step = True
         torch.default_generator.manual_seed(micro_batch.seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(micro_batch.seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(micro_batch.seed)
         aux_losses: list[Any] = []
         weight = min(len(micro_batch.rows), 1)
         done = self.progress.step / max(self.progress.expected_steps(self.prepared), 1)
@@ -179,12 +180,15 @@ class RunModule(LightningModule):
         if self._scaler and getattr(optimizer, "_step_supports_amp_scaling", False):
             self._scaler.unscale_(optimizer)
         moved = [p for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
-        self._norm = torch.nn.utils.get_total_norm([p.grad for p in moved], foreach=True)
+        foreach = self.device.type != "mps"  # which has no such kernels
+        norm = torch.nn.utils.get_total_norm([p.grad for p in moved], foreach=foreach)
+        # The step's one wait is for these. The device still has the update to do after it.
+        self._measured = download(torch.stack([shards.whole(norm), *self._losses]))
         limit = self.settings.clip if gradient_clip_val is None else gradient_clip_val
         if limit and gradient_clip_algorithm == "value":
             torch.nn.utils.clip_grad_value_(moved, limit)
-        elif limit and not (self._norm.is_cpu and shards.whole(self._norm) <= limit):
-            torch.nn.utils.clip_grads_with_norm_(moved, limit, self._norm, foreach=True)
+        elif limit and not (norm.is_cpu and self._measured()[0] <= limit):
+            torch.nn.utils.clip_grads_with_norm_(moved, limit, norm, foreach=foreach)
         if self._compensation:  # this is the last hook before the update
             self._compensation.before_update()
 
@@ -195,9 +199,7 @@ class RunModule(LightningModule):
         for update, totals in self._after_step.items():
             update(totals)
 
-        # Read together, so that the host waits for the device once.
-        measured = torch.stack([shards.whole(self._norm), *self._losses])
-        norm, *losses = measured.tolist()
+        norm, *losses = self._measured().tolist()
         seconds = (_time_without_compilation() - self._clock) / self.trainer.world_size
         self.restart_clock()
         loss, seconds = ranks.totals(self.device, sum(losses), seconds)
@@ -249,8 +251,14 @@ class RunModule(LightningModule):
 
     def _log(self, values: dict[str, float]) -> None:
         """Gives values, which all ranks agree on, to Lightning's loggers and callbacks."""
-        if self.logs_to_lightning:
-            self.log_dict(values, prog_bar=True, batch_size=1, sync_dist=not self.trainer.training)
+        if not self.logs_to_lightning:
+            return
+        if self.trainer.training:  # Lightning would send a float to the device, and wait to read it
+            self.log_dict(
+                {name: torch.tensor(it) for name, it in values.items()}, prog_bar=True, batch_size=1
+            )
+        else:
+            self.log_dict(values, prog_bar=True, batch_size=1, sync_dist=True)
 
     # Validation
 

@@ -8,16 +8,19 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from tzoo.core.errors import TzooError
 from tzoo.data.base import Batch
 from tzoo.data.batching import evaluation_batches
 from tzoo.ops.host import upload
+from tzoo.training.parcels import parcel
 from tzoo.training.setup import Setup
 
 
@@ -34,10 +37,25 @@ class MicroBatch:
     # Over all of this rank's micro-batches in the step.
     count: int = 0
     tokens: int = 0
+    transform: Callable[[Tensor], Tensor] | None = None
+    """Set while the images are still uint8, which is a quarter as much to copy."""
 
-    def to(self, device: torch.device) -> Self:
+    @classmethod
+    def read(cls, setup: Setup, split: str, rows: np.ndarray, seeds: np.ndarray) -> Self:
+        task, data = setup.run.task, setup.data
+        if not (task.passes_images_on and (found := data.splits[split].as_bytes())):
+            return cls(setup.batch(split, rows, seeds), rows)
+        examples, transform = found
+        data = replace(data, splits=data.splits | {split: examples})
+        batch = task.batch(data, examples, rows, seeds, setup.options)
+        return cls(batch, rows, transform=partial(transform, seeds))
+
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> Self:
+        """As the model reads it: on `device`, with images augmented, normalized and in `dtype`."""
         moved = {key: upload(value, device) for key, value in self.batch.items()}
-        return replace(self, batch=moved)
+        if (pixels := moved.get("pixel_values")) is not None:
+            moved["pixel_values"] = (self.transform(pixels) if self.transform else pixels).to(dtype)
+        return replace(self, batch=moved, transform=None)
 
     def pin_memory(self) -> Self:
         return replace(self, batch={key: value.pin_memory() for key, value in self.batch.items()})
@@ -66,9 +84,11 @@ class StepDataset(Dataset):
             # Every n-th row, so that rows sorted by length load the devices evenly.
             own = slice(slot, None, slots) if slot < len(rows) else slice(1)
             seed = np.random.SeedSequence([setup.run.train.seed, 2, step, slot]).generate_state(1)
-            batch = setup.batch("train", rows[own], seeds[own])
+            read = MicroBatch.read(setup, "train", rows[own], seeds[own])
             micro_batches.append(
-                MicroBatch(batch, rows[slot::slots], int(seed[0]), opens_step=not micro_batches)
+                replace(
+                    read, rows=rows[slot::slots], seed=int(seed[0]), opens_step=slot == self.rank
+                )
             )
         real = [micro_batch.batch for micro_batch in micro_batches if len(micro_batch.rows)]
         micro_batches[0].count = sum(map(setup.run.task.count, real))
@@ -99,6 +119,7 @@ class TrainingLoader:
                 DataLoader(
                     self.steps,
                     batch_size=None,
+                    collate_fn=_for_the_parent,
                     sampler=order,
                     num_workers=self.workers,
                     pin_memory=self.pinned,
@@ -113,6 +134,12 @@ class TrainingLoader:
             yield from micro_batches
 
 
+def _for_the_parent(step: list[MicroBatch] | TzooError) -> list[MicroBatch] | TzooError:
+    if isinstance(step, TzooError):
+        return step
+    return [replace(it, batch={key: parcel(x) for key, x in it.batch.items()}) for it in step]
+
+
 def _leave_signals_to_parent(_: int) -> None:
     """Ctrl-C and Slurm signal every process, and the trainer needs these until it has saved."""
 
@@ -124,6 +151,7 @@ def _leave_signals_to_parent(_: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=obey_parent, daemon=True).start()
@@ -149,6 +177,6 @@ class EvaluationLoader:
 
     def __iter__(self) -> Iterator[MicroBatch]:
         for rows, seeds in self.own:
-            yield MicroBatch(self.setup.batch(self.split, rows, seeds), rows)
+            yield MicroBatch.read(self.setup, self.split, rows, seeds)
         if len(self.own) < self.length:
             yield MicroBatch({}, np.arange(0))

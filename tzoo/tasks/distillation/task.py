@@ -57,6 +57,7 @@ class Distillation(Task):
     predicts_tokens: ClassVar[Any] = _wrapped("predicts_tokens")
     couples_batch: ClassVar[Any] = _wrapped("couples_batch")
     keeps: ClassVar[Any] = _wrapped("keeps")
+    passes_images_on: ClassVar[Any] = _wrapped("passes_images_on")
     metrics: ClassVar[Any] = _wrapped("metrics")  # type: ignore[misc]
 
     task: Annotated[Task, Choice("task")]
