@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from pydantic import model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from tzoo.blocks.context import AuxLoss
 from tzoo.core.errors import OptionError
@@ -125,6 +125,11 @@ class Task(Part, ABC):
 
     def equip(self, model: Model, data: Data) -> None:
         """Readies a model for step 0. What only the loss needs goes in `model.scaffold`."""
+        model.scaffold = self.scaffold(model.options)
+
+    def scaffold(self, model: Family) -> nn.Module | None:
+        """New layers that only the loss runs. They are trained and count as cost, but not saved."""
+        return None
 
     def at(self, done: float) -> Self:
         """The task whose loss applies when this share of the run is done."""

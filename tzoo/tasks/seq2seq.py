@@ -8,9 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import field_validator, model_validator
-from torch import Tensor
 
-from tzoo.blocks.context import AuxLoss
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.notices import Notice
 from tzoo.core.options import Probability, as_written
@@ -105,9 +103,9 @@ class Seq2SeqTask(TeacherForcing):
         pairs["targets"] = pairs.pop("target_ids")
         return pairs
 
-    def loss(self, model: Model, batch: Batch, aux_losses: list[AuxLoss] | None) -> Tensor:
-        inputs = self.inputs(model, batch)
-        return model.loss(**inputs, label_smoothing=self.label_smoothing, aux_losses=aux_losses)
+    @property
+    def loss_options(self) -> dict[str, Any]:
+        return super().loss_options | {"label_smoothing": self.label_smoothing}
 
     def records(
         self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool
