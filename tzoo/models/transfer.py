@@ -1,10 +1,12 @@
 """Puts trained weights into a model, which may differ from the one that they were trained in."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -90,6 +92,7 @@ class Trained:
                     f"nothing as {new.heads}. Leave `heads` as it was, or build a new model."
                 )
         kept = options.kept_from(self.options)
+        options = _with_kept_positions(options, self.options)
         return options.changed({key: kept[key] for key in kept.keys() - overrides.keys()})
 
     def load(
@@ -122,6 +125,15 @@ class Trained:
         if model.preprocess and (shape := getattr(new, "image_shape", None)):
             model.preprocess = _resized(model.preprocess, shape)
         return model
+
+
+def _with_kept_positions(options: Family, trained: Family) -> Family:
+    """Each layer's new scheme takes over what it can of the one that it replaces."""
+    period = math.lcm(len(options.positions), len(trained.positions))
+    pairs = list(zip(options.cycled(options.positions), cycle(trained.positions)))[:period]
+    if not any(new.kept_from(old) for new, old in pairs):
+        return options
+    return options.changed({"position": [new.dump() | new.kept_from(old) for new, old in pairs]})
 
 
 def _resized(preprocess: Preprocess, shape: tuple[int, int]) -> Preprocess | None:
