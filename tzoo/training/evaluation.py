@@ -10,7 +10,6 @@ from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
 from tzoo.core.options import choose as choose_part
 from tzoo.core.options import parse
-from tzoo.core.storage import read_json
 from tzoo.data.conll import CONLL_SUFFIXES
 from tzoo.data.files import suffix_of
 from tzoo.data.holdout import SPLITS
@@ -20,7 +19,7 @@ from tzoo.models.base import Model
 from tzoo.training.assessment import Assessment
 from tzoo.training.choices import choose, describe_hardware, pick_device
 from tzoo.training.config import Run, overridden
-from tzoo.training.folder import FORMAT, RunFolder
+from tzoo.training.folder import RunFolder
 from tzoo.training.record import data_hashes, own_code
 from tzoo.training.relocation import has_lost_files, relocated
 from tzoo.training.runner import on_devices
@@ -65,8 +64,8 @@ def assess(source: str | Path, overrides: Mapping[str, Any] | None = None) -> di
 
 
 def evaluation_setup(source: str | Path, overrides: Mapping[str, Any] | None) -> Setup:
-    folder, overrides = RunFolder(Path(source).expanduser()), overrides or {}
-    if _is_finished_run(folder):
+    overrides = overrides or {}
+    if folder := _run_of(source):
         try:
             return _on_own_data(source, folder, overrides)
         except TzooError:
@@ -88,8 +87,12 @@ def evaluation_setup(source: str | Path, overrides: Mapping[str, Any] | None) ->
         raise
 
 
-def _is_finished_run(folder: RunFolder) -> bool:
-    return folder.result.exists() and folder.config.exists()
+def _run_of(source: str | Path) -> RunFolder | None:
+    """The finished run that `source` is, or the run that it is a checkpoint of."""
+    path = Path(source).expanduser()
+    folder = RunFolder.of_checkpoint(path) or RunFolder(path)
+    has_model = folder.path != path or folder.result.exists()
+    return folder if has_model and folder.config.exists() else None
 
 
 def _prepared(source: str | Path, document: dict[str, Any], overrides: Mapping[str, Any]) -> Setup:
@@ -140,25 +143,24 @@ def _changes_since_training(
     source: str | Path, overrides: Mapping[str, Any], setup: Setup
 ) -> list[Notice]:
     """Returns a notice for each change to code, data or model since the run was trained."""
-    folder = RunFolder(Path(source).expanduser())
-    if not (_is_finished_run(folder) and (record := folder.record())):
+    if not ((folder := _run_of(source)) and (record := folder.record())):
         return []
     asked = merge({}, overrides).keys()
     changes = [] if "model" in asked else record.code_changes(own_code(setup))
     same_task = setup.run.task.entry().name == _own_run(folder)["task"]["type"]
     if same_task and not asked & {"data", "format"}:
         changes += record.data_changes(data_hashes(setup.data))
-    if folder.model_has_changed():
+    if folder.path == Path(source).expanduser() and folder.model_has_changed():
         changes.append("the saved model has been replaced")
     return [Notice("changed", "", f"Since this run was trained, {each}.") for each in changes]
 
 
 def _own_run(folder: RunFolder) -> dict[str, Any]:
     """The run's task, data and batch sizes; on the same hardware also its precision."""
-    stored, result = read_yaml(folder.config), read_json(folder.result, FORMAT)
+    stored = read_yaml(folder.config)
     train = {key: stored["train"][key] for key in _KEPT}
-    if result["hardware"]["device"] == describe_hardware(pick_device(parse(Train, {})))["device"]:
-        train["precision"] = result["choices"]["precision"]
+    if made := folder.choices_on(describe_hardware(pick_device(parse(Train, {})))["device"]):
+        train["precision"] = made.precision
     task = choose_part("task", stored["task"], folder.config).scored
     data = {key: value for key, value in stored["data"].items() if not key.endswith("tokenizer")}
     return {"format": stored["format"], "task": task.dump(), "data": data, "train": train}
