@@ -111,10 +111,10 @@ def reads_table(
 
 
 def placed(model: "Model", device: str | None) -> "Model":
-    import torch
+    from tzoo.ops.hardware import default_device
 
     try:
-        return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        return model.to(device or default_device())
     except (RuntimeError, AssertionError) as error:
         raise TzooError(f"--device {device}: {str(error).splitlines()[0]}. Try cpu.") from None
 

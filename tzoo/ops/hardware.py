@@ -61,6 +61,21 @@ def has_float64(device: torch.device) -> bool:
     return device.type != "mps"
 
 
+def forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    """Puts the random state of the CPU and of `device` back as it was."""
+    if device.type in ("cpu", "meta"):
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
+def synchronize(device: torch.device) -> None:
+    """Waits for all the work that is queued on `device`."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+
+
 def usable_cpus() -> int:
     """The logical CPUs that this process may use, under its affinity and a container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

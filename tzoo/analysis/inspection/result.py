@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
-import torch
-
 from tzoo.analysis.inspection.inputs import read_input, reader_of
 from tzoo.analysis.inspection.maps import patch_rollout, record_maps
 from tzoo.analysis.inspection.observations import Observations
@@ -16,6 +14,7 @@ from tzoo.decoding.generate import Decoding
 from tzoo.hub import sources
 from tzoo.models.base import Model
 from tzoo.models.vit import Vit
+from tzoo.ops.hardware import default_device
 from tzoo.tasks.prediction import predict
 
 EXAMPLES = 256
@@ -89,4 +88,4 @@ def _load(source: str | Path, overrides: Mapping[str, Any]) -> Model:
     changes = {key.removeprefix("model."): value for key, value in overrides.items()}
     for key in (key for key in overrides if not key.startswith("model.")):
         raise TzooError(f"{key}: only ablation reads it. Ask for ablate, or change model.OPTION.")
-    return sources.load(source, **changes).to("cuda" if torch.cuda.is_available() else "cpu")
+    return sources.load(source, **changes).to(default_device())
