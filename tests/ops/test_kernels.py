@@ -3,10 +3,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import create_block_mask
 
 import tzoo
 from tzoo.core import options
 from tzoo.ops.attention import flex, reference, tiled, tiling
+from tzoo.ops.attention.block_mask import BLOCK, block_mask
 from tzoo.ops.attention.dispatch import KERNELS, choose, intercept, kernels_used
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.attention.scores import ScoreMod
@@ -180,19 +182,21 @@ def test_a_long_sparse_input_never_gets_a_full_mask():
 
 
 def test_a_kernel_that_cannot_run_is_refused_not_replaced():
-    model = tzoo.build("decoder", vocab_size=5, kernel="flex", dropout=0.1, depth=1)
-    with pytest.raises(tzoo.TzooError, match="no attention dropout"):
+    model = tzoo.build("decoder", vocab_size=5, kernel="flex", depth=1)
+    with pytest.raises(tzoo.TzooError, match="backward pass needs CUDA"):
         model(torch.zeros(1, 4, dtype=torch.long))
 
 
 @pytest.mark.parametrize("pattern", STATIC, ids=str)
 @settings(max_examples=8)
 @given(layouts(), st.booleans())
-def test_the_flex_block_list_covers_every_allowed_pair(pattern, tokens, causal):
+def test_each_row_lists_the_blocks_that_torch_finds_from_every_pair(pattern, tokens, causal):
     plan = AttentionPlan.of(options.choose("attention", pattern), causal, tokens, len(tokens))
-    listed = flex.block_mask(plan).to_dense()[0, 0]
-    *_, queries, keys = plan.mask.nonzero().T
-    assert listed[queries // flex.BLOCK, keys // flex.BLOCK].all()
+    allowed, found = plan.mask.expand(2, 1, -1, -1), block_mask(plan)
+    expected = create_block_mask(lambda b, h, q, k: allowed[b, h, q, k], *allowed.shape, CPU, BLOCK)
+    for kind in ("kv", "full_kv", "q", "full_q"):
+        for name in (f"{kind}_num_blocks", f"{kind}_indices"):
+            assert (getattr(found, name) == getattr(expected, name)).all(), name
 
 
 @pytest.mark.parametrize("pattern", STATIC, ids=str)

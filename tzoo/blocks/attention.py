@@ -8,15 +8,16 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from tzoo.blocks.context import Context
-from tzoo.blocks.hooks import through
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.linear import Linear
 from tzoo.blocks.modifiers.base import ATTENTION_POINTS, attach_modifiers
 from tzoo.blocks.norms.rms_norm import RootMeanSquare
 from tzoo.ops.attention import dispatch, reference
+from tzoo.ops.attention.dispatch import AttentionCall
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.attention.scores import Bias, ScoreMod
 from tzoo.ops.attention.selection import narrowed
+from tzoo.ops.hardware import compute_dtype
 
 
 class FullWidthNorm(RootMeanSquare):
@@ -43,7 +44,7 @@ class Attention(nn.Module):
 
     def __init__(self, stack: LayerOptions, value_width: int) -> None:
         super().__init__()
-        self.width = stack.head_width
+        self.width, self.value_width = stack.head_width, value_width
         self.scale = stack.score_scale
         self.dropout = stack.dropout_of_weights
         self.kernel_name = stack.kernel
@@ -55,22 +56,39 @@ class Attention(nn.Module):
 
     def merge(self, heads: Tensor, context: Context) -> Tensor:
         """Concatenates the heads and maps them to (batch, length, dim)."""
-        if context.hooks and (point := f"{self.name}.heads") in context.hooks:
-            heads = context.eagerly(through, context.hooks, point, heads)
-        joined = heads.transpose(1, 2).flatten(2)  # b h n d -> b n (h d)
+        joined = (
+            self.hooked("heads", heads, context).transpose(1, 2).flatten(2)
+        )  # b h n d -> b n (h d)
         return context.tokenwise(self.output, joined, only_read_tokens=True)
+
+    def softmax(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        plan: AttentionPlan,
+        bias: Bias | None,
+        context: Context,
+    ) -> Tensor:
+        """`softmax(q @ k.T * scale + bias) @ v` over the pairs that `plan` allows."""
+        if self.materializes_scores(context):
+            return self.weighted(self.weights(self.scores(q, k, plan, bias), context), v)
+        return self.kernel(q, k, v, plan, bias)
 
     def kernel(
         self, q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, bias: Bias | None
     ) -> Tensor:
-        """`softmax(q @ k.T * scale + bias) @ v` over the pairs that `plan` allows, fused."""
-        dropout = self.dropout if self.training else 0.0
+        """The same in one fused step."""
         if not q.dtype == k.dtype == v.dtype:  # autocast widens the output of norms on some devices
             q, k = q.to(v.dtype), k.to(v.dtype)
-        plan, score_mod = self._on_scores(q, k, plan, bias)
-        return dispatch.attend(
-            self.kernel_name, q, k, v, plan, bias, self.scale, dropout, score_mod, self.sinks()
-        )
+        return dispatch.attend(self._call(q, k, v, self._narrowed(q, k, plan, bias), bias))
+
+    def prepare_kernel(self, x: Tensor, plan: AttentionPlan, bias: Bias | None) -> None:
+        """Does the kernel's work on the host now, for a layer whose input will be like `x`."""
+        blank = x.new_empty((), dtype=compute_dtype(x)).requires_grad_(torch.is_grad_enabled())
+        q = blank.expand(len(x), 1, plan.queries.length, self.width)
+        v = blank.expand(len(x), 1, plan.keys.length, self.value_width)
+        dispatch.prepare(self._call(q, v, v, plan, bias))
 
     def materializes_scores(self, context: Context) -> bool:
         """Whether the three steps below stand in for the kernel.
@@ -84,13 +102,18 @@ class Attention(nn.Module):
 
     def scores(self, q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None) -> Tensor:
         """(batch, heads, queries, keys), as are the weights."""
-        plan, score_mod = self._on_scores(q, k, plan, bias)
-        return reference.scores(q, k, plan, bias, self.scale, score_mod)
+        plan = self._narrowed(q, k, plan, bias)
+        return reference.scores(q, k, plan, bias, self.scale, self._score_mod())
 
     def weights(self, scores: Tensor, context: Context) -> Tensor:
-        scores = through(context.hooks, f"{self.name}.scores", scores)
-        weights = reference.weights(scores, self.sinks())
-        return through(context.hooks, f"{self.name}.weights", weights)
+        weights = reference.weights(self.hooked("scores", scores, context), self.sinks())
+        return self.hooked("weights", weights, context)
+
+    def hooked(self, point: str, value: Tensor, context: Context) -> Tensor:
+        """The value at one of the `recording_points`, after any hook."""
+        if context.hooks and (name := f"{self.name}.{point}") in context.hooks:
+            return context.eagerly(context.hooks[name], value)
+        return value
 
     def sinks(self) -> Tensor | None:
         """For each head, a score that takes weight from the keys."""
@@ -101,16 +124,22 @@ class Attention(nn.Module):
     def weighted(self, weights: Tensor, v: Tensor) -> Tensor:
         return reference.average(weights, v, self.dropout if self.training else 0.0)
 
-    def _on_scores(
+    def _call(
+        self, q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, bias: Bias | None
+    ) -> AttentionCall:
+        how = self.scale, self.dropout if self.training else 0.0, self._score_mod(), self.sinks()
+        return AttentionCall(self.kernel_name, q, k, v, plan, bias, *how)
+
+    def _score_mod(self) -> ScoreMod | None:
+        return ScoreMod(self.score_modifiers) if self.score_modifiers else None
+
+    def _narrowed(
         self, q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None
-    ) -> tuple[AttentionPlan, ScoreMod | None]:
-        """The plan after any choice of keys by their scores, and the modifiers of the scores."""
-        score_mod = None
-        if modifiers := self.score_modifiers:
-            score_mod = ScoreMod(modifiers, [it for each in modifiers for it in each.parameters()])
+    ) -> AttentionPlan:
+        """The plan after any choice of keys by their scores."""
         if plan.pattern and plan.pattern.reads_scores:
-            plan = narrowed(q, k, plan, bias, self.scale, score_mod)
-        return plan, score_mod
+            return narrowed(q, k, plan, bias, self.scale, self._score_mod())
+        return plan
 
 
 class SelfAttention(Attention):
@@ -140,16 +169,22 @@ class SelfAttention(Attention):
             k = context.rotate_cached(self.mixer, k)
         else:
             k, v = context.append_to_cache(self.mixer, context.rotate(k), v)
-        heads = context.eagerly(self.attend, q, k, v, x, context)
+        heads = self.attend(q, k, v, x, context)
         for modifier in self.modifiers_at["heads"]:
             heads = modifier(heads, x, context)
         return self.merge(heads, context)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, context: Context) -> Tensor:
-        plan, bias = context.plan(self.mixer, k), context.bias
-        if self.materializes_scores(context):
-            return self.weighted(self.weights(self.scores(q, k, plan, bias), context), v)
-        return self.kernel(q, k, v, plan, bias)
+        """A subclass may compute the heads otherwise, and from the layer's input `x`."""
+        if self.mixer.reads_content:  # its plan is made here, from the keys
+            plan = context.eagerly(context.plan, self.mixer, k)
+        else:
+            plan = context.plan(self.mixer)
+        return self.softmax(q, k, v, plan, context.bias, context)
+
+    def plan_call(self, x: Tensor, context: Context) -> None:
+        if not (self.mixer.reads_content or self.mixer.reads_scores):
+            self.prepare_kernel(x, context.plan(self.mixer), context.bias)
 
     def project(
         self,
@@ -184,18 +219,18 @@ class CrossAttention(Attention):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q = self.query(x).view(*x.shape[:2], -1, self.width).transpose(1, 2)  # b h n d
         q = self.query_norm(q) if self.query_norm else q
-        return self.merge(context.eagerly(self.attend, q, context), context)
-
-    def attend(self, q: Tensor, context: Context) -> Tensor:
         assert context.memory
-        states = context.cache.states if context.cache else {}
-        if (context.layer, "cross") not in states:
-            states[context.layer, "cross"] = self.keys_of(context.memory.hidden)
-        k, v = states[context.layer, "cross"]
-        plan = context.planned.cross_attention
-        if self.materializes_scores(context):
-            return self.weighted(self.weights(self.scores(q, k, plan, None), context), v)
-        return self.kernel(q, k, v, plan, None)
+        if context.cache is None:
+            k, v = self.keys_of(context.memory.hidden)
+        elif (key := (context.layer, "cross")) in context.cache.states:
+            k, v = context.cache.states[key]
+        else:
+            k, v = context.cache.states[key] = self.keys_of(context.memory.hidden)
+        heads = self.softmax(q, k, v, context.planned.cross_attention, None, context)
+        return self.merge(heads, context)
+
+    def plan_call(self, x: Tensor, context: Context) -> None:
+        self.prepare_kernel(x, context.planned.cross_attention, None)
 
     def keys_of(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values of an encoder's output."""

@@ -11,7 +11,7 @@ from tzoo.blocks.hooks import Hooks
 from tzoo.blocks.planning import CallPlan
 from tzoo.blocks.positions.base import PositionEncoder
 from tzoo.core.errors import TzooError
-from tzoo.ops import documents
+from tzoo.ops import compiling, documents
 from tzoo.ops.attention.plan import AttentionPlan, Mask
 from tzoo.ops.attention.scores import Bias
 from tzoo.ops.hardware import compute_dtype
@@ -34,10 +34,6 @@ class AuxLoss(NamedTuple):
     """Called once after each optimizer step, with the totals of all its passes and devices."""
 
 
-def call(function: Callable[..., T], *arguments: Any) -> T:
-    return function(*arguments)
-
-
 class Context:
     """One layer's view of one call. `Stack.plan` makes them all before the first layer runs.
 
@@ -57,8 +53,6 @@ class Context:
     """What earlier layers gave to `pass_on`."""
     aux_losses: list[AuxLoss] | None
     """Takes this layer's auxiliary losses. None if the caller wants none."""
-    eagerly: Callable[..., Any]
-    """Calls a function outside of any compiled graph, for work that depends on the data."""
     hooks: Hooks
     """The recording hooks on values inside this layer."""
     position: PositionEncoder
@@ -76,7 +70,11 @@ class Context:
 
     # Not a dataclass or a tuple: FSDP rebuilds those, and `passed` would be a copy.
     def __init__(self, members: Mapping[str, Any], **changes: Any) -> None:
-        self.__dict__.update(members, **changes)
+        if torch.compiler.is_dynamo_compiling():  # which cannot follow writes to `__dict__`
+            for name, value in {**members, **changes}.items():
+                object.__setattr__(self, name, value)
+        else:
+            self.__dict__.update(members, **changes)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(
@@ -86,6 +84,10 @@ class Context:
 
     def replace(self, **changes: Any) -> "Context":
         return Context(self.__dict__, **changes)
+
+    def eagerly(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls a function outside of any compiled graph, for work that depends on the data."""
+        return compiling.eagerly(function, *arguments)
 
     def pass_on(self, name: str, value: Tensor) -> None:
         """Makes `value` the `state[name]` of all later layers in this call."""
@@ -122,10 +124,11 @@ class Context:
         Gives (batch, length, size, width), with zeros before a document's start. In decoding the
         earlier tokens are kept in the cache under `key`, for which the calling module serves.
         """
-        states = {} if self.cache is None else self.cache.states
-        (earlier,) = states.get((self.layer, key), (None,))
+        if self.cache is None:  # reading `layer` would compile each layer for itself
+            return documents.windows(x, self.tokens, size, None)[0]
+        (earlier,) = self.cache.states.get((self.layer, key), (None,))
         windows, latest = documents.windows(x, self.tokens, size, earlier)
-        states[self.layer, key] = (latest,)
+        self.cache.states[self.layer, key] = (latest,)
         return windows
 
     def tokenwise(
@@ -140,7 +143,7 @@ class Context:
             return module(x, *more)
         rows = x.flatten(0, 1)
         some = module(rows.index_select(0, chosen), *more)
-        whole = some.new_zeros(len(rows), some.shape[-1]).index_copy_(0, chosen, some)
+        whole = some.new_zeros(rows.shape[0], some.shape[-1]).index_copy_(0, chosen, some)
         return whole.unflatten(0, x.shape[:2])
 
     def decode(self, module: nn.Module, x: Tensor, may_be_tokenwise: bool = False) -> Tensor:

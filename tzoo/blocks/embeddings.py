@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from tzoo.blocks.dropout import Dropout
@@ -10,7 +9,9 @@ from tzoo.blocks.linear import Linear
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.positions.base import PositionEncoder
 from tzoo.core.errors import TzooError
-from tzoo.ops.tokens import Tokens, readable
+from tzoo.ops.tokens import Tokens, out_of_range
+
+_NO_TYPES = "this model has no token types. Build it with token_types=2."
 
 
 class TokenEmbedding(nn.Module):
@@ -56,8 +57,8 @@ class TokenEmbedding(nn.Module):
             x = x + self.types.weight[0]
         elif self.types and types is not None:
             x = x + _look_up(self.types, types, "token type", "token_types")
-        elif types is not None and types.any():
-            raise TzooError("this model has no token types. Build it with token_types=2.")
+        elif types is not None and out_of_range(types, 1, _NO_TYPES) is not None:
+            raise TzooError(_NO_TYPES)
         x = position(x, tokens)
         norm = norm or self.norm
         x = self.dropout(norm(x) if norm else x)
@@ -66,10 +67,10 @@ class TokenEmbedding(nn.Module):
 
 def _look_up(table: nn.Embedding, ids: Tensor, what: str, option: str) -> Tensor:
     # Checked first: on a GPU, an index out of range ends the process without naming a cause.
-    for extreme in torch.stack(ids.aminmax()).tolist() if readable(ids) else []:
-        if not 0 <= extreme < table.num_embeddings:
-            raise TzooError(
-                f"{what} {extreme} is outside this model's {option} of {table.num_embeddings}. "
-                "Use the tokenizer that the model was built for."
-            )
+    extreme = out_of_range(ids, table.num_embeddings, f"a {what} is outside the model's {option}")
+    if extreme is not None:
+        raise TzooError(
+            f"{what} {extreme} is outside this model's {option} of {table.num_embeddings}. "
+            "Use the tokenizer that the model was built for."
+        )
     return table(ids)

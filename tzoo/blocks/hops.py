@@ -11,7 +11,6 @@ from tzoo.blocks.dropout import Dropout
 from tzoo.blocks.hooks import tokenwise_hook
 from tzoo.blocks.linear import Linear
 from tzoo.blocks.options import StackOptions
-from tzoo.ops.tokens import Tokens
 
 Graph = Literal["given", "none", "full"]
 
@@ -36,11 +35,18 @@ class ExtraHop(nn.Module):
         mixer.add_module("hop", self)
         mixer.register_forward_hook(_add_hop)
 
-    def forward(self, x: Tensor, tokens: Tokens) -> Tensor:
-        count = 1 if tokens.layout is not None else max(int(tokens.segment.max()), 1)
+    def plan_call(self, x: Tensor, context: Context) -> int:
+        """The most passages in a row."""
+        tokens = context.tokens
+        if tokens.layout is not None:
+            return 1
+        return context.planned.derive("passages", lambda: max(int(tokens.host.segment.max()), 1))
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        tokens, count = context.tokens, self.plan_call(x, context)
         numbers = torch.arange(1, count + 1, device=x.device)[:, None]
         firsts = (tokens.segment == numbers) & (tokens.position == 0)  # (batch, passages, length)
-        index = firsts.byte().argmax(-1, keepdim=True).expand(len(x), -1, x.shape[-1])
+        index = firsts.byte().argmax(-1, keepdim=True).expand(x.shape[0], -1, x.shape[-1])
         projected = self.qkv(x.gather(1, index))
         q, k, v = rearrange(projected, "b p (qkv h d) -> qkv b h p d", qkv=3, d=self.width)
         present, sees = firsts.any(-1), torch.eye(count, dtype=torch.bool, device=x.device)[None]
@@ -56,4 +62,4 @@ class ExtraHop(nn.Module):
 @tokenwise_hook
 def _add_hop(mixer: Any, inputs: tuple[Tensor, Context], output: Tensor) -> Tensor:
     x, context = inputs
-    return output + context.eagerly(mixer.hop, x, context.tokens)
+    return output + mixer.hop(x, context)

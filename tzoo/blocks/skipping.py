@@ -1,8 +1,8 @@
 """When it pays to leave out padding and the tokens that the head does not read."""
 
-import torch
 from torch import Tensor, nn
 
+from tzoo.ops.host import on_host, upload
 from tzoo.ops.tokens import readable
 
 _WORTH_SKIPPING = 2**23  # skipped tokens x dim squared; for less, the calls cost more
@@ -11,8 +11,7 @@ _COPY_COST = 64  # moving a token costs about as much as its products would at t
 
 def is_large(x: Tensor) -> bool:
     """Whether leaving out some of its tokens is possible, and could repay itself."""
-    known = readable(x) and not torch.compiler.is_compiling()
-    return known and x.numel() * x.shape[-1] >= _WORTH_SKIPPING
+    return readable(x) and x.numel() * x.shape[-1] >= _WORTH_SKIPPING
 
 
 def rows_that_repay(x: Tensor, needed: Tensor) -> Tensor | None:
@@ -20,10 +19,10 @@ def rows_that_repay(x: Tensor, needed: Tensor) -> Tensor | None:
     if not is_large(x) or len(needed) not in (1, len(x)):
         return None
     tokens, dim = x.shape[:2].numel(), x.shape[-1]
-    rows = needed.expand(x.shape[:2]).flatten().nonzero()[:, 0]
+    rows = on_host(needed).expand(x.shape[:2]).flatten().nonzero()[:, 0]
     skipped = tokens - len(rows)
     repays = skipped * dim**2 >= _WORTH_SKIPPING and skipped * dim >= tokens * _COPY_COST
-    return rows if repays and len(rows) else None
+    return upload(rows, x.device) if repays and len(rows) else None
 
 
 def is_watched(module: nn.Module) -> bool:

@@ -1,8 +1,8 @@
 """The stack of layers that serves every family."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,17 +10,16 @@ from torch import Tensor, nn
 
 from tzoo.blocks import skipping, trial
 from tzoo.blocks.cache import Cache, Memory
-from tzoo.blocks.context import AuxLoss, Context, call
+from tzoo.blocks.context import AuxLoss, Context
 from tzoo.blocks.hooks import Hooks, through, under
 from tzoo.blocks.layer_options import LayerOptions
-from tzoo.blocks.layers.base import Layer
 from tzoo.blocks.linear import adopt_plain_maps, evaluating, mark_branch_end
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.planning import CallPlan
 from tzoo.blocks.positions.base import PositionEncoder
 from tzoo.blocks.seeding import seeded
 from tzoo.ops.hardware import compute_dtype
-from tzoo.ops.tokens import Tokens
+from tzoo.ops.tokens import Tokens, readable
 
 _TRIAL_LENGTH = 7
 
@@ -40,6 +39,7 @@ class Stack(nn.Module):
         self.hooks: Hooks = {}
         self.skips_padding = False
         """Linear maps read the real tokens only, which changes the outputs at padding."""
+        self._first_shape: torch.Size | None = None
         how = position.causal, cross, position.max_length
         layers = [options.at_layer(n, *how) for n in range(options.depth)]
         self._block_of = [options.block_of(n) for n in range(options.depth)]
@@ -51,8 +51,8 @@ class Stack(nn.Module):
                     with seeded("layer"):
                         self.blocks.append(options.block.build(layer))
         mixers = (getattr(block.attention, "mixer", None) for block in self.blocks)
-        masks = dict.fromkeys(getattr(mixer, "attention_mask", None) for mixer in mixers)
-        self._static_masks = [mask for mask in masks if mask and not mask.reads_content]
+        masks = {id(mask): mask for it in mixers if (mask := getattr(it, "attention_mask", None))}
+        self._static_masks = [mask for mask in masks.values() if not mask.reads_content]
         final = options.norm_position == "pre" if options.final_norm is None else options.final_norm
         self.norm = options.norm.build(options.dim, options.bias) if final else nn.Identity()
         if options.users_parts and not any(it.is_meta for it in self.parameters()):
@@ -69,7 +69,11 @@ class Stack(nn.Module):
         read: Tensor | None = None,
     ) -> Tensor:
         """If only the real tokens `read` will be used, the others may be left unfinished."""
-        contexts = self.plan(x, tokens, cache, memory, aux_losses, read)
+        return self.run(x, self.plan(x, tokens, cache, memory, aux_losses, read))
+
+    def run(self, x: Tensor, contexts: list[Context]) -> Tensor:
+        """The loop over the layers. It reads no value on the host, so it compiles as one graph."""
+        tokens, aux_losses = contexts[0].tokens, contexts[0].aux_losses
         blocks, hooks = list(self.blocks), self.hooks
         if "mask" in hooks:
             hooks["mask"](tokens.real[:, 0].expand(x.shape[:2]))
@@ -101,18 +105,16 @@ class Stack(nn.Module):
         read: Tensor | None = None,
     ) -> list[Context]:
         """Each layer's context, with all that the tokens alone decide worked out beforehand."""
-        first: Layer = next(iter(self.blocks))
         position, hooks = self.position, self.hooks
-        compiled, causal = first.compiled and self.training, position.causal
-        planned = CallPlan(tokens, causal, cache, memory)
+        compiled, causal = self.blocks[0].compiler is not None, position.causal
+        planned = CallPlan(tokens, causal, cache, memory, self._is_steady(x))
         for mask in self._static_masks:
             planned.attention(mask)
-        real_rows, read_rows = self._needed_rows(x, tokens, read, first.compiled)
+        real_rows, read_rows = self._needed_rows(x, tokens, read, compiled)
         shared = {
             **{"tokens": tokens, "causal": causal, "cache": cache, "memory": memory},
             **{"aux_losses": aux_losses, "planned": planned, "hooks": hooks, "state": {}},
             **{"real_rows": real_rows, "read_rows": real_rows, "keep_rate": None},
-            "eagerly": _uncompiled_call() if compiled else call,
         }
         dtype = compute_dtype(x)
         by_scheme = [
@@ -136,6 +138,9 @@ class Stack(nn.Module):
             contexts = [it.replace(keep_rate=kept[it.layer].clone()) for it in contexts]
         if read_rows is not None:
             contexts[-1] = contexts[-1].replace(read_rows=read_rows)
+        if compiled and self.training and readable(x):
+            for block, context in zip(self._block_of, contexts, strict=True):
+                self.blocks[block].plan_ahead(x, context)
         return contexts
 
     def points(self) -> Iterator[str]:
@@ -149,6 +154,13 @@ class Stack(nn.Module):
             yield f"{layer}.hidden"
         yield "output"
 
+    def _is_steady(self, x: Tensor) -> bool:
+        """Whether `x` has the shape of the first batch that a GPU trained on."""
+        if not (x.is_cuda and self.training and torch.is_grad_enabled() and readable(x)):
+            return False
+        self._first_shape = self._first_shape or x.shape
+        return x.shape == self._first_shape
+
     def _needed_rows(
         self, x: Tensor, tokens: Tokens, read: Tensor | None, compiled: bool
     ) -> tuple[Tensor | None, Tensor | None]:
@@ -158,8 +170,8 @@ class Stack(nn.Module):
         real_rows = read_rows = None
         # Compiled layers would meet a new number of rows at each step.
         skips_padding = self.skips_padding or (read is not None and x.is_cpu and not compiled)
-        if skips_padding and tokens.layout is None:
-            real_rows = skipping.rows_that_repay(x, tokens.real[:, 0])
+        if skips_padding and tokens.layout is None and skipping.is_large(x):
+            real_rows = skipping.rows_that_repay(x, tokens.host.real[:, 0])
         if read is not None and self.blocks[-1].ends_tokenwise:
             read_rows = skipping.rows_that_repay(x, read)
         return real_rows, read_rows
@@ -205,8 +217,3 @@ class Stack(nn.Module):
             tokens = tokens.marked(row=0 * tokens.position, column=tokens.position)
             tokens = replace(tokens, layout=(tokens.layout, length))  # plans are cached by it
         return x, tokens
-
-
-@cache
-def _uncompiled_call() -> Callable[..., Tensor]:
-    return torch.compiler.disable(call)

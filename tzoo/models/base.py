@@ -25,6 +25,8 @@ from tzoo.data.base import IGNORED, LONGEST
 from tzoo.models.metadata import Metadata
 from tzoo.models.quantization import to_int8
 from tzoo.ops import cross_entropy, onednn
+from tzoo.ops.compiling import Compiler
+from tzoo.ops.host import on_host, upload
 from tzoo.ops.linear import linear
 from tzoo.ops.tokens import Tokens, readable
 
@@ -160,7 +162,7 @@ class Model(nn.Module, Metadata):
         self.changes: dict[str, str] = {}
         """Each weight that loading added, altered or dropped, and how."""
         self.hooks: Hooks = {}
-        self.compiles_loss = False
+        self.compiler: Compiler | None = None
         self.scaffold: nn.Module | None = None
         """What a task needs beside the model while it trains. It is never saved with it."""
 
@@ -216,11 +218,14 @@ class Model(nn.Module, Metadata):
     def blocks(self) -> Iterator[Layer]:
         return (module for module in self.modules() if isinstance(module, Layer))
 
-    def compile_blocks(self) -> None:
-        """Makes training run the blocks and the loss compiled. The state dict stays as it is."""
-        self.compiles_loss = True
+    def compile_blocks(self, fallback: bool = False) -> None:
+        """Makes training run the blocks and the loss compiled. The state dict stays as it is.
+
+        With `fallback`, a failure to compile gives one notice, and training goes on without.
+        """
+        self.compiler = Compiler("The model's layers", fallback)
         for block in self.blocks():
-            block.compiled = True
+            block.compile_with(self.compiler)
 
     def output_table(self) -> Tensor | None:
         """The embedding that a tied head reads."""
@@ -248,47 +253,52 @@ class Model(nn.Module, Metadata):
             if targets is not None:
                 raise TzooError("this model has no head to score targets with. Set `head`.")
             return run_stack()
-        scored = None if targets is None else targets != IGNORED
-        # `nonzero` waits for the GPU, so call it before the stack's work is queued.
-        places = None if scored is None else scored.flatten().nonzero()[:, 0]
+        scored = on_host(targets) != IGNORED if targets is not None and readable(targets) else None
         pooled = self.head.pool(run_stack(read=self._read(tokens, scored)), tokens)
-        weight, bias = self.head.weights(self.output_table())
-        if targets is None or places is None:
-            features = self.features(pooled[:, -1:] if last_only else pooled)
-            outputs = linear(through(self.hooks, "head.features", features), weight, bias)
-            outputs = self.head.capped(outputs)
-            if self.target_scale is None:
-                return outputs
-            mean, deviation = self.target_scale
-            least = torch.float64 if abs(mean) > _FLOAT32_OFFSET * deviation else torch.float32
-            return outputs.to(torch.promote_types(outputs.dtype, least)) * deviation + mean
+        if targets is None:
+            return self._outputs(pooled[:, -1:] if last_only else pooled)
         if targets.shape != pooled.shape[:-1]:
             raise TzooError(
                 f"targets have shape {tuple(targets.shape)}; expected {tuple(pooled.shape[:-1])}."
             )
-        rows, wanted = pooled.flatten(0, -2), targets.flatten()[places]
-        features = self.features(rows if len(places) == len(rows) else rows[places])
-        features = through(self.hooks, "head.features", features)
-        if not score:
-            how = label_smoothing, self.training and self.compiles_loss, self.head.cap, z_loss
-            return cross_entropy.summed_loss(features, weight, bias, wanted, *how)
-        scores = cross_entropy.scores(features, weight, bias, wanted, self.head.cap)
-        return tuple(
-            values.new_full((targets.numel(),), empty)
-            .index_copy(0, places, values)
-            .view_as(targets)
-            for values, empty in zip(scores, (0, IGNORED), strict=True)
-        )
+        rows, wanted, places = pooled.flatten(0, -2), targets.flatten(), None
+        if scored is not None and not scored.all():
+            places = upload(scored.flatten().nonzero()[:, 0], targets.device)
+            rows, wanted = rows.index_select(0, places), wanted[places]
+        features = through(self.hooks, "head.features", self.features(rows))
+        given, cap = (features, *self.head.weights(self.output_table()), wanted), self.head.cap
+        if score:
+            losses, predictions = cross_entropy.scores(*given, cap)
+            if places is not None:
+                losses = losses.new_zeros(targets.numel()).index_copy(0, places, losses)
+                predictions = wanted.new_zeros(targets.numel()).index_copy(0, places, predictions)
+            return losses.view_as(targets), predictions.view_as(targets).where(
+                targets != IGNORED, IGNORED
+            )
+        if scored is None:  # a traced graph cannot count the rows that have a target
+            return cross_entropy.plain_loss(*given, label_smoothing, cap, z_loss)
+        compiled = self.training and self.compiler is not None and not self.compiler.failed
+        return cross_entropy.summed_loss(*given, label_smoothing, compiled, cap, z_loss)
+
+    def _outputs(self, pooled: Tensor) -> Tensor:
+        assert self.head is not None
+        features = through(self.hooks, "head.features", self.features(pooled))
+        outputs = self.head.capped(linear(features, *self.head.weights(self.output_table())))
+        if self.target_scale is None:
+            return outputs
+        mean, deviation = self.target_scale
+        least = torch.float64 if abs(mean) > _FLOAT32_OFFSET * deviation else torch.float32
+        return outputs.to(torch.promote_types(outputs.dtype, least)) * deviation + mean
 
     def _read(self, tokens: Tokens, scored: Tensor | None) -> Tensor | None:
-        """Marks the tokens that the head reads; None if they are unknown or include padding."""
+        """On the CPU, the tokens that the head reads; None if unknown or if some are padding."""
         assert self.head is not None
-        if scored is None and not tokens.position.is_cpu:  # counting them would stall a GPU
+        if not readable(tokens.position) or (scored is None and not tokens.position.is_cpu):
             return None
+        tokens = tokens.host
         by_token = scored is not None and scored.shape[1:] == (tokens.length,)
         read = self.head.reads(tokens, scored if by_token else None)
         if read is None or tokens.layout is not None:
             return read
         real = tokens.real[:, 0]
-        fits = readable(real) and len(read) == len(real)
-        return read if fits and not (read & ~real).any() else None
+        return read if len(read) == len(real) and not (read & ~real).any() else None

@@ -86,7 +86,7 @@ class EncoderModel(Model):
     def _linked(self, tokens: Tokens, edges: Tensor, rows: int) -> Tokens:
         if not self.options.hops:
             raise TzooError("edges have no effect on this model. Build it with hops=2, say.")
-        passages = int(tokens.segment.max())
+        passages = int(tokens.host.segment.max())
         if (
             edges.ndim != 3
             or len(edges) != rows

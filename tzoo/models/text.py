@@ -116,10 +116,17 @@ def locate(
     if global_attention_mask is not None:
         if global_attention_mask.shape != ids.shape:
             raise TzooError(f"global_attention_mask needs the ids' shape, {tuple(ids.shape)}.")
-        tokens = tokens.with_global(global_attention_mask.bool()[:, None])
+        tokens = tokens.through_host(
+            lambda it: it.with_global(it.beside(global_attention_mask).bool()[:, None])
+        )
     if prefix_lengths is not None:
         if stack.options.longest_prefix() is None:
             raise TzooError("prefix_lengths has no effect on this model. Use attention: prefix.")
-        lengths = torch.as_tensor(prefix_lengths, device=ids.device).view(-1, 1, 1)
-        tokens = tokens.marked(prefix_length=lengths.expand(-1, 1, tokens.length))
+        tokens = tokens.through_host(lambda it: _with_prefix(it, torch.as_tensor(prefix_lengths)))
     return tokens
+
+
+def _with_prefix(tokens: Tokens, lengths: Tensor) -> Tokens:
+    return tokens.marked(
+        prefix_length=tokens.beside(lengths).view(-1, 1, 1).expand(-1, 1, tokens.length)
+    )

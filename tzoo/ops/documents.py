@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tzoo.ops.host import upload
 from tzoo.ops.tokens import Tokens
 
 
@@ -29,11 +30,12 @@ def windows(x: Tensor, tokens: Tokens, size: int, earlier: Tensor | None) -> tup
 
 def by_length(tokens: Tokens, batch: int) -> list[Tensor]:
     """For each length that documents have, their tokens' flat indices: (documents, length)."""
-    real, position = (it[:, 0].expand(batch, -1).flatten() for it in (tokens.real, tokens.position))
+    host, device = tokens.host, tokens.position.device
+    real, position = (it[:, 0].expand(batch, -1).flatten() for it in (host.real, host.position))
     places = real.nonzero()[:, 0]
     starts = (position[places] == 0).nonzero()[:, 0]
     lengths = starts.diff(append=starts.new_tensor([len(places)]))
     return [
-        places[starts[lengths == length, None] + torch.arange(length, device=places.device)]
+        upload(places[starts[lengths == length, None] + torch.arange(length)], device)
         for length in lengths.unique().tolist()
     ]

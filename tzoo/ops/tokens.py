@@ -7,11 +7,26 @@ import torch
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
+from tzoo.ops.host import is_on_host, on_host, upload, with_host_copy
 
 
 def readable(x: Tensor) -> bool:
-    """Whether Python may branch on its values: not while costs are counted or a graph exported."""
-    return not (x.is_meta or torch.compiler.is_exporting())
+    """Whether Python may branch on its values: not while costs are counted or a graph traced."""
+    return not (x.is_meta or torch.compiler.is_compiling())
+
+
+def out_of_range(indices: Tensor, limit: int, complaint: str) -> int | None:
+    """An index that is not in `range(limit)`, if the host can see one without waiting.
+
+    Otherwise a CUDA device checks them, and stops with the `complaint`.
+    """
+    if not readable(indices):
+        return None
+    if indices.is_cuda and not is_on_host(indices):
+        torch._assert_async(((indices >= 0) & (indices < limit)).all(), complaint)
+        return None
+    extremes = torch.stack(on_host(indices).aminmax()).tolist()
+    return next((it for it in extremes if not 0 <= it < limit), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +34,7 @@ class Tokens:
     """Per-token attributes, each of shape (batch or 1, heads or 1, length).
 
     Patterns and biases get them with one more axis, so that queries broadcast against keys.
+    They are worked out on the host, which keeps a copy, so that planning never waits for a device.
     """
 
     position: Tensor
@@ -47,7 +63,12 @@ class Tokens:
     def run(cls, length: int, device: torch.device, start: int = 0) -> "Tokens":
         """One document without padding."""
         position = torch.arange(start, start + length, device=device).view(1, 1, -1)
-        return cls(position, torch.ones_like(position), layout=(start, length, device))
+        segment = torch.ones_like(position)
+        if not position.is_cpu and readable(position):
+            host = cls.run(length, torch.device("cpu"), start)
+            position = with_host_copy(position, host.position)
+            segment = with_host_copy(segment, host.segment)
+        return cls(position, segment, layout=(start, length, device))
 
     @classmethod
     def of(
@@ -60,16 +81,29 @@ class Tokens:
                     f"{name} has shape {tuple(given.shape)}; give it the shape of the ids, "
                     f"{tuple(ids.shape)}."
                 )
+        given = attention_mask if segment_ids is None else segment_ids
+        if given is None:
+            return cls.run(ids.shape[1], ids.device)
+        if not readable(given):
+            return cls._counted(attention_mask, segment_ids)
+        host = cls._counted(
+            *(it if it is None else on_host(it) for it in (attention_mask, segment_ids))
+        )
+        if (host.segment == 1).all():
+            return cls.run(ids.shape[1], ids.device)
+        return host.map(lambda fact: upload(fact, given.device))
+
+    @classmethod
+    def _counted(cls, attention_mask: Tensor | None, segment_ids: Tensor | None) -> "Tokens":
         if segment_ids is None:
-            if attention_mask is None or (readable(attention_mask) and attention_mask.all()):
-                return cls.run(ids.shape[1], ids.device)
+            assert attention_mask is not None
             segment = attention_mask.bool().long()[:, None]
             return cls((segment.cumsum(-1) - 1) * segment, segment)
         given = segment_ids if attention_mask is None else segment_ids * attention_mask.bool()
         given = given[:, None]
         real = given != 0
         count = real.cumsum(-1)
-        index = torch.arange(ids.shape[1], device=ids.device)
+        index = torch.arange(given.shape[-1], device=given.device)
         previous = given.gather(-1, (index * real).cummax(-1).values).roll(1, -1)
         starts = real & ((count == 1) | (given != previous))
         position = count - (count * starts).cummax(-1).values
@@ -78,6 +112,36 @@ class Tokens:
     @property
     def real(self) -> Tensor:
         return self.segment > 0
+
+    @property
+    def facts(self) -> tuple[Tensor, ...]:
+        return self.position, self.segment, *self.marks.values()
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether `host` can be read, and without waiting."""
+        return readable(self.position) and all(map(is_on_host, self.facts))
+
+    @property
+    def host(self) -> "Tokens":
+        """The same tokens on the CPU, for Python to branch on."""
+        if self.position.is_cpu:
+            return self
+        return replace(self.map(on_host), layout=self.layout, edges=self.edges)
+
+    def through_host(self, change: Callable[["Tokens"], "Tokens"]) -> "Tokens":
+        """`change(self)`, worked out on the host if it has the tokens. It then has the result."""
+        if self.position.is_cpu or not self.is_on_host:
+            return change(self)
+        host, device = self.host, self.position.device
+        there = dict(zip(map(id, host.facts), self.facts, strict=True))
+        changed = change(host)
+        moved = changed.map(lambda it: there[id(it)] if id(it) in there else upload(it, device))
+        return replace(moved, layout=changed.layout, edges=changed.edges)
+
+    def beside(self, x: Tensor) -> Tensor:
+        """`x` on the device of these tokens."""
+        return on_host(x) if self.position.is_cpu else upload(x, self.position.device)
 
     def lengths(self) -> Tensor:
         """The length of each token's document."""
@@ -94,8 +158,10 @@ class Tokens:
 
     def with_cls(self) -> "Tokens":
         """With the first token of each document global."""
-        layout = self.layout and (self.layout, "cls")
-        return replace(self.with_global(self.position == 0), layout=layout)
+        layout = None if self.layout is None else (self.layout, "cls")
+        return replace(
+            self.through_host(lambda it: it.with_global(it.position == 0)), layout=layout
+        )
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
         marks = {name: change(mark) for name, mark in self.marks.items()}

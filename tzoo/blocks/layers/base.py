@@ -1,6 +1,4 @@
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cache
 from itertools import compress
 from typing import Any, ClassVar
 
@@ -15,6 +13,7 @@ from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.modifiers.base import BRANCHES, attach_modifiers
 from tzoo.blocks.seeding import seeded
 from tzoo.core.options import Part
+from tzoo.ops.compiling import Compiler
 from tzoo.ops.hardware import compute_dtype
 
 
@@ -29,7 +28,8 @@ class Layer(nn.Module, ABC):
 
     def __init__(self, stack: LayerOptions) -> None:
         super().__init__()
-        self.cross, self.compiled = stack.cross, False
+        self.cross = stack.cross
+        self.compiler: Compiler | None = None
         present = True, stack.cross, not stack.feedforward_part.absent
         self.branch_names = tuple(compress(BRANCHES, present))
         builders = stack.mixer.build, CrossAttention, stack.feedforward_part.build
@@ -59,9 +59,18 @@ class Layer(nn.Module, ABC):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         # Evaluation and decoding meet many shapes and few steps: compiling would not repay itself.
-        if self.compiled and self.training:
-            return _compiled(type(self).branches)(self, x, context)
+        if self.compiler and self.training and not torch.compiler.is_compiling():
+            return self.compiler(type(self).branches, self, x, context)
         return self.branches(x, context)
+
+    def compile_with(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+        self._planners: list[Any] = [it for it in self.modules() if hasattr(it, "plan_call")]
+
+    def plan_ahead(self, x: Tensor, context: Context) -> None:
+        """Lets each module with a `plan_call` do on the host what would cut the compiled graph."""
+        for module in self._planners:
+            module.plan_call(x, context)
 
     def norm(self, name: str) -> nn.Module:
         """The norm of a branch."""
@@ -77,7 +86,7 @@ class Layer(nn.Module, ABC):
         x = x.to(compute_dtype(x))
         if name == "attention" and context.read_rows is not None and not self._mixer_skips_unread:
             # A custom mixer may mix tokens after its output map, so none is skipped.
-            context = context.eagerly(_reading_all, context)
+            context = context.replace(read_rows=context.real_rows)
         if name == "feedforward" and self._tokenwise_feedforward:
             x = context.tokenwise(module, x, context, only_read_tokens=True)
         elif context.cache and self._may_reread[name]:
@@ -135,13 +144,3 @@ def _modified(modifier: nn.Module, x: Tensor, context: Context) -> Tensor:
     if context.cache and not declares(modifier, "tokenwise"):
         return context.decode(modifier, x)
     return modifier(x, context)
-
-
-def _reading_all(context: Context) -> Context:
-    return context.replace(read_rows=context.real_rows)
-
-
-@cache
-def _compiled(branches: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """All layers share this code, so compiling takes the same time at any depth."""
-    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(branches))

@@ -8,13 +8,13 @@ from torch.nn import functional as F
 
 from tzoo.blocks.attention import SelfAttention
 from tzoo.blocks.context import Context
-from tzoo.blocks.hooks import through
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.mixer.base import Mixer
 from tzoo.blocks.patterns.dense import Dense
 from tzoo.core.errors import TzooError
 from tzoo.ops.attention import reference
-from tzoo.ops.tokens import readable
+from tzoo.ops.recurrence.carry import carry
+from tzoo.ops.tokens import Tokens, readable
 
 CHUNK = 64  # about a head's width, where pairs within a chunk cost as much as its state
 EPSILON = 1e-6
@@ -68,10 +68,14 @@ class Kernelized(SelfAttention):
         wide = torch.promote_types(v.dtype, torch.float32)
         q, k = (F.elu(part.to(wide)) + 1 for part in (q, k))
         rotated = context.rotate(q), context.rotate(k)
-        heads = context.eagerly(self.average, *rotated, q, k, v.to(wide), context).to(v.dtype)
+        heads = self.average(*rotated, q, k, v.to(wide), context).to(v.dtype)
         for modifier in self.modifiers_at["heads"]:
             heads = modifier(heads, x, context)
         return self.merge(heads, context)
+
+    def plan_call(self, x: Tensor, context: Context) -> None:
+        self._refuse_global_tokens(context.tokens)
+        _one_document_a_row(context)
 
     def average(
         self,
@@ -82,30 +86,41 @@ class Kernelized(SelfAttention):
         v: Tensor,
         context: Context,
     ) -> Tensor:
-        tokens = context.tokens
-        chose_globals = tokens.layout is None and "is_global" in tokens.marks
-        if (
-            chose_globals
-            and readable(q)
-            and not self.beside_patterns
-            and (tokens["is_global"] * tokens.position).any()
-        ):
-            raise TzooError(
-                "under linear attention every token already sees all others; "
-                "leave out global_attention_mask."
-            )
+        if readable(q):
+            self._refuse_global_tokens(context.tokens)
         if self.materializes_scores(context):
             implied = _implied_weights(turned_q, turned_k, q, k, context)
-            return self.weighted(through(context.hooks, "attention.weights", implied), v)
-        states = context.cache.states if context.cache else {}
-        values, weights = states.get((context.layer, "linear"), (None, None))
-        if values is not None and len(values) != len(v):
+            return self.weighted(self.hooked("weights", implied, context), v)
+        values = weights = None
+        if context.cache:
+            values, weights = context.cache.states.get((context.layer, "linear"), (None, None))
+        if values is not None and values.shape[0] != v.shape[0]:
             raise TzooError(f"the cache holds {len(values)} rows, but this call has {len(v)}.")
         with torch.autocast("cpu" if v.is_meta else v.device.type, enabled=False):
             above, values = _sums(turned_q, turned_k, v, context, values)
             below, weights = _sums(q, k, torch.ones_like(v[..., :1]), context, weights)
-        states[context.layer, "linear"] = values, weights
+        if context.cache:
+            context.cache.states[context.layer, "linear"] = values, weights
         return above / (below + EPSILON)
+
+    def _refuse_global_tokens(self, tokens: Tokens) -> None:
+        if self.beside_patterns or tokens.layout is not None or "is_global" not in tokens.marks:
+            return
+        if (tokens.host["is_global"] * tokens.host.position).any():
+            raise TzooError(
+                "under linear attention every token already sees all others; "
+                "leave out global_attention_mask."
+            )
+
+
+def _one_document_a_row(context: Context) -> bool:
+    """Whether that is known, which saves a bidirectional stack the chunks."""
+    tokens = context.tokens
+    if tokens.layout is not None:
+        return True
+    if context.causal or context.planned.traced:
+        return False
+    return context.planned.derive("unpacked", lambda: bool(tokens.host.segment.max() <= 1))
 
 
 def _implied_weights(
@@ -132,7 +147,7 @@ def _sums(
     # Query heads that share keys get an axis of their own: (batch, groups, sharers, length, width).
     q, k, v = q.unflatten(1, (k.shape[1], -1)), k[:, :, None], v[:, :, None]
     segment = tokens.segment[:, :, None, :, None]
-    if not context.causal and (tokens.layout is not None or segment.max() <= 1):
+    if not context.causal and _one_document_a_row(context):
         state = (k if tokens.layout is not None else k * segment).mT @ v
         return (q @ state).flatten(1, 2), state
     q, k, v, segment = (_chunks(x, min(CHUNK, length)) for x in (q, k, v, segment))
@@ -163,8 +178,11 @@ def _from_earlier_chunks(
     updates = (k * (segment == leaving)).mT @ v
     state = torch.zeros_like(updates[:, :, :, 0]) if state is None else state
     # A cumulative sum would need a subtraction at each border, whose rounding leaks.
-    continues, handed = (entering == leaving).to(updates.dtype), []
-    for update, kept in zip(updates.unbind(3), continues.unbind(3), strict=True):
-        handed.append(state)
-        state = torch.addcmul(update, state, kept)
-    return q @ torch.stack(handed, 3) * (segment == entering), state
+    continues = (entering == leaving).to(updates.dtype).expand(*updates.shape[:4], 1, 1)
+    if updates.shape[3] == 1:  # as in decoding
+        handed = state[:, :, :, None]
+        state = torch.addcmul(updates, handed, continues)[:, :, :, 0]
+    else:
+        states = carry(continues.movedim(3, 0), updates.movedim(3, 0), state).movedim(0, 3)
+        handed, state = states[:, :, :, :-1], states[:, :, :, -1].clone()
+    return q @ handed * (segment == entering), state

@@ -43,6 +43,10 @@ class Pattern(Mixer):
         """The farthest that a query sees. A bound makes it sub-quadratic and bounds its cache."""
         return None
 
+    def band(self, causal: bool) -> int | None:
+        """How far a query sees, if it sees all keys up to there. Flash attention can run that."""
+        return None
+
     def spans(self, q: Tokens, causal: bool) -> list[Span] | None:
         """Ranges of key offsets that cover all that each query may see, or None."""
         reach = self.reach(causal)

@@ -4,10 +4,14 @@ from torch import Tensor, nn
 
 from tzoo.blocks.attention import SelfAttention
 from tzoo.blocks.context import Context
+from tzoo.blocks.declarations import overrides
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.limits import Count, CountOrZero
 from tzoo.blocks.modifiers.base import attach_modifiers
 from tzoo.blocks.patterns.sliding_window import SlidingWindow
+from tzoo.ops.attention.plan import AttentionPlan
+from tzoo.ops.compiling import eagerly
+from tzoo.ops.host import upload
 from tzoo.ops.tokens import Tokens
 
 
@@ -26,6 +30,10 @@ class Longformer(SlidingWindow):
 
     def reach(self, causal: bool) -> int:
         return super().reach(causal) * self.dilation
+
+    def band(self, causal: bool) -> int | None:
+        plain = self.dilation == 1 and not overrides(self, Longformer, "allows")
+        return self.reach(causal) if plain else None
 
     def allows(self, q: Tokens, k: Tokens, causal: bool) -> Tensor:
         near = super().allows(q, k, causal)
@@ -62,11 +70,21 @@ class GlobalProjections(SelfAttention):
             weights = self.weights(scores, context)
             return self.weighted(weights, global_v).where(is_global, self.weighted(weights, v))
         local = self.kernel(q, k, v, plan, context.bias)
-        rows = is_global.any(0).flatten().nonzero()[:, 0]
-        if not len(rows):
+        rows, of_rows = _global_rows(plan)
+        if rows is None:
+            own = self.kernel(global_q, global_k, global_v, plan, context.bias)
+            return own.where(is_global, local)
+        if not rows.shape[0]:
             return local
-        own = self.kernel(global_q[:, :, rows], global_k, global_v, plan.rows(rows), context.bias)
+        own = self.kernel(global_q[:, :, rows], global_k, global_v, of_rows, context.bias)
         return local.index_copy(2, rows, own.where(is_global[:, :, rows], local[:, :, rows]))
+
+    def plan_call(self, x: Tensor, context: Context) -> None:
+        super().plan_call(x, context)
+        if "is_global" in (plan := context.plan(self.mixer)).queries.marks:
+            rows, of_rows = _global_rows(plan)
+            if rows is not None and len(rows):
+                self.prepare_kernel(x, of_rows, context.bias)
 
     def _project_globally(self, x: Tensor, context: Context) -> tuple[Tensor, ...]:
         aside = context.replace(passed={})  # later layers get what the local projections pass on
@@ -78,3 +96,18 @@ class GlobalProjections(SelfAttention):
     def inherit(self, name: str, weights: Mapping[str, Tensor], source: nn.Module) -> Tensor | None:
         """copied from the local projections"""
         return weights.get(name.removeprefix("global_"))
+
+
+def _global_rows(plan: AttentionPlan) -> tuple[Tensor | None, AttentionPlan]:
+    """The columns with a global query, and their plan. None if the host cannot tell them."""
+
+    def find() -> tuple[Tensor | None, AttentionPlan | None]:
+        if not plan.queries.is_on_host:
+            return None, None
+        rows = plan.queries.host["is_global"].any(0).flatten().nonzero()[:, 0]
+        return upload(rows, plan.queries.position.device), plan.rows(rows)
+
+    if plan.traced:
+        return None, plan
+    rows, of_rows = plan.derive("global rows", lambda: eagerly(find))
+    return rows, of_rows or plan

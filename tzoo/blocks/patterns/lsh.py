@@ -15,6 +15,7 @@ from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.limits import Few
 from tzoo.blocks.patterns.base import Pattern, Round
 from tzoo.blocks.projections.standard import FusedHeads
+from tzoo.ops.host import upload
 from tzoo.ops.tokens import Tokens
 
 
@@ -49,7 +50,7 @@ class Lsh(Pattern):
         rotations = torch.from_numpy(_rotations(self.seed, shape))
         exact = torch.promote_types(keys.dtype, torch.float32)
         with torch.autocast(keys.device.type, enabled=False):
-            rotated = keys.detach().to(exact) @ rotations.to(keys.device, exact)[:, None]
+            rotated = keys.detach().to(exact) @ upload(rotations.to(exact), keys.device)[:, None]
         # The argmax of [rotated, -rotated], of shape (rounds, batch, heads, length).
         axis = rotated.abs().max(-1, keepdim=True).indices
         bucket = (2 * axis + (rotated.gather(-1, axis) < 0))[..., 0]

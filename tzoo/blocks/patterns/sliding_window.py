@@ -1,5 +1,6 @@
 from torch import Tensor
 
+from tzoo.blocks.declarations import overrides
 from tzoo.blocks.limits import Count
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.ops.tokens import Tokens
@@ -13,6 +14,9 @@ class SlidingWindow(Pattern):
 
     def reach(self, causal: bool) -> int:
         return self.window - 1 if causal else self.window // 2
+
+    def band(self, causal: bool) -> int | None:
+        return None if overrides(self, SlidingWindow, "allows") else self.reach(causal)
 
     def allows(self, q: Tokens, k: Tokens, causal: bool) -> Tensor:
         return (q.position - k.position).abs() <= self.reach(causal)

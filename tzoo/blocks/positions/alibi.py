@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,8 @@ class Alibi(Position):
 
     The bias is symmetric, so on its own it cannot tell left from right in a bidirectional stack.
     """
+
+    by_distance: ClassVar[bool] = True
 
     def bias(self, q: Tokens, k: Tokens, head: Tensor, encoder: PositionEncoder) -> Tensor:
         # Heads past a power of two take the slopes halfway between the others'.

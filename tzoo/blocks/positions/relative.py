@@ -1,5 +1,5 @@
 import math
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -17,6 +17,8 @@ class Relative(Position):
     Half of the buckets hold one distance each, and the rest widen logarithmically. A bidirectional
     stack divides them between the two directions.
     """
+
+    by_distance: ClassVar[bool] = True
 
     buckets: Annotated[int, Field(ge=4, le=2**16)] = 32
     """How many biases each head has."""
@@ -42,4 +44,9 @@ class Relative(Position):
         bucket = torch.where(distance < exact, distance, far)
         if not encoder.causal:
             bucket = bucket + (back < 0) * count
-        return encoder.get_parameter("table.weight")[bucket.int(), head]  # held for backward
+        table = encoder.get_parameter("table.weight")
+        if bucket.ndim != head.ndim or bucket.ndim < 4 or bucket.shape[1] > 1:
+            return table[bucket.int(), head]  # 32 bits, since it is held for the backward pass
+        # One list of buckets serves all heads. The gradient of indexing would sort it for each.
+        found = table.T[head.flatten()].gather(1, bucket.reshape(1, -1).expand(head.numel(), -1))
+        return found.view(-1, bucket.shape[0], *bucket.shape[2:]).transpose(0, 1)

@@ -2,11 +2,19 @@
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tzoo.ops.attention import reference
+from tzoo.ops.attention import reference, varlen
 from tzoo.ops.attention.plan import AttentionPlan, additive_mask, rows_with_keys
 from tzoo.ops.attention.scores import Bias, ScoreMod
+
+_WITHOUT_CUDNN = {
+    SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled,
+    SDPBackend.MATH: cuda.math_sdp_enabled,
+}
 
 
 def attend(
@@ -26,21 +34,79 @@ def attend(
         # torch's fused CPU kernel needs q, k and v of equal width. Zero padding changes nothing.
         q, k, wide = (F.pad(x, (0, max(n, 0))) for x, n in ((q, -spare), (k, -spare), (v, spare)))
         return attend(q, k, wide, plan, bias, scale, dropout)[..., : v.shape[-1]]
-    if q.dtype == torch.bfloat16 and q.is_cpu:
-        # torch's float32 kernel is as fast at worst, copies included, and ten times at best.
+    if q.dtype != _precision(q):
         with torch.autocast("cpu", enabled=False):
-            return attend(q.float(), k.float(), v.float(), plan, bias, scale, dropout).bfloat16()
-    term = filled = None
-    if plan.needs_mask or bias:
-        term = mask = plan.derive(q.dtype, lambda: additive_mask(plan.mask, q.dtype))
-        filled = plan.derive("filled", lambda: rows_with_keys(plan.mask))
-    if bias:
-        term = bias.shared(
-            plan, lambda: bias(plan.queries.as_queries(), plan.keys.as_keys()).to(q.dtype) + mask
-        )
-    # `is_causal` aligns the triangle top-left, which is right only when no key is cached.
-    is_causal = term is None and plan.causal and q.shape[2] > 1
-    out = F.scaled_dot_product_attention(
-        q, k, v, term, dropout, is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
+            return attend(q.float(), k.float(), v.float(), plan, bias, scale, dropout).to(q.dtype)
+    term, filled = prepare(q, plan, bias)
+    if q.is_cuda and not (term is None and plan.steady):
+        # cuDNN plans anew for each shape, and has given NaN gradients under masks.
+        with sdpa_kernel(_other_backends()):
+            out = _fused(q, k, v, term, plan, scale, dropout)
+    else:
+        out = _fused(q, k, v, term, plan, scale, dropout)
     return out if filled is None else out * filled
+
+
+def prepare(
+    q: Tensor, plan: AttentionPlan, bias: Bias | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """What to add to the scores, and which queries see any key. All layers share both."""
+    dtype, mask, filled = _precision(q), None, None
+    if plan.needs_mask:
+        mask, filled = plan.derive(("mask", dtype), lambda: _mask(plan.mask, dtype))
+    elif bias and plan.causal:
+        mask = plan.derive(("triangle", dtype), lambda: additive_mask(plan.mask, dtype))
+    if not bias:
+        return mask, filled
+
+    def biased() -> Tensor:
+        term = bias.of_all_pairs(plan).to(dtype)
+        return term if mask is None else term + mask
+
+    return bias.shared(plan, "dense", biased), filled
+
+
+def _mask(allowed: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """A query without keys sees all of them, so that no kernel meets an empty row."""
+    filled = rows_with_keys(allowed)
+    return additive_mask(allowed if filled is None else allowed | ~filled, dtype), filled
+
+
+def _precision(q: Tensor) -> torch.dtype:
+    """A CPU's float32 kernel is as fast at worst, copies included, and ten times at best."""
+    return torch.float32 if q.is_cpu and q.dtype == torch.bfloat16 else q.dtype
+
+
+def _fused(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    term: Tensor | None,
+    plan: AttentionPlan,
+    scale: float,
+    dropout: float,
+) -> Tensor:
+    batch, heads, queries, _ = q.shape
+    group = heads // k.shape[1]
+    if group > 1 and queries == 1:
+        # The heads that share keys become the queries of one head, which reads the cache once.
+        q = q.reshape(batch, -1, group, q.shape[-1])
+        if term is not None and term.shape[1] > 1:
+            term = term.reshape(term.shape[0], -1, group, term.shape[-1])
+        out = F.scaled_dot_product_attention(q, k, v, term, dropout, scale=scale)
+        return out.reshape(batch, heads, 1, -1)
+    if group > 1 and q.is_cuda and not (term is None and varlen.flash_takes(q, v)):
+        # Only flash attention takes grouped heads. For the others torch would form all scores.
+        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+    # `is_causal` aligns the triangle top-left, which is right only when no key is cached.
+    is_causal = term is None and plan.causal and plan.is_square
+    return F.scaled_dot_product_attention(
+        q, k, v, term, dropout, is_causal, scale=scale, enable_gqa=bool(group > 1)
+    )
+
+
+def _other_backends() -> list[SDPBackend]:
+    """Those that the user has not turned off, which a compiled graph cannot ask."""
+    if torch.compiler.is_compiling():
+        return list(_WITHOUT_CUDNN)
+    return [backend for backend, is_on in _WITHOUT_CUDNN.items() if is_on()] or [SDPBackend.MATH]

@@ -10,22 +10,33 @@ import torch
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
-from tzoo.ops.attention import dense, flex, reference, tiled
+from tzoo.ops.attention import dense, flex, reference, tiled, varlen
+from tzoo.ops.attention.block_mask import BLOCK
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.attention.scores import Bias, ScoreMod
+from tzoo.ops.compiling import eagerly
 
 KernelName = Literal["auto", "reference", "dense", "tiled", "flex"]
+"""What a config may ask for. `varlen` cannot decode, so only `auto` picks it."""
 
 KERNELS: dict[str, Callable[..., Tensor]] = {
     "reference": reference.attend,
     "dense": dense.attend,
     "tiled": tiled.attend,
     "flex": flex.attend,
+    "varlen": varlen.attend,
 }
-REFUSALS: dict[str, Callable[[Tensor, Tensor, AttentionPlan, float], str | None]] = {
-    "flex": flex.refusal
+REFUSALS: dict[str, Callable[[Tensor, Tensor, AttentionPlan, bool], str | None]] = {
+    "flex": flex.refusal,
+    "varlen": varlen.refusal,
 }
-"""For each kernel that cannot take every call: why not, given `(q, v, plan, dropout)`."""
+"""For each kernel that cannot take every call: why not, given `(q, v, plan, changes_scores)`."""
+PREPARATIONS: dict[str, Callable[[Tensor, AttentionPlan, Bias | None], object]] = {
+    "dense": dense.prepare,
+    "flex": flex.prepare,
+    "varlen": varlen.prepare,
+}
+"""What each kernel derives from the plan and the bias alone, given `(q, plan, bias)`."""
 
 FEW_QUERIES = 16  # up to here, as in decoding, a full mask is linear in the keys anyway
 SHORT = 256  # up to here, sparsity saves less than its bookkeeping costs
@@ -52,31 +63,26 @@ class AttentionCall(NamedTuple):
 Proceed = Callable[[AttentionCall], Tensor]
 
 _interceptor: ContextVar[Proceed | None] = ContextVar("attention_interceptor", default=None)
+_listeners: ContextVar[tuple[Callable[[str], None], ...]] = ContextVar("kernels", default=())
 
 
-def attend(
-    asked: KernelName,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    plan: AttentionPlan,
-    bias: Bias | None,
-    scale: float,
-    dropout: float,
-    score_mod: ScoreMod | None,
-    sinks: Tensor | None,
-) -> Tensor:
+def attend(call: AttentionCall) -> Tensor:
     """`softmax(score_mod(q @ k.T * scale + bias)) @ v`, over the pairs that `plan` allows."""
-    name = choose(asked, q, v, plan, bias, dropout, score_mod or sinks is not None)
-    kernel = KERNELS[name]
     if torch.compiler.is_compiling():
-        if name == "tiled":  # it cuts its tiles in NumPy, by the data
-            kernel = torch.compiler.disable(kernel)
-    elif interceptor := _interceptor.get():
-        return interceptor(
-            AttentionCall(name, q, k, v, plan, bias, scale, dropout, score_mod, sinks)
-        )
-    return kernel(q, k, v, plan, bias, scale, dropout, score_mod, sinks)
+        name = _choose(call, compiled=True)
+        # The tiled kernel cuts its tiles in NumPy, by the data.
+        return eagerly(KERNELS[name], *call[1:]) if name == "tiled" else KERNELS[name](*call[1:])
+    if interceptor := _interceptor.get():
+        return interceptor(call._replace(kernel=_choose(call)))
+    return _run(call)
+
+
+def prepare(call: AttentionCall) -> None:
+    """Does on the host all that such a call would stop a compiled graph for. It reads no values."""
+    name = _choose(call, compiled=True)
+    if name in PREPARATIONS:
+        PREPARATIONS[name](call.q, call.plan, call.bias)
+    _announce(name)
 
 
 def choose(
@@ -86,35 +92,73 @@ def choose(
     plan: AttentionPlan,
     bias: Bias | None,
     dropout: float,
-    score_mod: object = None,
+    score_mod: ScoreMod | None = None,
+    sinks: Tensor | None = None,
 ) -> str:
     """The name of the kernel to run. One asked for by name is used or refused, never replaced."""
-    training = q.requires_grad
+    return _choose(AttentionCall(asked, q, v, v, plan, bias, 1.0, dropout, score_mod, sinks))
+
+
+def _choose(call: AttentionCall, compiled: bool = False) -> str:
+    asked, q = call.kernel, call.q
     if q.is_meta:
         return "reference"
     if asked != "auto":
-        if asked in REFUSALS and (reason := REFUSALS[asked](q, v, plan, dropout)):
+        if reason := _refusal(asked, call):
             raise TzooError(f"kernel '{asked}' cannot run this model: {reason}. Use kernel: auto.")
         return asked
-    queries, keys = q.shape[2], v.shape[2]
-    if queries <= FEW_QUERIES and not (dropout or training):
+    if q.shape[2] <= FEW_QUERIES and not (call.dropout or q.requires_grad):
         return "dense"
-    large_mask = (bias or score_mod or plan.needs_mask) and queries * keys > LARGEST_MASK**2
-    if q.device.type != "cpu":
-        if not large_mask:
-            return "dense"
-        return "flex" if q.is_cuda and not flex.refusal(q, v, plan, dropout) else "tiled"
+    return _for_cpu(call, compiled) if q.is_cpu else _for_gpu(call)
+
+
+def _for_cpu(call: AttentionCall, compiled: bool) -> str:
+    q, plan, bias, keys = call.q, call.plan, call.bias, call.v.shape[2]
+    if plan.traced and not plan.sparse:  # the caller wants one graph, at any length
+        return "dense"
+    if plan.sparse and keys > SHORT:
+        return "tiled"
     # torch's CPU kernel falls back to N x N scores with dropout or a trained bias, takes no
     # function of the scores, and gains nothing from 16 bits.
-    many = q.shape[:3].numel() * keys > MANY_SCORES * (1 if training else 4)
-    slow_fused = dropout or score_mod or (bias and bias.needs_gradient)
-    slow_fused = slow_fused or (many and q.dtype == torch.bfloat16)
-    return "tiled" if slow_fused or large_mask or (plan.sparse and keys > SHORT) else "dense"
+    forms_scores = call.dropout or call.score_mod or call.sinks is not None
+    forms_scores = forms_scores or (bias and bias.needs_gradient)
+    if (forms_scores or bias or plan.needs_mask) and q.shape[2] * keys > LARGEST_MASK**2:
+        return "tiled"
+    if compiled:  # tiles would cut the graph
+        return "dense"
+    many = q.shape[:3].numel() * keys > MANY_SCORES * (1 if q.requires_grad else 4)
+    return "tiled" if forms_scores or (many and q.dtype == torch.bfloat16) else "dense"
+
+
+def _for_gpu(call: AttentionCall) -> str:
+    q, plan = call.q, call.plan
+    if not (call.bias or call.score_mod or call.sinks is not None or plan.needs_mask):
+        return "dense"  # flash attention
+    queries, keys = q.shape[2], call.v.shape[2]
+    large = queries * keys > LARGEST_MASK**2
+    if plan.kept is not None or (plan.traced and not large):  # the host knows nothing of the pairs
+        return "dense"
+    if not _refusal("varlen", call):
+        return "varlen"
+    if q.is_cuda and not _refusal("flex", call):
+        # Triton uses no matrix units before Ampere, and dropout takes a second pass.
+        slow = torch.cuda.get_device_properties(q.device).major < 8 or (
+            call.dropout and not plan.sparse
+        )
+        repays = large or (queries > BLOCK and keys > SHORT and not slow)
+        if repays and flex.compiles(q, call.v, plan):
+            return "flex"
+    return "tiled" if large else "dense"
+
+
+def _refusal(name: str, call: AttentionCall) -> str | None:
+    changes_scores = call.bias is not None or call.score_mod is not None
+    return REFUSALS[name](call.q, call.v, call.plan, changes_scores) if name in REFUSALS else None
 
 
 @contextmanager
 def intercept(handler: Callable[[AttentionCall, Proceed], Tensor]) -> Iterator[None]:
-    """Sends this thread's attention through `handler(call, proceed)`, which gives the output.
+    """Sends this thread's uncompiled attention through `handler(call, proceed)`.
 
     `proceed(call)` runs a call, which the handler may have changed, as with another kernel.
     """
@@ -130,13 +174,15 @@ def kernels_used(training: bool) -> Iterator[list[str]]:
     """Yields a list that fills with the kernels that run with gradients, or else without."""
     names: list[str] = []
 
-    def note(call: AttentionCall, proceed: Proceed) -> Tensor:
-        if call.kernel not in names and torch.is_grad_enabled() == training:
-            names.append(call.kernel)
-        return proceed(call)
+    def note(name: str) -> None:
+        if name not in names and torch.is_grad_enabled() == training:
+            names.append(name)
 
-    with intercept(note):
+    token = _listeners.set((*_listeners.get(), note))
+    try:
         yield names
+    finally:
+        _listeners.reset(token)
 
 
 def _handled(handler: Callable[..., Tensor], proceed: Proceed, call: AttentionCall) -> Tensor:
@@ -144,5 +190,11 @@ def _handled(handler: Callable[..., Tensor], proceed: Proceed, call: AttentionCa
 
 
 def _run(call: AttentionCall) -> Tensor:
-    name = choose(call.kernel, call.q, call.v, call.plan, call.bias, call.dropout, call.score_mod)
+    name = _choose(call)
+    _announce(name)
     return KERNELS[name](*call[1:])
+
+
+def _announce(name: str) -> None:
+    for listener in _listeners.get():
+        listener(name)

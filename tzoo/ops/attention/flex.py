@@ -2,34 +2,41 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from tzoo.core.errors import is_out_of_memory
+from tzoo.ops import compiling
+from tzoo.ops.attention.block_mask import BLOCK, at, block_mask
 from tzoo.ops.attention.plan import AttentionPlan
-from tzoo.ops.attention.reach import Reach
 from tzoo.ops.attention.scores import Bias, ScoreMod, share_of_keys
-from tzoo.ops.tokens import Tokens
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-BLOCK = 128
+Change = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+"""FlexAttention's `score_mod`: `(score, row, head, query, key) -> score`."""
+
+_NARROWEST = 16
 
 
-def refusal(q: Tensor, v: Tensor, plan: AttentionPlan, dropout: float) -> str | None:
+def refusal(q: Tensor, v: Tensor, plan: AttentionPlan, changes_scores: bool) -> str | None:
     """Why FlexAttention cannot do this, if so."""
-    if dropout:
-        return "it has no attention dropout"
     if q.requires_grad and q.device.type != "cuda":
         return "its backward pass needs CUDA"
-    if q.dtype == torch.float64 or min(q.shape[-1], v.shape[-1]) < 16:
-        return "it needs heads of 16 channels or more, in 32 bits or fewer"
+    if q.dtype == torch.float64 or min(q.shape[-1], v.shape[-1]) < _NARROWEST:
+        return f"it needs heads of {_NARROWEST} channels or more, in 32 bits or fewer"
     if plan.pattern and plan.pattern.reads_content:
         return "it cannot reorder tokens by their content"
     return None
+
+
+def compiles(q: Tensor, v: Tensor, plan: AttentionPlan) -> bool:
+    """Whether it can be compiled for this card, type and width. If not, the user is told once."""
+    kind = q.dtype, q.shape[-1], v.shape[-1], torch.is_grad_enabled()
+    return plan.derive(("compiles", *kind), lambda: compiling.eagerly(_compiles, q.device, *kind))
 
 
 def attend(
@@ -43,55 +50,107 @@ def attend(
     score_mod: ScoreMod | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    mask = plan.derive("flex", lambda: block_mask(plan))
-    grouped = q.shape[1] != k.shape[1]
+    mask, by_distance = prepare(q, plan, bias)
 
     def changed(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        pair = _at(plan.queries, row, head, query), _at(plan.keys, row, head, key)
-        if bias:
+        pair = at(plan.queries, row, head, query), at(plan.keys, row, head, key)
+        if by_distance is not None:
+            place = pair[1].position - pair[0].position + by_distance.shape[1] // 2
+            score = score + by_distance[head, place].to(score.dtype)
+        elif bias:
             score = score + bias(*pair, head).to(score.dtype)
         return score_mod(score, *pair, head) if score_mod else score
 
-    arguments = q, k, v, changed if bias or score_mod else None, mask, scale, grouped
-    if sinks is None:
-        return _compiled()(*arguments)
-    from torch.nn.attention.flex_attention import AuxRequest
+    change = changed if bias or score_mod else None
+    run = _flex if torch.compiler.is_compiling() else compiling.compiled(_flex, fullgraph=True)
+    if not dropout:
+        out, lse = run(q, k, v, change, mask, scale, sinks is not None)
+        return out if sinks is None else out * share_of_keys(lse, sinks).to(out.dtype)
+    # FlexAttention has no dropout. One pass attends to the pairs that are kept, and another, with
+    # the narrowest values, finds the denominator of all pairs, by which the first is rescaled.
+    out, of_kept = run(q, k, v, _dropping(change, q, k, dropout), mask, scale, True)
+    _, lse = run(q, k, v[..., :_NARROWEST].detach(), change, mask, scale, True)
+    share = (of_kept - lse).exp() / (1 - dropout)
+    return out * (share if sinks is None else share * share_of_keys(lse, sinks)).to(out.dtype)
 
-    out, aux = _compiled()(*arguments, return_aux=AuxRequest(lse=True))
-    return out * share_of_keys(aux.lse[..., None], sinks).to(out.dtype)
+
+def prepare(q: Tensor, plan: AttentionPlan, bias: Bias | None) -> "tuple[BlockMask, Tensor | None]":
+    """The block lists, and a trained bias at each distance. All layers share both.
+
+    Read from its own small table, all pairs would queue up to add to the same few gradients.
+    """
+    mask = plan.derive("flex", lambda: compiling.eagerly(block_mask, plan))
+    if not (bias and bias.by_distance and bias.needs_gradient and plan.is_square):
+        return mask, None
+    return mask, bias.shared(plan, "flex", lambda: bias.at_each_distance(plan.keys))
 
 
-def block_mask(plan: AttentionPlan) -> "BlockMask":
-    """Lists blocks from the plan's reach. `create_block_mask` would evaluate every pair."""
-    from torch.nn.attention.flex_attention import BlockMask
+def _flex(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    change: Change | None,
+    mask: "BlockMask",
+    scale: float,
+    gives_lse: bool,
+) -> tuple[Tensor, Any]:
+    """The output and, if asked for, the log of each softmax's denominator, which is finite."""
+    from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
-    def allows(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return plan.allows(_at(plan.queries, row, head, query), _at(plan.keys, row, head, key))
+    arguments = q, k, v, change, mask, scale, q.shape[1] != k.shape[1]
+    if not gives_lse:
+        return flex_attention(*arguments), None
+    out, aux = flex_attention(*arguments, return_aux=AuxRequest(lse=True))
+    return out, aux.lse[..., None].clamp(min=torch.finfo(torch.float32).min)
 
-    reach, queries, keys = Reach(plan), len(plan.queries), len(plan.keys)
-    listed = np.zeros((-(-queries // BLOCK), -(-keys // BLOCK)), np.int32)
-    counts = np.zeros(len(listed), np.int32)
-    for number, start in enumerate(range(0, queries, BLOCK)):
-        blocks = reach.blocks(np.arange(start, min(start + BLOCK, queries)), BLOCK)
-        counts[number], listed[number, : len(blocks)] = len(blocks), blocks
-    device = plan.keys.position.device
-    sizes, indices = (torch.from_numpy(table).to(device)[None, None] for table in (counts, listed))
-    return BlockMask.from_kv_blocks(
-        sizes, indices, BLOCK_SIZE=BLOCK, mask_mod=allows, seq_lengths=(queries, keys)
+
+def _dropping(change: Change | None, q: Tensor, k: Tensor, rate: float) -> Change:
+    """Hides each pair by a hash of two random numbers, one its query's and one its key's."""
+    of_query, of_key = (
+        torch.randint(
+            -(2**31), 2**31, (*q.shape[:2], x.shape[2]), dtype=torch.int32, device=q.device
+        )
+        for x in (q, k)
     )
+    least = int(rate * 2**32) - 2**31
 
+    def dropped(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        bits = (of_query[row, head, query] ^ of_key[row, head, key]) * 0x21F0AAAD
+        bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x735A2D97
+        score = change(score, row, head, query, key) if change else score
+        return torch.where(bits >= least, score, -torch.inf)
 
-def _at(tokens: Tokens, row: Tensor, head: Tensor, index: Tensor) -> Tokens:
-    def pick(fact: Tensor) -> Tensor:
-        return fact[row if fact.shape[0] > 1 else 0, head if fact.shape[1] > 1 else 0, index]
-
-    return tokens.map(pick)
+    return dropped
 
 
 @cache
-def _compiled() -> Callable[..., Tensor]:
+def _compiles(
+    device: torch.device, dtype: torch.dtype, width: int, value_width: int, trains: bool
+) -> bool:
+    """Tries a small call. A failure in a real backward pass could no longer be undone."""
+    reason = compiling.missing_tool(device)
+    try:
+        if not reason:
+            q, k, v = (
+                torch.zeros(1, 1, BLOCK, each, dtype=dtype, device=device, requires_grad=trains)
+                for each in (width, width, value_width)
+            )
+            # Activation checkpointing must not count what this call saves.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                out = compiling.compiled(_trial, fullgraph=True)(q, k, v)
+            if trains:
+                torch.autograd.grad(out.sum(), (q, k, v))
+    except Exception as error:  # Triton, its C compiler and the driver each raise their own
+        if is_out_of_memory(error):
+            raise
+        reason = compiling.cause(error)
+    if reason:
+        compiling.notice("FlexAttention", reason)
+    return not reason
+
+
+def _trial(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A function of its own, or the compiler would take its shapes for a sign that shapes vary."""
     from torch.nn.attention.flex_attention import flex_attention
 
-    # Without `fullgraph`, or past the limit of variants, torch would fall back to N x N scores.
-    compiled = torch.compile(flex_attention, fullgraph=True)
-    return torch._dynamo.config.patch(recompile_limit=256)(compiled)
+    return flex_attention(q, k, v)

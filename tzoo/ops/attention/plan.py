@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from tzoo.ops.tokens import Tokens
+from tzoo.ops.tokens import Tokens, readable
 
 T = TypeVar("T")
 
@@ -40,6 +40,7 @@ class Mask(Protocol):
     def allows(self, q: Tokens, k: Tokens, causal: bool) -> Tensor: ...
     def keeps(self, scores: Tensor) -> Tensor: ...
     def reach(self, causal: bool) -> int | None: ...
+    def band(self, causal: bool) -> int | None: ...
     def spans(self, q: Tokens, causal: bool) -> list[Span] | None: ...
     def mark(self, tokens: Tokens, causal: bool, keys: Tensor | None) -> Tokens: ...
     def rounds(self, tokens: Tokens, causal: bool) -> list[Round] | None: ...
@@ -64,6 +65,10 @@ class AttentionPlan:
     first_round: bool = True
     kept: Tensor | None = None
     """The pairs that the pattern's `keeps` chose: a flat table, indexed by the `pair` marks."""
+    traced: bool = False
+    """It was made inside a compiled graph, so the host knows nothing of its tokens."""
+    steady: bool = False
+    """Its shape comes again and again, so a kernel may spend time on tuning itself for it."""
     derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -71,9 +76,13 @@ class AttentionPlan:
         cls, pattern: Mask, causal: bool, seen: Tokens, new: int, keys: Tensor | None = None
     ) -> "AttentionPlan":
         """Self-attention of the last `new` of the tokens `seen`."""
-        marked = pattern.mark(seen, causal, keys)
+        if keys is None:
+            marked = seen.through_host(lambda tokens: pattern.mark(tokens, causal, None))
+        else:
+            marked = pattern.mark(seen, causal, keys)
         queries = marked if new == seen.length else marked.last(new)
-        return cls(pattern, causal, queries, marked, unpadded=seen.layout is not None)
+        traced = torch.compiler.is_compiling()
+        return cls(pattern, causal, queries, marked, seen.layout is not None, traced=traced)
 
     def allows(self, q: Tokens, k: Tokens) -> Tensor:
         """The whole definition: the pattern, with global tokens, causality and documents."""
@@ -94,10 +103,29 @@ class AttentionPlan:
         allowed = reduce(and_, conditions)
         return torch.broadcast_tensors(allowed, q.position, k.position)[0]
 
-    @cached_property
+    @property
     def mask(self) -> Tensor:
         """Every pair at once: (batch or 1, heads or 1, queries, keys)."""
-        return self.allows(self.queries.as_queries(), self.keys.as_keys())
+        return self.derive(
+            "mask", lambda: self.allows(self.queries.as_queries(), self.keys.as_keys())
+        )
+
+    @property
+    def host(self) -> "AttentionPlan":
+        """The plan on the CPU, from which kernels work out their tiles and blocks."""
+        return self if self.keys.position.is_cpu else self.derive("host", self._on_host)
+
+    @property
+    def is_square(self) -> bool:
+        """Whether the queries are the keys."""
+        return self.queries is self.keys
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether two tokens of a document are known to lie as far apart as their positions."""
+        if self.round or not self.is_square:
+            return False
+        return self.unpadded or self.derive("contiguous", self._has_no_gaps)
 
     @cached_property
     def spans(self) -> list[Span] | None:
@@ -110,15 +138,12 @@ class AttentionPlan:
     @cached_property
     def rounds(self) -> "list[AttentionPlan]":
         """The pattern's rounds as plans over reordered tokens, if it has any."""
-        if self.pattern is None or self.queries is not self.keys:
+        if self.pattern is None or not self.is_square:
             return []
-        plans = []
-        for number, turn in enumerate(self.pattern.rounds(self.keys, self.causal) or []):
-            tokens = _reordered(self.keys, turn.order)
-            plans.append(
-                replace(self, queries=tokens, keys=tokens, round=turn, first_round=number == 0)
-            )
-        return plans
+        turns = self.pattern.rounds(self.keys, self.causal) or []
+        if turns and not self.keys.position.is_cpu and readable(self.keys.position):
+            return self._rounds_without_waiting(turns)
+        return [self._round(turn, number == 0) for number, turn in enumerate(turns)]
 
     @property
     def sparse(self) -> bool:
@@ -129,36 +154,72 @@ class AttentionPlan:
         """Whether attention is neither causal nor limited by a pattern."""
         return self.pattern is None or (self.pattern.allows_all and not self.causal)
 
-    @cached_property
+    @property
     def needs_mask(self) -> bool:
         """False if all pairs count, or just the lower triangle of a square."""
         if not self.unpadded or self.pattern is None:
             return not self.unpadded
         if not (self.pattern.allows_all and self.aligned and self.kept is None):
             return True
-        square_or_row = len(self.queries) in (1, len(self.keys))
+        square_or_row = self.is_square or self.queries.length == 1
         return self.causal and not (square_or_row and self.pattern.prefix_length is None)
 
-    def rows(self, index: Tensor) -> "AttentionPlan":
-        """The plan of some of the queries."""
-        return replace(self, queries=self.queries.map(lambda x: x[..., index]), aligned=False)
+    def rows(self, index: Tensor | slice) -> "AttentionPlan":
+        """The plan of some of the queries. A tensor of their indices is on the CPU."""
+        some = self.queries.through_host(lambda tokens: tokens.map(lambda fact: fact[..., index]))
+        return replace(self, queries=some, aligned=False)
 
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self.derived:
             self.derived[key] = make()
         return self.derived[key]
 
+    def _on_host(self) -> "AttentionPlan":
+        keys = self.keys.host
+        return replace(self, queries=keys if self.is_square else self.queries.host, keys=keys)
+
+    def _has_no_gaps(self) -> bool:
+        if not self.keys.is_on_host:
+            return False
+        tokens = self.keys.host
+        resumes = (tokens.position[..., 1:] > 0) & (tokens.segment[..., :-1] == 0)
+        return not resumes.any()
+
+    def _round(self, turn: Round, first: bool) -> "AttentionPlan":
+        tokens = self.keys.map(lambda fact: fact.expand_as(turn.order).gather(-1, turn.order))
+        return replace(self, queries=tokens, keys=tokens, round=turn, first_round=first)
+
+    def _rounds_without_waiting(self, turns: list[Round]) -> "list[AttentionPlan]":
+        """The host cannot see a device's order of the tokens, but a band is the same in any order.
+
+        It does know where global tokens are before they move, so they get a round of their own.
+        """
+        plans, line = [], Tokens.run(self.keys.length, torch.device("cpu"))
+        for turn in turns:
+            plans.append(plan := self._round(turn, False))
+            if all(isinstance(offset, int) for offset in turn.span):
+                plan.derived["host"] = replace(plan, queries=line, keys=line, unpadded=True)
+        if "is_global" in self.keys.marks:
+            order = torch.arange(self.keys.length, device=self.keys.position.device)[None, None]
+            plans.append(plan := replace(self, round=Round(order, (0, 0), _no_pair)))
+            known = replace(self.keys, marks={"is_global": self.keys["is_global"]}).host
+            plan.derived["host"] = replace(plan, queries=known, keys=known)
+        return plans
+
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     """A mask to add to scores. It is finite, so that a row without keys gives no NaN."""
-    return (~allowed).view(torch.uint8).to(dtype).mul_(torch.finfo(dtype).min / 2)
+    hidden = (~allowed).view(torch.uint8) if readable(allowed) else ~allowed  # bytes cast faster
+    return hidden.to(dtype).mul_(torch.finfo(dtype).min / 2)
 
 
 def rows_with_keys(allowed: Tensor) -> Tensor | None:
-    """Which queries see any key, or None if all do."""
+    """Which queries see any key. None if all do, where that can be seen without waiting."""
+    if not (allowed.is_cpu and readable(allowed)):
+        return allowed.any(-1, keepdim=True)
     filled = allowed.view(torch.uint8).amax(-1, keepdim=True).bool()
     return None if filled.all() else filled
 
 
-def _reordered(tokens: Tokens, order: Tensor) -> Tokens:
-    return tokens.map(lambda fact: fact.expand_as(order).gather(-1, order))
+def _no_pair(q: Tokens, k: Tokens) -> Tensor:
+    return q.position < 0

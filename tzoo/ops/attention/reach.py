@@ -11,6 +11,7 @@ class Reach:
     """For each query, ranges of key indices that cover all of its allowed keys."""
 
     def __init__(self, plan: AttentionPlan) -> None:
+        plan = plan.host
         facts = [plan.keys.segment, *plan.keys.marks.values(), plan.queries.segment]
         rows = np.broadcast_shapes(*(fact.shape[:2] for fact in facts))
         same_band = plan.round and all(isinstance(offset, int) for offset in plan.round.span)
@@ -20,9 +21,9 @@ class Reach:
 
         def flat(fact: Tensor | int, length: int) -> Tensor:
             needed = torch.atleast_3d(torch.as_tensor(fact))[: rows[0], : rows[1]]
-            return needed.cpu().expand(*rows, length).flatten(0, 1).contiguous()
+            return needed.expand(*rows, length).flatten(0, 1).contiguous()
 
-        self.keys = len(plan.keys)
+        self.rows, self.keys = rows, len(plan.keys)
         segment, wanted = flat(plan.keys.segment, self.keys), flat(plan.queries.segment, count)
         # Offsets count real tokens, so they are turned into indices through this running count.
         rank = (segment > 0).cumsum(-1)
@@ -81,6 +82,20 @@ class Reach:
             stops - low, minlength=span
         )
         return low + np.flatnonzero(opened.cumsum())
+
+    def grid(self, size: int) -> np.ndarray:
+        """Marks the blocks of pairs within reach: (rows, heads, query blocks, key blocks)."""
+        starts, stops = self.stretches
+        shape = starts.shape[1], -(-starts.shape[2] // size), -(-self.keys // size) + 1
+        _, row, query = place = np.nonzero(starts < stops)
+        line = (row * shape[1] + query // size) * shape[2]
+        opened, closed = (
+            np.bincount(line + block, minlength=np.prod(shape)).reshape(shape)
+            for block in (starts[place] // size, -(-stops[place] // size))
+        )
+        reached = (opened - closed).cumsum(-1)[..., :-1] > 0
+        reached[..., self.global_keys // size] = True
+        return reached.reshape(*self.rows, *reached.shape[1:])
 
 
 def _filled(

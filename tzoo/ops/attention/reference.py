@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.attention.scores import Bias, ScoreMod
+from tzoo.ops.dropout import dropout as drop
 
 
 def attend(
@@ -33,7 +33,7 @@ def scores(
     """(batch, heads, queries, keys) in 32 bits or more, and minus infinity where not allowed."""
     wide = torch.promote_types(q.dtype, torch.float32)
     with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
-        found = q.to(wide) @ _for_each_head(k, q).to(wide).mT * scale
+        found = _grouped_product(q.to(wide), k.to(wide).mT) * scale
     if bias:
         found = found + bias(plan.queries.as_queries(), plan.keys.as_keys()).to(wide)
     if score_mod:
@@ -51,8 +51,15 @@ def weights(scores: Tensor, sinks: Tensor | None = None) -> Tensor:
 
 
 def average(weights: Tensor, v: Tensor, dropout: float) -> Tensor:
-    return F.dropout(weights, dropout).to(v.dtype) @ _for_each_head(v, weights)
+    return _grouped_product((drop(weights, dropout) if dropout else weights).to(v.dtype), v)
 
 
-def _for_each_head(shared: Tensor, like: Tensor) -> Tensor:
-    return shared.repeat_interleave(like.shape[1] // shared.shape[1], 1)
+def _grouped_product(x: Tensor, shared: Tensor) -> Tensor:
+    """`x @ shared`, where each head of `shared` serves a group of consecutive heads of `x`."""
+    if x.shape[1] == shared.shape[1]:
+        return x @ shared
+    if torch.compiler.is_compiling():
+        return x @ shared.repeat_interleave(x.shape[1] // shared.shape[1], 1)
+    # As one long head, a group reads a cache once and copies none of it.
+    product = x.unflatten(1, (shared.shape[1], -1)).flatten(2, 3) @ shared
+    return product.view(*x.shape[:3], -1)

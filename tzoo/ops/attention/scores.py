@@ -3,8 +3,9 @@
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.tokens import Tokens
 
 
@@ -16,21 +17,59 @@ class Bias:
         function: Callable[[Tokens, Tokens, Tensor], Tensor],
         heads: Tensor,
         needs_gradient: bool,
+        by_distance: bool = False,
     ) -> None:
-        """`function(q, k, head)` gives the term. `heads` holds the index of each head."""
-        self.function, self.heads, self.needs_gradient = function, heads, needs_gradient
-        self.terms: dict[Hashable, Tensor] = {}
+        """`function(q, k, head)` gives the term. `heads` holds the index of each head.
+
+        `by_distance` says that it reads only the difference of two tokens' positions.
+        """
+        self.function, self.heads = function, heads
+        self.needs_gradient, self.by_distance = needs_gradient, by_distance
+        self._of_plans: list[tuple[AttentionPlan, str, Tensor]] = []  # a graph cannot hash a plan
+        self._of_tiles: dict[Hashable, Tensor] = {}
 
     def __call__(self, q: Tokens, k: Tokens, head: Tensor | None = None) -> Tensor:
         return self.function(q, k, _along_heads(self.heads, q) if head is None else head)
 
-    def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-        """The result of `make`, which only the first layer to ask for `key` computes."""
-        if key not in self.terms:
-            # Other layers use the term too, so activation checkpointing must not own its graph.
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-                self.terms[key] = make()
-        return self.terms[key]
+    def at_positions(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """The term of a bias `by_distance`."""
+        return self(*(Tokens(it, torch.ones_like(it)) for it in (queries, keys)))
+
+    def at_each_distance(self, tokens: Tokens) -> Tensor:
+        """(heads, 2 x length - 1), from the farthest earlier key to the farthest later one."""
+        keys = torch.arange(2 * tokens.length - 1, device=self.heads.device).view(1, 1, 1, -1)
+        term = self.at_positions(keys[..., tokens.length - 1, None], keys)
+        return term[0, :, 0].expand(len(self.heads), -1)
+
+    def of_all_pairs(self, plan: AttentionPlan) -> Tensor:
+        """(batch or 1, heads, queries, keys). It may be anything where the plan allows no pair."""
+        if not (self.by_distance and not plan.traced and plan.contiguous):
+            return self(plan.queries.as_queries(), plan.keys.as_keys())
+        # Each diagonal is one number, whose gradient is then a plain sum.
+        diagonals = self.at_each_distance(plan.keys).unfold(1, plan.keys.length, 1)
+        return diagonals.contiguous().flip(1)[None]
+
+    def shared(self, plan: AttentionPlan, name: str, make: Callable[[], Tensor]) -> Tensor:
+        """The result of `make`, which only the first layer to ask for it computes."""
+        for known, known_name, term in self._of_plans:
+            if known is plan and known_name == name:
+                return term
+        self._of_plans.append((plan, name, term := _outside_checkpoints(make)))
+        return term
+
+    def of_tiles(self, tiles: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """`shared`, for one of many batches of tiles."""
+        if tiles not in self._of_tiles:
+            self._of_tiles[tiles] = _outside_checkpoints(make)
+        return self._of_tiles[tiles]
+
+
+def _outside_checkpoints(make: Callable[[], Tensor]) -> Tensor:
+    """Other layers use the result too, so activation checkpointing must not own its graph."""
+    if torch.compiler.is_compiling():
+        return make()
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        return make()
 
 
 class ScoreMod:
@@ -39,9 +78,15 @@ class ScoreMod:
     def __init__(
         self, functions: Sequence[Callable[..., Tensor]], parameters: Sequence[Tensor] = ()
     ) -> None:
-        self.functions = functions
-        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        """`parameters` are those of the functions that are no modules."""
+        self.functions, self._parameters = functions, parameters
+
+    @property
+    def parameters(self) -> list[Tensor]:
         """What the functions train, for kernels that write their own backward pass."""
+        modules = (it for it in self.functions if isinstance(it, nn.Module))
+        found = *self._parameters, *(each for it in modules for each in it.parameters())
+        return [parameter for parameter in found if parameter.requires_grad]
 
     def __call__(self, scores: Tensor, q: Tokens, k: Tokens, head: Tensor | None = None) -> Tensor:
         if head is None:

@@ -25,9 +25,9 @@ def narrowed(
     pattern, (batch, heads, queries, _), keys = plan.pattern, q.shape, k.shape[2]
     assert pattern
     parts = [(q, plan)]
-    if not torch.compiler.is_exporting() and batch * heads * queries * keys > _SCORES_AT_ONCE:
+    if not torch.compiler.is_compiling() and batch * heads * queries * keys > _SCORES_AT_ONCE:
         step = max(_SCORES_AT_ONCE // (batch * heads * keys), 1)
-        groups = torch.arange(queries, device=q.device).split(step)
+        groups = [slice(start, start + step) for start in range(0, queries, step)]
         parts = [(q[:, :, rows], plan.rows(rows)) for rows in groups]
     kept = []
     while parts:  # each part's mask is freed with it

@@ -5,6 +5,7 @@ A tile holds all keys of its queries, so its softmax is final and no running max
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -72,8 +73,19 @@ def _attend(
     seed = int(draw_seed()) if dropout else 0
     small = rows * tiling.pairs <= KEPT_SCORES
     shares_bias = small and not plan.round
+    by_column = bias is not None and bias.by_distance and plan.contiguous
     job = _Job(
-        tiling, bias, score_mod, scale, dropout, seed, q.dtype, small, shares_bias, gives_lse
+        tiling,
+        bias,
+        by_column,
+        score_mod,
+        scale,
+        dropout,
+        seed,
+        q.dtype,
+        small,
+        shares_bias,
+        gives_lse,
     )
     trained = map(job.bias_term, tiling.batches) if bias and bias.needs_gradient else []
     return _Tiled.apply(job, torch.is_grad_enabled(), q, k, v, *job.mod_parameters, *trained)
@@ -85,6 +97,8 @@ class _Job:
 
     tiling: Tiling
     bias: Bias | None
+    by_column: bool
+    """The bias can be read at the tokens' places, and so is the same in all rows."""
     score_mod: ScoreMod | None
     scale: float
     dropout: float
@@ -96,7 +110,7 @@ class _Job:
     """A round's tiles serve one layer only, and a long input's terms are too large to hold."""
     gives_lse: bool
 
-    @property
+    @cached_property
     def mod_parameters(self) -> list[Tensor]:
         return self.score_mod.parameters if self.score_mod else []
 
@@ -105,9 +119,11 @@ class _Job:
         assert bias
 
         def make() -> Tensor:
+            if self.by_column:
+                return bias.at_positions(*batch.columns).to(self.dtype)
             return bias(batch.query_tokens, batch.key_tokens).to(self.dtype)
 
-        return bias.shared(batch, make) if self.shares_bias else make()
+        return bias.of_tiles(batch, make) if self.shares_bias else make()
 
     def queries(self, batch: TileBatch, q: Tensor) -> Tensor:
         """The queries of these tiles, scaled while they are gathered."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tzoo.ops.attention.plan import AttentionPlan, additive_mask, rows_with_keys
 from tzoo.ops.attention.reach import Reach
+from tzoo.ops.host import upload
 from tzoo.ops.tokens import Tokens
 
 KEY_BLOCK = 16  # matrix units want sizes in multiples of this
@@ -27,6 +28,8 @@ class TileBatch:
     """Contiguous ranges of token indices, in the order of the tiles."""
     query_tokens: Tokens
     key_tokens: Tokens
+    columns: tuple[Tensor, Tensor]
+    """The places in the row of the queries and of the keys, shaped like their tokens."""
     masked: slice
     """The columns in which some pair is not allowed."""
     mask: Tensor | None
@@ -108,13 +111,21 @@ def _batch(
     dtype: torch.dtype,
     previous: TileBatch | None,
 ) -> TileBatch:
-    q, k = _pick(plan.queries, queries[:, :, None]), _pick(plan.keys, keys[:, None, :])
+    device = plan.keys.position.device
+    down, across = (
+        upload(torch.from_numpy(it), device) for it in (queries[:, :, None], keys[:, None])
+    )
+    q, k = _pick(plan.queries, down), _pick(plan.keys, across)
     allowed = plan.allows(q, k)
-    place = len(queries), _runs(queries), _runs(keys), q, k
+    place = len(queries), _runs(queries), _runs(keys), q, k, (down[None, None], across[None, None])
     if plan.round:  # planned anew in each layer, and merging the rounds drops rows without keys
         return TileBatch(*place, slice(None), additive_mask(allowed, dtype), None)
+    if not allowed.is_cpu:  # looking for the columns that need no mask would wait for the device
+        return TileBatch(
+            *place, slice(None), additive_mask(allowed, dtype), rows_with_keys(allowed)
+        )
     columns = allowed.view(torch.uint8).flatten(0, -2).amin(0)
-    partial = np.flatnonzero(columns.cpu().numpy() == 0)
+    partial = np.flatnonzero(columns.numpy() == 0)
     if not len(partial):
         return TileBatch(*place, slice(0), None, None)
     masked = slice(int(partial[0]) // KEY_BLOCK * KEY_BLOCK, int(partial[-1]) + 1)
@@ -124,8 +135,8 @@ def _batch(
     return TileBatch(*place, masked, mask, rows_with_keys(allowed))
 
 
-def _pick(tokens: Tokens, indices: np.ndarray) -> Tokens:
-    flat = torch.from_numpy(indices.ravel()).to(tokens.position.device)
+def _pick(tokens: Tokens, indices: Tensor) -> Tokens:
+    flat = indices.flatten()
     return tokens.map(
         lambda fact: fact.gather(2, flat.expand(*fact.shape[:2], -1)).unflatten(2, indices.shape)
     )

@@ -1,0 +1,85 @@
+"""Compiles functions where that is possible, and says once why where it is not."""
+
+import logging
+import os
+import platform
+import shutil
+import sysconfig
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+_MOST_VARIANTS = 256  # of one function; past its limit torch silently stops compiling
+
+
+class Compiler:
+    """Runs functions compiled. With `fallback` it runs them as they are once compiling fails."""
+
+    def __init__(self, what: str, fallback: bool) -> None:
+        self.what, self.fallback, self.failed = what, fallback, False
+
+    def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
+        if not self.failed:
+            try:
+                return compiled(function)(*arguments)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                if not self.fallback:
+                    raise
+                self.failed = True
+                notice(self.what, cause(error))
+        return function(*arguments)
+
+
+@cache
+def compiled(function: Callable[..., T], fullgraph: bool = False) -> Callable[..., T]:
+    """All callers share the result, so that all layers of a kind are compiled once."""
+    with_variants = torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)
+    return with_variants(torch.compile(function, fullgraph=fullgraph))
+
+
+def eagerly(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls a function outside of any compiled graph, which is cut in two for it."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_call)(function, *arguments)
+    return function(*arguments)
+
+
+def missing_tool(device: torch.device) -> str | None:
+    """What this machine lacks to compile for `device`, if anything."""
+    if device.type == "cuda":
+        if not find_spec("triton"):
+            return "Triton is not installed"
+        if not any(
+            map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])
+        ):
+            return "no C compiler was found"
+    elif not shutil.which(os.getenv("CXX", "clang++" if platform.system() == "Darwin" else "g++")):
+        return "no C++ compiler was found"
+    folders = sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")
+    if not any(Path(folder, "Python.h").exists() for folder in folders if folder):
+        return "Python.h, from Python's development package, was not found"
+    return None
+
+
+@cache
+def notice(what: str, reason: str) -> None:
+    """Tells the user, once, that something runs more slowly than it could."""
+    text = "%s could not be compiled, so a slower way is used: %s."
+    logging.getLogger("tzoo").warning(text, what, reason)
+
+
+def cause(error: Exception) -> str:
+    """The first line of what the compiler complained of."""
+    error = getattr(error, "inner_exception", error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200].rstrip('.')}"
+
+
+def _call(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
