@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from tzoo.core.errors import TzooError
+from tzoo.data.probes import FIRST
 
 
 def words(data, ids):
@@ -37,6 +38,61 @@ def test_copy_scores_only_the_repeat(prepare, whole, length):
         data.tokenizer.encode(data.splits["val"].references([2])[0])
         == batch["input_ids"][2].tolist()
     )
+
+
+@pytest.mark.parametrize(
+    ("probe", "length"),
+    [
+        ("multi_query_recall", 16),
+        ("multi_query_recall", 99),
+        ("noisy_recall", 32),
+        ("noisy_recall", 99),
+    ],
+)
+def test_every_value_of_a_key_that_returns_is_scored_and_no_other(prepare, whole, probe, length):
+    data = prepare({"type": probe, "pairs": 4, "length": length, "val": 9}, "text", shifted=True)
+    batch = whole(data.splits["val"])
+    assert batch["input_ids"].shape == (9, length + 1)
+    for ids, scored in zip(batch["input_ids"], batch["scored"], strict=True):
+        row, stored, returns = words(data, ids), {}, []
+        for at in (at for at, word in enumerate(row) if word[0] == "k"):
+            returns += [at + 1] * (row[at] in stored)
+            assert row[at + 1][0] == "v" and stored.setdefault(row[at], row[at + 1]) == row[at + 1]
+        assert np.flatnonzero(scored).tolist() == returns != [] and len(stored) <= 4
+        noise = sum(word[0] == "n" for word in row)
+        assert noise == pytest.approx(length / 2 * (probe == "noisy_recall"), abs=2)
+
+
+@pytest.mark.parametrize("length", [8, 50])
+def test_selective_copy_scores_the_symbols_without_their_blanks(prepare, whole, length):
+    options = {"type": "selective_copy", "tokens": 4, "length": length, "val": 9}
+    data = prepare(options, "text", shifted=True)
+    batch = whole(data.splits["val"])
+    for ids, scored in zip(batch["input_ids"], batch["scored"], strict=True):
+        first, second = data.tokenizer.decode(ids).split("|")
+        assert first.replace(".", "").split() == second.split() == words(data, ids[scored])
+        assert len(ids) == length + 1 and scored.sum() == 4
+
+
+@pytest.mark.parametrize(
+    ("items", "moves", "vocabulary", "states"),
+    [(2, "any", 2, 2), (5, "any", 120, 120), (4, "swaps", 7, 24), (3, "rotations", 3, 3)],
+)
+@pytest.mark.parametrize("form", ["tags", "classes"])
+def test_a_state_is_the_product_of_the_permutation_matrices_so_far(
+    prepare, whole, items, moves, vocabulary, states, form
+):
+    options = {"type": "state_tracking", "items": items, "moves": moves, "length": 12, "val": 5}
+    data = prepare(options, form)
+    batch = whole(data.splits["val"])
+    assert (data.tokenizer.vocab_size - FIRST, len(data.labels)) == (vocabulary, states)
+    assert batch["input_ids"].shape == (5, 12)
+    for ids, labels in zip(batch["input_ids"], batch["labels"], strict=True):
+        product, wanted = np.eye(items, dtype=int), []
+        for word in words(data, ids):
+            product = np.eye(items, dtype=int)[list(map(int, word))] @ product
+            wanted.append("".join(map(str, product.argmax(1))))
+        assert [data.labels[it] for it in labels.flatten()] == wanted[-labels.numel() :]
 
 
 def evaluate(expression):

@@ -1,12 +1,13 @@
-"""Generated tasks that tell attention patterns apart, at any length."""
+"""Generated tasks that tell attention patterns and recurrent mixers apart, at any length."""
 
 import random
 import statistics
 from abc import abstractmethod
 from collections.abc import Callable
-from itertools import pairwise
+from functools import cache
+from itertools import accumulate, pairwise, permutations
 from math import ceil
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 import tokenizers
@@ -41,7 +42,10 @@ class Probe(DataSource):
     test: NonNegativeInt = 0
     """How many test examples."""
 
-    labels: ClassVar[tuple[str, ...] | None] = None
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        """The names of the classes or tags, if it has any."""
+        return None
 
     @abstractmethod
     def words(self) -> list[str]:
@@ -113,8 +117,8 @@ class Generated(Split):
         return [self.tokenizer.decode(ids) for ids in self.batch(rows, rows)["target_ids"]]
 
 
-class Recall(Probe):
-    """Key-value pairs, then each key again at a random place; its value is what is scored."""
+class KeysAndValues(Probe):
+    """Each example pairs keys with values at random, so that they can only be looked up."""
 
     forms: ClassVar[tuple[Form, ...]] = ("text",)
 
@@ -122,11 +126,6 @@ class Recall(Probe):
     """How many pairs an example holds."""
     symbols: _Symbols = 64
     """How many keys there are to draw from, and how many values."""
-    distance: NonNegativeInt = 0
-    """Held-out examples ask each key more than this many tokens after the pairs."""
-
-    def in_training(self) -> Self:
-        return self.changed({"distance": 0})
 
     def words(self) -> list[str]:
         return [*(f"{kind}{index}" for kind in "kv" for index in range(self.symbols)), "."]
@@ -134,17 +133,75 @@ class Recall(Probe):
     def shortest(self) -> int:
         if self.pairs > self.symbols:
             raise TzooError(f"data.pairs: there are only {self.symbols} keys. Raise data.symbols.")
-        return 4 * self.pairs + 2 * ceil(self.distance / 2)
+        return 4 * self.pairs
+
+    def draw_pairs(self, draw: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        keys = FIRST + draw.choice(self.symbols, self.pairs, replace=False)
+        return keys, FIRST + self.symbols + draw.integers(self.symbols, size=self.pairs)
+
+
+class Recall(KeysAndValues):
+    """Key-value pairs, then each key again at a random place; its value is what is scored."""
+
+    distance: NonNegativeInt = 0
+    """Held-out examples ask each key more than this many tokens after the pairs."""
+
+    def in_training(self) -> Self:
+        return self.changed({"distance": 0})
+
+    def shortest(self) -> int:
+        return super().shortest() + 2 * ceil(self.distance / 2)
 
     def sample(self, draw: np.random.Generator, width: int, form: Form) -> Sample:
-        keys = FIRST + draw.choice(self.symbols, self.pairs, replace=False)
-        values = FIRST + self.symbols + draw.integers(self.symbols, size=self.pairs)
+        keys, values = self.draw_pairs(draw)
         first = self.pairs + ceil(self.distance / 2)
         asked = 2 * (first + draw.choice(width // 2 - first, self.pairs, replace=False))
         ids, scored = np.full(width, FIRST + 2 * self.symbols), np.zeros(width, bool)
         for places in (2 * np.arange(self.pairs), asked):
             ids[places], ids[places + 1] = keys, values
         scored[asked + 1] = True
+        return {"input_ids": ids, "scored": scored}
+
+
+class MultiQueryRecall(KeysAndValues):
+    """A row full of key-value pairs, in which every value is scored but its key's first.
+
+    A model must store and look up at once, and keep all the pairs (Poli et al., 2024).
+    """
+
+    def sample(self, draw: np.random.Generator, width: int, form: Form) -> Sample:
+        ids, scored = self.stream(draw, width // 2)
+        odd = (width % 2, 0)
+        ids = np.pad(ids, odd, constant_values=FIRST + 2 * self.symbols)
+        return {"input_ids": ids, "scored": np.pad(scored, odd)}
+
+    def stream(self, draw: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens of `count` pairs, and which of them are scored."""
+        drawn = draw.integers(self.pairs, size=count)
+        scored = np.tile([False, True], (count, 1))
+        scored[np.unique(drawn, return_index=True)[1]] = False
+        return np.stack(self.draw_pairs(draw), 1)[drawn].ravel(), scored.ravel()
+
+
+class NoisyRecall(MultiQueryRecall):
+    """`multi_query_recall` with runs of noise between the pairs, which a state must leave out."""
+
+    noise: Annotated[float, Field(gt=0, le=0.99)] = 0.5
+    """The share of the tokens that are noise. It has as many symbols as the keys."""
+
+    def words(self) -> list[str]:
+        return [*super().words(), *(f"n{index}" for index in range(self.symbols))]
+
+    def shortest(self) -> int:
+        return ceil(super().shortest() / (1 - self.noise))
+
+    def sample(self, draw: np.random.Generator, width: int, form: Form) -> Sample:
+        count = round(width * (1 - self.noise)) // 2
+        ids = FIRST + 2 * self.symbols + 1 + draw.integers(self.symbols, size=width)
+        scored = np.zeros(width, bool)
+        starts = np.sort(draw.choice(width - count, count, replace=False)) + np.arange(count)
+        places = (starts[:, None] + [0, 1]).ravel()
+        ids[places], scored[places] = self.stream(draw, count)
         return {"input_ids": ids, "scored": scored}
 
 
@@ -172,6 +229,78 @@ class Copy(Probe):
         return {"input_ids": ids, "scored": np.arange(width) >= width - count}
 
 
+class SelectiveCopy(Probe):
+    """Symbols at random places among blanks, to be repeated in order after a bar."""
+
+    forms: ClassVar[tuple[Form, ...]] = ("text",)
+
+    tokens: PositiveInt = 16
+    """How many symbols an example holds."""
+    symbols: _Symbols = 16
+    """How many symbols there are to draw from."""
+
+    def words(self) -> list[str]:
+        return [*map(str, range(self.symbols)), "|", "."]
+
+    def shortest(self) -> int:
+        return 2 * self.tokens
+
+    def sample(self, draw: np.random.Generator, width: int, form: Form) -> Sample:
+        bar, ids = width - self.tokens - 1, np.full(width, FIRST + self.symbols + 1)
+        symbols = FIRST + draw.integers(self.symbols, size=self.tokens)
+        ids[np.sort(draw.choice(bar, self.tokens, replace=False))] = symbols
+        ids[bar], ids[bar + 1 :] = FIRST + self.symbols, symbols
+        return {"input_ids": ids, "scored": np.arange(width) > bar}
+
+
+class StateTracking(Probe):
+    """Permutations, each tagged with the order that all so far leave (Merrill et al., 2024).
+
+    The word `201` moves the items at places 2, 0 and 1 to places 0, 1 and 2.
+    """
+
+    forms: ClassVar[tuple[Form, ...]] = ("tags", "classes")
+
+    items: Annotated[int, Field(ge=2, le=6)] = 2
+    """How many items are permuted. 2 gives parity; from 5, no fixed depth of attention suffices."""
+    moves: Literal["any", "swaps", "rotations"] = "any"
+    """Any permutation, only those that move at most two items, or rotations (modular sums)."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(_permutations(self.items, "rotations" if self.moves == "rotations" else "any"))
+
+    def words(self) -> list[str]:
+        return [*_permutations(self.items, self.moves)]
+
+    def shortest(self) -> int:
+        return 3
+
+    def sample(self, draw: np.random.Generator, width: int, form: Form) -> Sample:
+        moves, labels = _permutations(self.items, self.moves), self.labels
+        drawn = draw.integers(len(moves), size=width if form == "tags" else width - 2)
+        orders = accumulate((moves[index] for index in drawn), _permuted)
+        tags = np.searchsorted(labels, list(orders))
+        if form == "tags":
+            return {"input_ids": FIRST + drawn, "labels": tags}
+        return {"input_ids": np.r_[START, FIRST + drawn, END], "labels": tags[-1]}
+
+
+@cache
+def _permutations(items: int, moves: str) -> list[str]:
+    """In alphabetical order."""
+    first = "".join(map(str, range(items)))
+    if moves == "rotations":
+        return [first[shift:] + first[:shift] for shift in range(items)]
+    orders = map("".join, permutations(first))
+    return [it for it in orders if moves == "any" or sum(map(str.__ne__, it, first)) <= 2]
+
+
+@cache
+def _permuted(order: str, move: str) -> str:
+    return "".join(order[int(place)] for place in move)
+
+
 _OPERATORS: dict[str, Callable[[list[int]], int]] = {
     "[MAX": max,
     "[MIN": min,
@@ -184,10 +313,13 @@ class Nested(Probe):
     """ListOps: the digit that an expression such as `[MAX 2 [MIN 4 7 ] 0 ]` comes to."""
 
     forms: ClassVar[tuple[Form, ...]] = ("classes",)
-    labels: ClassVar[tuple[str, ...]] = tuple("0123456789")
 
     arguments: Annotated[int, Field(ge=2, le=100)] = 5
     """The most sub-expressions of one operator; fewer make the nesting deeper."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple("0123456789")
 
     def words(self) -> list[str]:
         return [*self.labels, "]", *_OPERATORS]

@@ -26,7 +26,7 @@ def causal_conv(
         return convolve(line, weight, bias), line[:, length:]
     real, position = (it[:, 0].expand(batch, length) for it in (tokens.real, tokens.position))
     # Padding moves to the front of the line, so that it takes no place between two tokens.
-    held = F.pad(real, (reach, 0), value=True)
+    held = torch.cat([real.new_ones(batch, reach), real], 1)
     gaps = (~held).cumsum(1)
     place = torch.where(held, held.cumsum(1) + gaps[:, -1:], gaps) - 1
     order = torch.zeros_like(place).scatter(1, place, torch.ones_like(place).cumsum(1) - 1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tzoo.analysis.cost.tracing import Work, trace, with_placeholder_weights
+from tzoo.blocks.cache import Cache
 from tzoo.core.errors import TzooError
 from tzoo.models.base import Family, Model
 from tzoo.models.metadata import SpecialIds
@@ -134,6 +135,20 @@ def call_cost(model: Model, **inputs: Any) -> Work:
     """The cost of `model(**inputs)`. The model may be on the meta device, the inputs on the CPU."""
     hollow = with_placeholder_weights(model)
     return trace(hollow, lambda: hollow(**inputs), _longest(model, inputs), hurried=True)
+
+
+@torch.no_grad()
+def state_bytes(model: Model, length: int) -> int:
+    """What a decoder must remember of a text of `length` tokens, to continue it, in float32."""
+    hollow, cache = with_placeholder_weights(model), Cache()
+    ids = torch.zeros(1, 1, dtype=torch.long)
+    repeats = trace(hollow, lambda: hollow(ids, cache=cache), 1, hurried=False).repeats
+    numbers = [(layer, it.numel()) for (layer, _), held in cache.states.items() for it in held]
+    for history in cache.histories.values():
+        tokens = length if history.reach is None else min(length, history.reach)
+        buffers: dict[Any, Tensor] = history.buffers
+        numbers += [(key[0], it[:, :, 0].numel() * tokens) for key, it in buffers.items()]
+    return FLOAT_BYTES * sum(count * (1 + repeats[layer]) for layer, count in numbers)
 
 
 def _examples(setup: "Setup") -> "list[Batch]":

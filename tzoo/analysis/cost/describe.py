@@ -1,13 +1,14 @@
 """A run or a model without training it: its resolved config, its cost and its layers."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tzoo.analysis.cost.counting import FLOAT_BYTES, call_cost, run_cost
+from tzoo.analysis.cost.counting import FLOAT_BYTES, call_cost, run_cost, state_bytes
 from tzoo.analysis.cost.tracing import LONG, MAX_LENGTH, Work
 from tzoo.analysis.memory import within_memory
 from tzoo.blocks.heads import LanguageModel
@@ -85,10 +86,18 @@ def describe(config: Run | Family | Pretrained, length: int | None = None) -> De
         "attention_share": work.attention_flops / work.flops,
         "weight_bytes": FLOAT_BYTES * layers.parameters,
         "activation_bytes_per_example": int(work.saved_bytes),
+        **_decoding(config, length),
     }
     return Description(
         {"model": config.dump()}, inputs, layers, figures, assumed, sorted(work.uncounted)
     )
+
+
+def _decoding(options: Family, length: int) -> dict[str, int]:
+    if options.interface == "decoder" and isinstance(options.head, LanguageModel):
+        with suppress(TzooError):  # a part of it refuses a cache
+            return {"state_bytes": state_bytes(skeleton(options), length)}
+    return {}
 
 
 def _assumed_sizes(options: Any) -> dict[str, int]:
@@ -109,6 +118,7 @@ def _describe_run(run: Run) -> Description:
     hidden = ("plans", "uncounted")
     figures = {name: value for name, value in vars(cost).items() if name not in hidden}
     figures["memory_bytes"] = cost.memory_bytes
+    figures |= _decoding(setup.options, setup.data.length or 0)
     if setup.steps:
         figures["steps"] = setup.steps
         figures["run_flops"] = setup.steps * cost.tokens_per_step * cost.flops_per_token

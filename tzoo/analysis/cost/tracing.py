@@ -5,6 +5,7 @@ Attention is counted by the query-key pairs that it allows.
 """
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tzoo.analysis.cost import operators
 from tzoo.analysis.cost.pairs import allowed_pairs
+from tzoo.blocks.context import Context
 from tzoo.blocks.stack import Stack
 from tzoo.core.errors import TzooError
 from tzoo.models.base import Model
@@ -55,6 +57,8 @@ class Work:
     """Each kind of self-attention in each stack, as it was applied."""
     uncounted: set[str] = field(default_factory=set)
     """Operators that ran, and whose FLOPs are not known."""
+    repeats: Counter[int] = field(default_factory=Counter)
+    """By the index of each layer that ran, how many later ones were like it and were skipped."""
 
     @property
     def flops(self) -> float:
@@ -247,19 +251,21 @@ class _Tracer(TorchDispatchMode):
 
     @contextmanager
     def watching(self, stack: Stack, skip_alike: bool) -> Iterator[None]:
-        known: dict[Any, np.ndarray] = {}
+        known: dict[Any, tuple[int, np.ndarray]] = {}
         own = stack.options
 
-        def run(kind: Any, block: Any, x: Tensor, *more: Any) -> Tensor:
+        def run(kind: Any, block: Any, x: Tensor, context: Context) -> Tensor:
             """Traces one layer of each kind and reuses its cost, so depth adds no tracing time."""
             kind = kind, x.requires_grad, *((p.shape, p.requires_grad) for p in block.parameters())
             work = self.work
             if skip_alike and kind in known:
-                work.amounts += known[kind]
+                layer, amounts = known[kind]
+                work.amounts += amounts
+                work.repeats[layer] += 1
                 return x
             before, self.in_stack = work.amounts, True
-            x = block.branches(x, *more)
-            known[kind], self.in_stack = work.amounts - before, False
+            x = block.branches(x, context)
+            known[kind], self.in_stack = (context.layer, work.amounts - before), False
             return x
 
         for index, block in enumerate(stack.blocks):

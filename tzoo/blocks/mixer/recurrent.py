@@ -104,7 +104,7 @@ class RecurrentModule(nn.Module, ABC):
         outputs, values, held = self.scan(inputs, steps, tokens, self.conv, *held)
         if context.cache:
             # Copies, since a view would keep the tensors of the whole prompt alive.
-            context.cache.states[key] = tuple(_compact(it) for it in held)
+            context.cache.states[key] = tuple(it.clone() for it in held)
         if not context.causal:
             back = self.scan(inputs.flip(1), steps.flip(1), _reversed(tokens), self.reverse_conv)
             outputs, values = outputs + back[0].flip(1), values + back[1].flip(1)
@@ -155,7 +155,3 @@ def _reversed(tokens: Tokens) -> Tokens:
         return tokens
     from_end = (tokens.lengths() - 1 - tokens.position) * tokens.real
     return Tokens(from_end.flip(-1), tokens.segment.flip(-1))
-
-
-def _compact(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)

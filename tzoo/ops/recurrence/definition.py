@@ -46,3 +46,18 @@ def step(token: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
     written = (v - k @ state if token.delta else v) * token.strength.mT[..., None]
     state = torch.addcmul(state, k.mT, written)
     return (q @ state).transpose(1, 2).to(token.v.dtype), state
+
+
+def stepwise(inputs: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
+    """All steps as one operator, which an export turns into ONNX's `Scan` for any length."""
+    from torch._higher_order_ops import scan  # torch has no public name for it yet
+
+    def advance(state: Tensor, terms: list[Tensor]) -> tuple[Tensor, Tensor]:
+        q, k, v, log_decay, strength, *starts = (it[:, None] for it in terms)
+        output, state = step(Recurrence(q, k, v, log_decay, strength, delta, *starts), state)
+        return state, output[:, 0]
+
+    delta = inputs.delta
+    terms = [it.transpose(0, 1).clone() for it in inputs if isinstance(it, Tensor)]
+    state, outputs = scan(advance, state, terms)
+    return outputs.transpose(0, 1), state
