@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tzoo.core.process import environment
 from tzoo.models.metadata import SpecialIds
-from tzoo.ops.hardware import keeping_freed_memory
+from tzoo.ops.hardware import keeping_freed_memory, synchronize
+from tzoo.ops.host import upload
 from tzoo.tasks.base import Task
 from tzoo.training.choices import choose, pick_device
 from tzoo.training.failures import explained
@@ -40,7 +41,7 @@ def estimate_seconds(setup: Setup, threads: int) -> float:
 
             def loss(objective: Task = task) -> Tensor:
                 batch = task.scored.batch(setup.data, splits[name], rows, rows, setup.options)
-                return objective.loss(model, {k: v.to(device) for k, v in batch.items()}, [])
+                return objective.loss(model, {k: upload(v, device) for k, v in batch.items()}, [])
 
             with torch.no_grad(), _autocast(device, precision):
                 per_example = median_seconds(partial(loss, task.scored), device) / len(rows)
@@ -81,8 +82,7 @@ def median_seconds(call: Callable[[], object], device: torch.device, most: int =
     while len(times) < 4 or (sum(times[1:]) < TIMING_SECONDS and len(times) <= most):
         start = time.perf_counter()
         call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        synchronize(device)
         times.append(time.perf_counter() - start)
     return median(times[1:])
 
