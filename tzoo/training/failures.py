@@ -69,6 +69,8 @@ def noting_signals(noted: list[int]) -> Iterator[None]:
     # A closed terminal, unless the process was told to outlive it, as by nohup.
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         numbers.append(signal.SIGHUP)
+    if hasattr(signal, "SIGUSR2"):  # how submitit has Slurm announce the end of a job's time
+        numbers.append(signal.SIGUSR2)
     if threading.current_thread() is not threading.main_thread():
         numbers = []
     previous = {number: signal.signal(number, note) for number in numbers}

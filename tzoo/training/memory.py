@@ -111,5 +111,7 @@ class PeakMemory:
     def _used(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
+        if self.device.type == "mps":
+            return torch.mps.current_allocated_memory()
         info = self.process.memory_info()
         return info.rss - getattr(info, "shared", 0)  # without libraries and mapped data

@@ -9,14 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
 from tzoo.core.storage import hold
 from tzoo.core.streams import SafeStream
 from tzoo.models.base import Family
 from tzoo.models.storage import require_storable
+from tzoo.ops.hardware import forked_rng
 from tzoo.training import continuing, launch, ranks
 from tzoo.training.assessment import announce
 from tzoo.training.budget import Progress
@@ -51,7 +50,7 @@ def train(
 
     `check` sees the model's options first. It may refuse them, or give notices for the result.
     A new run starts from the latest checkpoint in the run folders `trunks` that lies on its way.
-    On Ctrl-C, SIGTERM or SIGHUP it saves, then raises KeyboardInterrupt or SystemExit.
+    On Ctrl-C, SIGTERM, SIGHUP or SIGUSR2 it saves, then raises KeyboardInterrupt or SystemExit.
     """
     folder = RunFolder(Path(out).absolute())
     try:
@@ -67,6 +66,8 @@ def train(
         number, step = stop.args
         saved = f" and saved at step {step:,}" if step else ""
         print(f"Stopped{saved}. The same command resumes {out}.", file=SafeStream(sys.stderr))
+        if number == getattr(signal, "SIGUSR2", None) and callable(signal.getsignal(number)):
+            signal.raise_signal(number)  # now that the run is saved, submitit may queue it again
         raise (
             KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
         ) from None
@@ -147,7 +148,7 @@ def _train(
         if trains:
             from tzoo.training.fitting import fit  # only now, since Lightning takes seconds
         memory = PeakMemory(device)  # after the import, whose memory is not the run's
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with forked_rng(device):
             if trains:
                 progress, model, validated = fit(
                     setup, device, choices, folder, progress.step, memory, shown, loggers, callbacks

@@ -71,7 +71,5 @@ def score(model: Model, setup: Setup, split: str, precision: str = "32-true") ->
     device = next(model.to(dtype).eval().parameters()).device
     scorer = Scorer(model, setup, split, precision)
     for micro_batch in EvaluationLoader(setup, split, ranks.rank(), ranks.size()):
-        if (pixels := micro_batch.batch.get("pixel_values")) is not None:
-            micro_batch.batch["pixel_values"] = pixels.to(dtype)
-        scorer.add(micro_batch.to(device))
+        scorer.add(micro_batch.to(device, dtype))
     return scorer.scores()
