@@ -48,6 +48,7 @@ _PARTS_OF = {
     "registers": r"\bregisters\.",
     "token_types": r"embedding\.types\.",
     "embedding_projection": r"embedding\.projection\.",
+    "target_embedding_norm": r"target_norm\.",
     "embedding_norm": r"(^|image\.|embedding\.)norm\.",
 }
 
