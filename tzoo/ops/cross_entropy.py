@@ -52,6 +52,26 @@ def summed_loss(
         return total - smoothing * means
 
 
+def plain_loss(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    smoothing: float,
+    cap: float | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
+    """`summed_loss` from all logits at once, for a traced graph. It skips negative targets."""
+    logits = _logits(features, weight, bias, cap)
+    losses = F.cross_entropy(
+        logits, targets.clamp(min=0), reduction="none", label_smoothing=smoothing
+    )
+    if z_loss:
+        penalty = z_loss * logits.logsumexp(-1).square()
+        losses = losses + (penalty - penalty.detach())
+    return losses.where(targets >= 0, 0).sum()
+
+
 def scores(
     features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, cap: float | None = None
 ) -> tuple[Tensor, Tensor]:
