@@ -30,6 +30,8 @@ class Seq2Seq(TextFamily):
     """What the model returns. A task sets it."""
     target_vocab_size: Count | None = None
     """Gives the decoder a vocabulary of its own. If unset, both sides share one embedding."""
+    target_embedding_norm: bool = False
+    """The decoder has a norm of its own on the shared embedding, as in BART."""
     encoder: dict[str, Any] = Field(default_factory=dict)
     """Options of the stack, such as `depth` or `attention`, that differ in the encoder."""
     decoder: dict[str, Any] = Field(default_factory=dict)
@@ -41,6 +43,9 @@ class Seq2Seq(TextFamily):
         return self._stacks
 
     def check_stacks(self) -> None:
+        if self.target_embedding_norm and self.target_vocab_size:
+            message = "the decoder has its own embedding already. Set embedding_norm instead"
+            raise OptionError("target_embedding_norm", message)
         self._stacks = ()
         for side in ("encoder", "decoder"):
             changed = {key.split(".")[0] for key in getattr(self, side)}
@@ -91,6 +96,9 @@ class Seq2SeqModel(Model):
         self.embedding = options.build_embedding(options.vocab_size)
         self.encoder = options.build_stack(encoder, causal=False)
         self.target_embedding = options.build_embedding(own) if own else None
+        self.target_norm = None
+        if options.target_embedding_norm:
+            self.target_norm = options.norm.build(options.embedding_width, options.bias)
         self.decoder = options.build_stack(decoder, causal=True, cross=True)
         self.head = options.build_head(own or options.vocab_size)
 
@@ -146,8 +154,7 @@ class Seq2SeqModel(Model):
         tokens = locate(
             stack, ids, decoder_attention_mask, decoder_segment_ids, None, prefix_lengths, cache
         )
-        x = self.decoder_embedding(
-            ids, tokens, stack.position, self.options.scales_embeddings(stack)
-        )
+        scaled = self.options.scales_embeddings(stack)
+        x = self.decoder_embedding(ids, tokens, stack.position, scaled, norm=self.target_norm)
         run_stack = partial(stack, x, tokens, cache, memory, aux_losses)
         return self.read_out(run_stack, tokens, **read_out)
