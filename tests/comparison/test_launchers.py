@@ -1,6 +1,7 @@
 """Trials in real processes."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -8,11 +9,13 @@ import subprocess
 import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import tzoo
+from tests.training.runs import After, train
 from tzoo import TzooError
 from tzoo.comparison.devices import divide, physical_cores
 from tzoo.core.documents import to_yaml
@@ -151,6 +154,38 @@ def test_the_slurm_launcher_submits_through_submitit(base, tmp_path, monkeypatch
     assert_runs_on_slurm(base, tmp_path, {"a": {}})
 
 
+@linux
+def test_a_trial_saves_itself_before_submitit_requeues_it(base, tmp_path):
+    submitit = pytest.importorskip("submitit")
+    requeued_at = []
+
+    class Cluster:
+        global_rank = 0
+
+        def _requeue(self, countdown):
+            requeued_at.extend(each.name for each in tmp_path.glob("run/checkpoints/step-*"))
+
+    delayed = submitit.helpers.DelayedSubmission(submitit.helpers.FunctionSequence())
+    delayed.set_timeout(60, 3)
+    paths = SimpleNamespace(submitted_pickle=tmp_path / "job.pkl")
+    handler = submitit.core.job_environment.SignalHandler(Cluster(), paths, delayed)
+    base["train"] |= {"steps": 5, "workers": 1}
+    earlier = set(multiprocessing.active_children())
+
+    def warn_every_process(module):
+        workers = set(multiprocessing.active_children()) - earlier
+        for process in [*workers, multiprocessing.current_process()]:
+            os.kill(process.pid, signal.SIGUSR2)
+
+    previous = signal.signal(signal.SIGUSR2, handler.checkpoint_and_try_requeue)
+    try:
+        with pytest.raises(SystemExit):
+            train(base, tmp_path / "run", After(2, warn_every_process))
+    finally:
+        signal.signal(signal.SIGUSR2, previous)
+    assert requeued_at == ["step-00000002"]
+
+
 @pytest.mark.slow
 @pytest.mark.skipif("TZOO_TEST_SLURM" not in os.environ, reason="set TZOO_TEST_SLURM on a cluster")
 def test_trials_run_on_a_real_slurm_cluster(base, tmp_path):
@@ -182,13 +217,14 @@ def test_the_overhead_of_a_trial_is_under_half_a_second(base, tmp_path):
     assert (whole - training) / 50 < 0.5
 
 
-def test_shares_have_no_core_or_gpu_in_common():
+def test_shares_have_no_core_in_common_and_take_gpus_in_turn():
     shares = divide(list(range(7)), ["2", "3", "5"], 3)
     assert [(it.cores, it.gpus) for it in shares] == [
         ([0, 1], ["2"]),
         ([2, 3], ["3"]),
         ([4, 5], ["5"]),
     ]
+    assert [it.gpus for it in divide(list(range(7)), ["2", "3"], 3)] == [["2"], ["3"], ["2"]]
     with pytest.raises(TzooError, match="need as many cores"):
         divide([0, 1], [], 3)
 

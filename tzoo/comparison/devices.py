@@ -1,4 +1,4 @@
-"""The cores or GPUs that trials run on. No two trials ever hold the same one."""
+"""The cores or GPUs that trials run on. No two trials ever hold the same core."""
 
 import os
 from dataclasses import dataclass
@@ -8,6 +8,9 @@ import psutil
 import torch
 
 from tzoo.core.errors import TzooError
+from tzoo.ops.hardware import default_device
+
+APPLE_GPU = "mps"
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class DeviceSet:
 
     def occupy(self) -> None:
         """Restricts this process and its children to these cores and GPUs."""
-        if self.gpus:
+        if self.gpus and self.gpus != [APPLE_GPU]:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
         if hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, self.cores)
@@ -50,23 +53,36 @@ def physical_cores() -> list[int]:
 
 
 def visible_gpus() -> list[str]:
+    if (kind := default_device().type) != "cuda":
+        return [APPLE_GPU] if kind == "mps" else []
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return [named[index] if named[0] else str(index) for index in range(torch.cuda.device_count())]
 
 
+def gpu_memory() -> int:
+    """The bytes of the smallest GPU."""
+    if not torch.cuda.is_available():
+        return torch.mps.recommended_max_memory()
+    cards = range(torch.cuda.device_count())
+    return min(torch.cuda.get_device_properties(index).total_memory for index in cards)
+
+
 def divide(cores: list[int], gpus: list[str], count: int) -> list[DeviceSet]:
-    """Divides the machine into `count` equal, disjoint sets, with one GPU each if it has GPUs."""
-    if count > len(gpus or cores):
+    """Divides the machine into `count` equal sets of cores, which take any GPUs in turn."""
+    if count > max(len(cores), len(gpus)):
         raise TzooError(
-            f"{count} trials or devices at once need as many {'GPUs' if gpus else 'cores'}, and "
-            f"there are {len(gpus or cores)}. Lower --jobs or train.devices."
+            f"{count} trials or devices at once need as many cores, and there are {len(cores)}. "
+            "Lower --jobs or train.devices."
         )
     width = max(len(cores) // count, 1)
     return [
-        DeviceSet((cores * count)[index * width : (index + 1) * width], gpus[index : index + 1])
+        DeviceSet(
+            (cores * count)[index * width : (index + 1) * width], (gpus * count)[index : index + 1]
+        )
         for index in range(count)
     ]
 
 
 def join(shares: list[DeviceSet]) -> DeviceSet:
-    return DeviceSet([c for s in shares for c in s.cores], [g for s in shares for g in s.gpus])
+    gpus = dict.fromkeys(gpu for share in shares for gpu in share.gpus)
+    return DeviceSet([core for share in shares for core in share.cores], [*gpus])

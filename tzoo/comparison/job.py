@@ -18,6 +18,7 @@ from tzoo.core import handover
 from tzoo.core.errors import TzooError
 from tzoo.core.storage import read_json
 from tzoo.training import runner
+from tzoo.training.choices import Choices
 from tzoo.training.config import Run, read_run
 from tzoo.training.failures import Diverged
 from tzoo.training.folder import FORMAT, RunFolder
@@ -38,6 +39,9 @@ class Job:
     """None for no samples; empty for samples from the held-out data."""
     timed: bool = False
     """Measures the model's size and latency too."""
+    shares_gpu: bool = False
+    paced: bool = False
+    """Only times a few steps of a trial that has finished."""
     steps: int | None = None
     inputs: dict[str, Any] = field(default_factory=dict)
     """Hashes of the planned data, models and code. The job fails if they have changed."""
@@ -48,6 +52,11 @@ class Job:
     @property
     def outcome(self) -> Outcome:
         return Outcome.read(Path(self.folder))
+
+    @property
+    def stage(self) -> str:
+        """What the jobs that differ only in their seed have in common."""
+        return Path(self.folder).name.rpartition("-seed")[0]
 
     @property
     def done(self) -> bool:
@@ -68,9 +77,11 @@ class Job:
             print(f"{self.title}: started")
             try:
                 handover.unpack(self.registry)
-                outcome = self._work()
+                outcome = self._paced() if self.paced else self._work()
             except Exception as error:
                 traceback.print_exc()
+                if self.paced:  # the trial's scores still stand
+                    return
                 status: Any = "diverged" if isinstance(error, Diverged) else "failed"
                 kind = "" if isinstance(error, TzooError) else f"{type(error).__name__}: "
                 outcome = replace(
@@ -82,6 +93,9 @@ class Job:
         run, folder, outcome = read_run(self.config), RunFolder(Path(self.folder)), self.outcome
         self._refuse_other_inputs(RunRecord.of(prepare(run)))
         if not folder.result.exists():
+            if self.shares_gpu:  # noted at once, as it may finish alone after a stop
+                outcome.shared_gpu = True
+                outcome.write(folder.path)
             began, queued = time.monotonic(), seconds_queued()
             siblings = sorted(folder.path.parent.glob(f"*-seed{run.train.seed}"))
             runner.train(run, folder.path, progress=False, trunks=siblings)
@@ -101,6 +115,14 @@ class Job:
         if self.lengths:  # scoring at each length read the data again
             self._refuse_other_inputs(RunRecord.of(prepare(run)), outcome)
         return outcome
+
+    def _paced(self) -> Outcome:
+        from tzoo.training.pace import tokens_per_second  # only now, since Lightning takes seconds
+
+        outcome = self.outcome
+        choices = Choices(*(outcome.result["choices"][key] for key in Choices._fields))
+        pace = tokens_per_second(prepare(read_run(self.config)), choices)
+        return replace(outcome, pace=pace, queued=0)
 
     def _refuse_other_inputs(self, now: RunRecord, scored: Outcome | None = None) -> None:
         if changes := identity.changed_inputs(self.inputs, now, self.follows_a_stage):

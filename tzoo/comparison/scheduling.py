@@ -8,14 +8,16 @@ from pathlib import Path
 import psutil
 
 from tzoo.comparison.changes import describe
-from tzoo.comparison.devices import DeviceSet, divide, physical_cores, visible_gpus
+from tzoo.comparison.devices import APPLE_GPU, DeviceSet, divide, physical_cores, visible_gpus
 from tzoo.comparison.experiment import TUNING_SEED
 from tzoo.comparison.job import Job
 from tzoo.comparison.launchers import Endings
 from tzoo.comparison.plan import Plan, TrialRecipe, Variant
 from tzoo.comparison.progress import Progress
+from tzoo.comparison.sharing import trials_per_gpu, why_alone
 from tzoo.comparison.trials import Outcome, Search
 from tzoo.core import handover
+from tzoo.core.errors import TzooError
 from tzoo.training.memory import host_limit
 
 PROCESS_BYTES = 500e6
@@ -61,11 +63,20 @@ def forget_failures(plan: Plan, out: Path) -> None:
             replace(outcome, unscored={}).write(folder)
 
 
+def every_job(plan: Plan, out: Path) -> list[Job]:
+    """The stages of the trials of all seeds, whether they have run or not."""
+    return [job for chain in _all_chains(plan, out) for job in chain]
+
+
 def timing_chains(plan: Plan, out: Path) -> list[Chain]:
     """The last stage of each finished trial again, to time its model on one device."""
-    lasts = (chain[-1] for chain in seed_chains(plan, out, [len(plan.seeds)] * len(plan.variants)))
+    lasts = (chain[-1] for chain in _all_chains(plan, out))
     finished = (job for job in lasts if job.outcome.status == "finished")
     return [[replace(job, title=f"{job.title}, timing", devices=1, timed=True)] for job in finished]
+
+
+def _all_chains(plan: Plan, out: Path) -> list[Chain]:
+    return seed_chains(plan, out, [len(plan.seeds)] * len(plan.variants))
 
 
 def _chain(
@@ -100,18 +111,30 @@ def _chain(
 def share_machine(plan: Plan, jobs: int | None, earlier: int) -> list[DeviceSet]:
     """Divides the machine into one device set for each trial device that can run at once.
 
-    `jobs` decides the count if given, then the `earlier` count, and else the trials and memory.
+    `jobs` decides the count if given, and else the trials and memory do. A CPU keeps its `earlier`
+    count, since the threads of a trial decide its rounding.
     """
     stages = [stage for recipe in plan.recipes for stage in recipe.stages]
     on_cpu = all(stage.config["train"]["accelerator"] == "cpu" for stage in stages)
     cores, gpus = physical_cores(), [] if on_cpu else visible_gpus()
     widest = max(stage.devices for stage in stages)
+    if gpus == [APPLE_GPU] and widest > 1:  # such trials run on the CPU
+        gpus = []
+    due = len(plan.variants) * plan.asked.first * widest
     if jobs:
-        return divide(cores, gpus, jobs * widest)
-    each = PROCESS_BYTES + (0 if gpus else max(stage.memory_bytes for stage in stages))
-    fitting = int(min(psutil.virtual_memory().available, host_limit()) // each)
-    useful = earlier or min(fitting, len(plan.variants) * plan.asked.first * widest)
-    return divide(cores, gpus, max(min(useful, len(gpus or cores)), widest))
+        count = jobs * widest
+    elif gpus:
+        count = max(min(due, len(gpus) * trials_per_gpu(stages, len(cores), len(gpus))), widest)
+    else:
+        each = PROCESS_BYTES + max(stage.memory_bytes for stage in stages)
+        fitting = int(min(psutil.virtual_memory().available, host_limit()) // each)
+        count = max(min(earlier or min(fitting, due), len(cores)), widest)
+    if 0 < len(gpus) < count and (reason := why_alone(stages)):
+        raise TzooError(
+            f"{count} trials or devices at once need as many GPUs, as {reason}, and there are "
+            f"{len(gpus)}. Lower --jobs or train.devices."
+        )
+    return divide(cores, gpus, count)
 
 
 def run_chains(
