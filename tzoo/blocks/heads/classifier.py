@@ -72,7 +72,7 @@ class ClassReadout(Readout):
         if self.pooling is None:
             return hidden
         may_be_packed = tokens.layout is None and tokens.edges is None and readable(hidden)
-        if may_be_packed and tokens.segment.max() > 1:
+        if may_be_packed and tokens.host.segment.max() > 1:
             raise TzooError("a classifier labels one document a row; do not pack its input.")
         real = tokens.real[:, 0]
         if self.attention:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from tzoo.blocks.declarations import overrides
+from tzoo.blocks.declarations import declares, overrides
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.seeding import seeded
 from tzoo.core.options import Part
@@ -25,6 +25,8 @@ class Position(Part):
     """It reads the rows and columns of image patches."""
     bounded: ClassVar[bool] = False
     """It knows only `max_length` positions."""
+    by_distance: ClassVar[bool] = False
+    """Its `bias` reads only the difference of two positions. This is not inherited."""
     unit_offsets: ClassVar[bool] = False
     """Its offsets are fixed and large. Embeddings are scaled up, so that they do not dominate."""
 
@@ -133,7 +135,10 @@ class PositionEncoder(nn.Module):
         own = (it for name, it in self.named_parameters() if not name.startswith("others."))
         trained = torch.is_grad_enabled() and any(it.requires_grad for it in own)
         heads = torch.arange(self.heads, device=device)
-        return Bias(lambda q, k, head: self.scheme.bias(q, k, head, self), heads, trained)
+        by_distance = declares(self.scheme, "by_distance")
+        return Bias(
+            lambda q, k, head: self.scheme.bias(q, k, head, self), heads, trained, by_distance
+        )
 
     def inherit(self, name: str, weights: Mapping[str, Tensor], source: nn.Module) -> Tensor | None:
         """resampled"""

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from tzoo.blocks.positions.base import Position, PositionEncoder
 from tzoo.core.errors import TzooError
-from tzoo.ops.tokens import Tokens, readable
+from tzoo.ops.tokens import Tokens, out_of_range
 
 
 class Learned(Position):
@@ -23,7 +23,8 @@ class Learned(Position):
         return {"table": nn.Embedding(encoder.max_length, encoder.dim)}
 
     def offsets(self, tokens: Tokens, encoder: PositionEncoder) -> Tensor:
-        if readable(tokens.position) and (last := int(tokens.position.max())) >= encoder.max_length:
+        complaint = "the input is longer than max_length"
+        if (last := out_of_range(tokens.position, encoder.max_length, complaint)) is not None:
             raise TzooError(
                 f"the input has {last + 1} tokens, but learned positions end at max_length = "
                 f"{encoder.max_length}. Shorten it, or raise max_length."
