@@ -13,6 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import training
+from architectures import architectures, growth
 from figures import Figure, Settings
 from gpu import gpu
 from harness import spread
@@ -29,7 +30,7 @@ TARGETS = (
     training.window,
     training.loop,
 )
-BENCHMARKS = {each.__name__: each for each in (*TARGETS, startup, shapes, gpu)}
+BENCHMARKS = {each.__name__: each for each in (*TARGETS, architectures, growth, startup, shapes, gpu)}
 SCRIPTS = (
     "corpus",
     "fine_tuning",
