@@ -123,12 +123,11 @@ def predict(
     A table is read as in training, unless `columns` or `prefix` say otherwise.
     A model that is named by its source is loaded onto a GPU if there is one.
     """
-    import torch
-
+    from tzoo.ops.hardware import default_device
     from tzoo.tasks import prediction
 
     if isinstance(model, str | Path):
-        model = load(model).to("cuda" if torch.cuda.is_available() else "cpu")
+        model = load(model).to(default_device())
     return prediction.predict(
         _plain(model), inputs, top_k, batch_size, labels, templates, columns, prefix
     )

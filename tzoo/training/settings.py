@@ -101,8 +101,8 @@ class Train(Options):
     lora: Lora | None = None
     """Trains low-rank updates, which are merged into the saved model."""
 
-    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
-    """By default CUDA if there is a GPU."""
+    accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """By default a CUDA card, or else Apple's GPU (`mps`), or else the CPU."""
     devices: PositiveInt | Literal["auto"] = "auto"
     """Processes on each node; by default every visible GPU, or one on a CPU."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
@@ -112,7 +112,7 @@ class Train(Options):
     activation_checkpointing: bool = False
     """Recomputes each block in the backward pass, to save memory."""
     precision: Literal["auto"] | Precision = "auto"
-    """By default `bf16-mixed` where the hardware has bf16, else `32-true`."""
+    """By default `bf16-mixed` where the hardware has bf16, `16-mixed` on an older card, else `32-true`."""
     compile: bool | Literal["auto"] = "auto"
     """By default the blocks are compiled on a GPU, if the run is long enough to repay it."""
     workers: NonNegativeInt | Literal["auto"] = "auto"
