@@ -30,7 +30,9 @@ TARGETS = (
     training.window,
     training.loop,
 )
-BENCHMARKS = {each.__name__: each for each in (*TARGETS, architectures, growth, startup, shapes, gpu)}
+BENCHMARKS = {
+    each.__name__: each for each in (*TARGETS, architectures, growth, startup, shapes, gpu)
+}
 SCRIPTS = (
     "corpus",
     "fine_tuning",

@@ -112,7 +112,7 @@ class Train(Options):
     activation_checkpointing: bool = False
     """Recomputes each block in the backward pass, to save memory."""
     precision: Literal["auto"] | Precision = "auto"
-    """By default `bf16-mixed` where the hardware has bf16, `16-mixed` on an older card, else `32-true`."""
+    """By default `bf16-mixed` if the hardware has it, `16-mixed` on older GPUs, else `32-true`."""
     compile: bool | Literal["auto"] = "auto"
     """By default the blocks are compiled on a GPU, if the run is long enough to repay it."""
     workers: NonNegativeInt | Literal["auto"] = "auto"
