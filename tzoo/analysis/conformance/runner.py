@@ -8,7 +8,7 @@ from unittest import SkipTest
 
 import torch
 
-from tzoo.analysis.conformance import agreement, claims, isolation
+from tzoo.analysis.conformance import agreement, claims, coordinates, isolation
 from tzoo.analysis.conformance.outcomes import ConformanceError, Outcome, Report
 from tzoo.analysis.conformance.samples import Inapplicable, Unavailable, Violation, violation_in
 from tzoo.analysis.conformance.subjects import BLOCK_KINDS, SHORT, Subject, subjects_of
@@ -43,6 +43,7 @@ PROPERTIES = {
     "saving": Property(agreement.saving, exact=True),
     "bf16": Property(agreement.bf16),
     "subquadratic": Property(claims.subquadratic),
+    "coordinates": Property(coordinates.coordinates, once=True),
     "compile": Property(agreement.compilation, once=True),
     "cuda": Property(agreement.cuda, on_gpu=True),
 }

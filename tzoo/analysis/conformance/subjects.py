@@ -24,7 +24,7 @@ from tzoo.ops.attention.plan import AttentionPlan, Mask
 
 BLOCK_KINDS = (
     *("attention", "projection", "modifier", "block", "position", "feedforward"),
-    *("norm", "stem", "head", "init", "model"),
+    *("norm", "stem", "head", "init", "parametrization", "model"),
 )
 # Kinds that act inside attention, and so need inputs that are long enough for every kernel.
 _IN_ATTENTION = ("attention", "projection", "modifier", "position")
