@@ -177,6 +177,94 @@ model:
   vit_tiny:
     summary: A ViT of 0.5M parameters.
     options: {type: vit, dim: 96, depth: 4, heads: 3}
+  qwen3_tiny:
+    summary: Qwen3's blocks, with normalized queries and keys, at 0.7M parameters plus embeddings.
+    paper: Qwen Team (2025), arXiv:2505.09388
+    options: {type: llama_tiny, qk_norm: true, norm: {type: rms_norm, eps: 1e-6}}
+  qwen3_next_tiny:
+    summary: Qwen3-Next's recurrent layers, gated attention and experts, at 1.2M parameters plus embeddings.
+    paper: "Qwen Team (2025), Qwen3-Next: Towards Ultimate Training & Inference Efficiency"
+    options:
+      type: qwen3_tiny
+      attention: [gated_delta, gated_delta, gated_delta, dense]
+      modifiers: [output_gate]
+      position: {type: rotary, fraction: 0.25}
+      feedforward:
+        type: moe
+        expert: {type: gated, hidden: 64}
+        shared: {type: gated, hidden: 64}
+        shared_gate: true
+  gemma3_tiny:
+    summary: Gemma 3's sandwich norms and five windows to one dense layer, at 1.1M parameters plus embeddings.
+    paper: Gemma Team (2025), arXiv:2503.19786
+    options:
+      type: qwen3_tiny
+      depth: 6
+      block: sandwich
+      attention: [&near {type: sliding_window, window: 64}, *near, *near, *near, *near, dense]
+      position: [rotary, rotary, rotary, rotary, rotary, {type: rotary, base: 1000000}]
+      feedforward: {type: gated, activation: gelu_tanh}
+      embedding_scale: true
+  olmo2_tiny:
+    summary: OLMo 2's norms on each branch's output, at 0.8M parameters plus embeddings.
+    paper: Team OLMo (2025), arXiv:2501.00656
+    options: {type: qwen3_tiny, kv_heads: null, block: reordered, qk_norm: full}
+  deepseek_v3_tiny:
+    summary: DeepSeek-V3's latent attention and bias-balanced experts, at 1.0M parameters plus embeddings.
+    paper: DeepSeek-AI (2024), arXiv:2412.19437
+    options:
+      type: llama_tiny
+      kv_heads: null
+      head_dim: 48
+      projection: {type: latent, rank: 32, rotary_dim: 16, value_dim: 32}
+      feedforward:
+        - gated
+        - &routed
+          type: moe
+          expert: {type: gated, hidden: 64}
+          shared: {type: gated, hidden: 64}
+          score: sigmoid
+          balance: 0
+          bias_rate: 0.001
+        - *routed
+        - *routed
+  gpt_oss_tiny:
+    summary: gpt-oss's sinks, alternating windows and experts, at 1.0M parameters plus embeddings.
+    paper: OpenAI (2025), arXiv:2508.10925
+    options:
+      type: llama_tiny
+      bias: true
+      attention: [{type: sliding_window, window: 64}, dense]
+      modifiers: [sinks]
+      feedforward: {type: moe, router_bias: true, expert: {type: clamped_gated, hidden: 64}}
+  mamba2_tiny:
+    summary: Mamba-2, without attention or feed-forwards, at 0.7M parameters plus embeddings.
+    paper: Dao and Gu (2024), arXiv:2405.21060
+    options:
+      type: llama_tiny
+      depth: 6
+      kv_heads: null
+      attention: {type: mamba2, state: 64}
+      position: none
+      feedforward: none
+  modernbert_tiny:
+    summary: ModernBERT's two windows to one dense layer, at 0.6M parameters plus embeddings.
+    paper: Warner et al. (2024), arXiv:2412.13663
+    options:
+      type: encoder
+      dim: 128
+      depth: 3
+      heads: 2
+      block: {type: standard, first_norm: false}
+      attention: [dense, {type: sliding_window, window: 64}, {type: sliding_window, window: 64}]
+      position: [{type: rotary, base: 160000}, rotary, rotary]
+      feedforward: {type: gated, activation: gelu}
+      embedding_norm: true
+      bias: false
+  dinov2_tiny:
+    summary: DINOv2's scaled branches and positions for any image size, at 0.5M parameters.
+    paper: Oquab et al. (2023), arXiv:2304.07193
+    options: {type: vit_tiny, modifiers: [layer_scale], position: {type: interpolated, grid: 8}}
 
 attention:
   dense:
@@ -307,6 +395,10 @@ position:
     target: tzoo.blocks.positions.sinusoidal:Sinusoidal2d
     summary: Sinusoids of a patch's row and column.
     paper: Beyer et al. (2022), arXiv:2205.01580
+  interpolated:
+    target: tzoo.blocks.positions.interpolated:Interpolated
+    summary: A trained grid of vectors, stretched over an image of any size (DINOv2).
+    paper: Oquab et al. (2023), arXiv:2304.07193
   rotary:
     target: tzoo.blocks.positions.rotary:Rotary
     summary: Rotates queries and keys, so that scores depend on distance.
