@@ -676,6 +676,22 @@ data:
     target: tzoo.data.probes:Recall
     summary: "Generated: give the value that followed a key earlier."
     paper: Arora et al. (2023), arXiv:2312.04927
+  multi_query_recall:
+    target: tzoo.data.probes:MultiQueryRecall
+    summary: "Generated: give the value of every key that returns, in a row full of pairs."
+    paper: Poli et al. (2024), arXiv:2403.17844
+  noisy_recall:
+    target: tzoo.data.probes:NoisyRecall
+    summary: "Generated: the same, with noise between the pairs."
+    paper: Poli et al. (2024), arXiv:2403.17844
+  selective_copy:
+    target: tzoo.data.probes:SelectiveCopy
+    summary: "Generated: repeat the symbols that lie among blanks."
+    paper: Gu and Dao (2023), arXiv:2312.00752
+  state_tracking:
+    target: tzoo.data.probes:StateTracking
+    summary: "Generated: follow a sequence of permutations, or parity."
+    paper: Merrill et al. (2024), arXiv:2404.08819
   copy:
     target: tzoo.data.probes:Copy
     summary: "Generated: repeat a random sequence."
