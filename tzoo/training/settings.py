@@ -105,8 +105,8 @@ class Train(Options):
     """By default a CUDA card, or else Apple's GPU (`mps`), or else the CPU."""
     devices: PositiveInt | Literal["auto"] = "auto"
     """Processes on each node; by default every visible GPU, or one on a CPU."""
-    strategy: Literal["ddp", "fsdp"] = "ddp"
-    """Copies the model to every device, or shards its weights and optimizer state over them."""
+    strategy: Literal["ddp", "fsdp", "hsdp"] = "ddp"
+    """Copies the model to every device, or shards it over all of them or over each node's."""
     accumulate: Annotated[int, Field(ge=1, le=4096)] = 1
     """Splits each device's part of a batch into this many passes, to save memory."""
     activation_checkpointing: bool = False
@@ -167,11 +167,15 @@ class Train(Options):
                 f"a batch of {self.batch_size} cannot be split over {self.devices} devices. "
                 "It counts examples over all devices: raise it, or use fewer devices",
             )
-        if self.strategy == "fsdp" and self.precision in ("64-true", "16-mixed"):
-            raise OptionError("precision", "fsdp runs in 32-true, bf16-mixed or bf16-true")
+        if self.shards and self.precision in ("64-true", "16-mixed"):
+            raise OptionError("precision", f"{self.strategy} runs in 32-true, bf16-mixed or bf16-true")
         if self.monitor and not self.watches:
             raise OptionError("monitor", "nothing watches it. Set keep_best or early_stopping")
         return self
+
+    @property
+    def shards(self) -> bool:
+        return self.strategy != "ddp"
 
     @property
     def keeps_best(self) -> bool:

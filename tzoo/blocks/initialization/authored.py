@@ -33,9 +33,17 @@ def with_authors_marked(make: Callable[[], M]) -> M:
         for weight in _drawn_again(module, *start).parameters()
     }
     for module in (it for it in model.modules() if isinstance(it, _FILLED)):
-        for weight in filter(_has_values, module.parameters(recurse=False)):
-            vars(weight)["set_by_author"] = _checksum(weight) not in drawn
+        for weight in module.parameters(recurse=False):
+            note_values(weight)
+            if (checksum := vars(weight).pop("checksum", None)) is not None:
+                vars(weight)["set_by_author"] = checksum not in drawn
     return model
+
+
+def note_values(weight: Tensor) -> None:
+    """Lets `with_authors_marked` judge a weight whose values are about to be moved elsewhere."""
+    if _has_values(weight):
+        vars(weight)["checksum"] = _checksum(weight)
 
 
 def set_by_author(weight: Tensor) -> bool:

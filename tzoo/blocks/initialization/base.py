@@ -41,7 +41,7 @@ class Init(Part, ABC):
         for name, role in roles(model).items():
             path, _, own = name.rpartition(".")
             module, weight = model.get_submodule(path), model.get_parameter(name)
-            if role == "other" or set_by_author(weight):
+            if role == "other" or set_by_author(weight) or weight.is_meta:
                 continue
             # Without its wrapper's name, a plain module with the built-in names gets their values.
             with seeded(name.replace(".module.", ".")):
