@@ -58,7 +58,9 @@ def best_exponent(results: Path, case: dict[str, Any], start: int) -> int:
         for exponent in missing:
             losses[exponent] = held_out_loss(case["optimizer"], model, 2.0**exponent)
             with results.open("a") as file:
-                print(json.dumps(case | {"exponent": exponent, "loss": losses[exponent]}), file=file)
+                print(
+                    json.dumps(case | {"exponent": exponent, "loss": losses[exponent]}), file=file
+                )
         best = min(losses, key=losses.__getitem__)
     return min(losses, key=losses.__getitem__)
 

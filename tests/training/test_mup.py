@@ -36,8 +36,8 @@ def test_the_model_is_the_papers_formula():
         qkv = layer.attention_norm(x) @ layer.attention.qkv.weight.T
         q, k, v = qkv.view(2, 9, 3, 2, 16).permute(2, 0, 3, 1, 4)
         heads = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=64**0.5 / 16)
-        x = x + 4 / 2 * layer.attention.output(heads.transpose(1, 2).flatten(2))
-        x = x + 4 / 2 * layer.feedforward(layer.feedforward_norm(x), None)
+        x = x + 1 / 2 * layer.attention.output(heads.transpose(1, 2).flatten(2))
+        x = x + 1 / 2 * layer.feedforward(layer.feedforward_norm(x), None)
     logits = 256 / 32 * model.stack.norm(x) @ table.T
     torch.testing.assert_close(model(ids), logits)
     loss = F.cross_entropy(logits.flatten(0, 1), ids.flatten(), reduction="sum")

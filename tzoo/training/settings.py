@@ -168,7 +168,9 @@ class Train(Options):
                 "It counts examples over all devices: raise it, or use fewer devices",
             )
         if self.shards and self.precision in ("64-true", "16-mixed"):
-            raise OptionError("precision", f"{self.strategy} runs in 32-true, bf16-mixed or bf16-true")
+            raise OptionError(
+                "precision", f"{self.strategy} runs in 32-true, bf16-mixed or bf16-true"
+            )
         if self.monitor and not self.watches:
             raise OptionError("monitor", "nothing watches it. Set keep_best or early_stopping")
         return self

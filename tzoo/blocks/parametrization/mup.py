@@ -25,8 +25,8 @@ class MuP(Parametrization):
     """A matrix with this many inputs has the first values of `init` and the optimizer's rate."""
     base_head_dim: Width = 64
     """A head of this width scales its scores as usual."""
-    base_depth: PositiveFloat = 4
-    """At this depth, branches are added unscaled."""
+    base_depth: PositiveFloat = 1
+    """Each branch is multiplied by this, over the depth."""
 
     def score_scale(self, head_width: int) -> float:
         return self.base_head_dim**0.5 / head_width
