@@ -99,7 +99,7 @@ class RunModule(LightningModule):
         if self.settings.activation_checkpointing:
             recompute_blocks(self.model)
         if self.compiles:
-            self.model.compile_blocks()
+            self.model.compile_blocks(fallback=self.settings.compile == "auto")
 
     def configure_optimizers(self) -> Any:
         options = self.settings.optimizer

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tzoo.data.base import IGNORED, Batch
+from tzoo.ops.host import on_host, upload
 
 FEATURES, LOGITS = "head.features", "logits"
 
@@ -24,12 +25,12 @@ Activations = dict[str, Ragged]
 
 
 def scored_places(batch: Batch) -> Tensor:
-    """(rows, places): true where the task's loss has a term."""
+    """(rows, places), on the host: true where the task's loss has a term."""
     first = next(iter(batch.values()))
     targets = batch.get("targets")
     if targets is None or targets.is_floating_point():
-        return first.new_ones(len(first), 1, dtype=torch.bool)
-    return (targets != IGNORED).view(len(targets), -1)
+        return torch.ones(len(first), 1, dtype=torch.bool)
+    return (on_host(targets) != IGNORED).view(len(targets), -1)
 
 
 def compact(values: Mapping[str, Tensor], names: Iterable[str], batch: Batch) -> Activations:
@@ -41,10 +42,11 @@ def compact(values: Mapping[str, Tensor], names: Iterable[str], batch: Batch) ->
         if name in (FEATURES, LOGITS):
             real = scored_places(batch)
         else:
-            real = next(mask for stack, mask in masks.items() if name.startswith(stack))
+            real = on_host(next(mask for stack, mask in masks.items() if name.startswith(stack)))
         if value.ndim == 4:
             value, real = value.permute(0, 2, 3, 1), real[:, :, None] & real[:, None, :]
         if value.ndim > 2:  # a head that was given targets has picked its places already
-            value = value.flatten(0, -2).index_select(0, real.flatten().nonzero()[:, 0])
-        activations[name] = Ragged(value, real.flatten(1).sum(1))
+            places = upload(real.flatten().nonzero()[:, 0], value.device)
+            value = value.flatten(0, -2).index_select(0, places)
+        activations[name] = Ragged(value, upload(real.flatten(1).sum(1), value.device))
     return activations

@@ -19,6 +19,7 @@ from tzoo.hub.naming import Source
 from tzoo.models import recording
 from tzoo.models.base import Family, Model
 from tzoo.models.transfer import skeleton
+from tzoo.ops.host import upload
 from tzoo.tasks.base import Record, Task
 from tzoo.tasks.distillation import losses, pairing
 from tzoo.tasks.distillation.activations import compact, scored_places
@@ -175,7 +176,7 @@ class Distillation(Task):
         own = compact(values, own_names, batch)
         # Weight each row's mean by its number of targets. Dividing by the batch's total is then
         # right for every term, however the batch is split.
-        shares = scored_places(batch).sum(1)
+        shares = upload(scored_places(batch).sum(1), loss.device)
         if recipe.soft:
             ours, theirs = logits(model, own), logits(teacher.model, taught)
             mean = losses.soft_loss(ours, theirs, recipe.temperature) / max(len(ours.features), 1)

@@ -14,6 +14,7 @@ from tzoo.hub.naming import fingerprint
 from tzoo.models import recording
 from tzoo.models.base import Model
 from tzoo.ops.hardware import compute_dtype
+from tzoo.ops.host import on_host, upload
 from tzoo.tasks.base import Task
 from tzoo.tasks.distillation.activations import FEATURES, LOGITS, Activations, Ragged, compact
 from tzoo.tasks.distillation.losses import Logits
@@ -48,8 +49,10 @@ class Teacher:
             str(like.dtype),
             str(compute_dtype(like)),
         )
-        activations = self.cache.read(rows.tolist(), names, key, self._compute_all)
-        return {name: Ragged(*(x.to(like.device) for x in it)) for name, it in activations.items()}
+        activations = self.cache.read(on_host(rows).tolist(), names, key, self._compute_all)
+        return {
+            name: Ragged(*(upload(x, like.device) for x in it)) for name, it in activations.items()
+        }
 
     @cached_property
     def _identity(self) -> str:
@@ -68,7 +71,9 @@ class Teacher:
 
     def _compute_all(self, batch: Batch) -> Activations:
         assert self.place
-        return self._compute({key: it.to(self.place[0]) for key, it in batch.items()}, self.names)
+        return self._compute(
+            {key: upload(it, self.place[0]) for key, it in batch.items()}, self.names
+        )
 
     @torch.no_grad()
     def _compute(self, batch: Batch, names: Sequence[str]) -> Activations:
