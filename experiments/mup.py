@@ -23,8 +23,8 @@ WIDTHS = [{"dim": dim, "depth": 2} for dim in (32, 64, 128, 256)]
 DEPTHS = [{"dim": 32, "depth": depth} for depth in (2, 4, 8, 16)]
 # The optimizer, the sizes, and the exponent of the rate at which the first grid starts.
 SWEEPS = {
-    "adamw width": ("adamw", WIDTHS, -7),
-    "adamw depth": ("adamw", DEPTHS, -7),
+    "adamw width": ("adamw", WIDTHS, -9),
+    "adamw depth": ("adamw", DEPTHS, -9),
     "muon width": ("muon", WIDTHS, -6),
 }
 
