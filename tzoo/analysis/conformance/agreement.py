@@ -21,9 +21,9 @@ from tzoo.core.errors import TzooError
 from tzoo.models import storage
 from tzoo.models.base import Model
 from tzoo.ops.attention.dispatch import KernelName, intercept
+from tzoo.ops.compiling import missing_tool
 from tzoo.ops.tokens import Tokens
 from tzoo.training.adaptation import recompute_blocks
-from tzoo.training.choices import can_compile
 
 Results = tuple[Tensor, dict[str, Tensor | None]]
 
@@ -128,8 +128,8 @@ def bf16(subject: Subject, length: int) -> None:
 
 def compilation(subject: Subject, length: int) -> None:
     """Compiled blocks give the same outputs and gradients in training."""
-    if not can_compile(torch.device("cpu")):
-        raise Unavailable("torch.compile needs a C++ compiler, and none was found.")
+    if missing := missing_tool(torch.device("cpu")):
+        raise Unavailable(f"torch.compile cannot run here: {missing}.")
     if subject.shrunk:
         raise Inapplicable
     # A user's module may be compiled only where rows have no padding, as a plain one is.
