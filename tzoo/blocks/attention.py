@@ -219,7 +219,7 @@ class CrossAttention(Attention):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q = self.query(x).view(*x.shape[:2], -1, self.width).transpose(1, 2)  # b h n d
         q = self.query_norm(q) if self.query_norm else q
-        assert context.memory
+        assert context.memory is not None
         if context.cache is None:
             k, v = self.keys_of(context.memory.hidden)
         elif (key := (context.layer, "cross")) in context.cache.states:

@@ -37,7 +37,7 @@ class CallPlan:
         self._attention: list[tuple[Mask, AttentionPlan]] = []
         self._extended: dict[Mask | None, KVCache] = {}
         self._derived: dict[Hashable, Any] = {}
-        if memory:
+        if memory is not None:
             unpadded = tokens.layout is not None and memory.tokens.layout is not None
             self.cross_attention = AttentionPlan(
                 None, False, tokens, memory.tokens, unpadded, aligned=False, traced=self.traced
