@@ -19,6 +19,7 @@ from tzoo.blocks.planning import CallPlan
 from tzoo.blocks.positions.base import PositionEncoder
 from tzoo.blocks.seeding import seeded
 from tzoo.ops.hardware import compute_dtype
+from tzoo.ops.host import upload
 from tzoo.ops.tokens import Tokens, readable
 
 _TRIAL_LENGTH = 7
@@ -76,7 +77,7 @@ class Stack(nn.Module):
         tokens, aux_losses = contexts[0].tokens, contexts[0].aux_losses
         blocks, hooks = list(self.blocks), self.hooks
         if "mask" in hooks:
-            hooks["mask"](tokens.real[:, 0].expand(x.shape[:2]))
+            hooks["mask"](_real_tokens(tokens, len(x)))
         x = through(hooks, "embedding", x)
         state: dict[str, Tensor] = {}
         for block, context in zip(self._block_of, contexts, strict=True):
@@ -217,3 +218,9 @@ class Stack(nn.Module):
             tokens = tokens.marked(row=0 * tokens.position, column=tokens.position)
             tokens = replace(tokens, layout=(tokens.layout, length))  # plans are cached by it
         return x, tokens
+
+
+def _real_tokens(tokens: Tokens, rows: int) -> Tensor:
+    """(rows, length), with the host's copy where it has the tokens, so that it can count them."""
+    real = (tokens.host if tokens.is_on_host else tokens).real[:, 0].expand(rows, -1)
+    return upload(real, tokens.position.device)
