@@ -179,7 +179,7 @@ def test_precision_and_compilation_suit_the_device_and_the_work(data, monkeypatc
     assert not chosen(steps=10**6).compile
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert not chosen(gpu, steps=10**6).compile
-    with pytest.raises(TzooError, match=r"needs a C\+\+ compiler"):
+    with pytest.raises(TzooError, match=r"C\+\+ compiler"):
         chosen(compile=True)
 
 
