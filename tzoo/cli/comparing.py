@@ -118,7 +118,8 @@ def _print_comparison(comparison: "Comparison", as_json: bool) -> None:
         print_table([name.replace(" ", "\n", 1) for name in table.header], rows, table.title)
     words = [comparison.conclusion, findings.method(results), *comparison.cautions]
     print(*map(one_line, words), sep="\n")
-    if unequal := [it.what for it in findings.conditions(results) if not it.equal]:
+    conditions = (it for rung in results.by_scale.values() for it in findings.conditions(rung))
+    if unequal := dict.fromkeys(it.what for it in conditions if not it.equal):
         print(f"Not equal: {listed(unequal)}.")
     return print(f"The report is {comparison.paths['html']}")
 

@@ -1,5 +1,6 @@
 """The experiment file: one run, the ways to vary it, and the rules of the comparison."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -24,6 +26,7 @@ from tzoo.core.options import Options, parse
 from tzoo.core.shipped import find_config
 
 MAX_TRIALS = 10_000
+MAX_SCALES = 100
 TUNING_SEED = 1_000_003
 FIRST_SEEDS = 3
 TOLERANCE = 0.02
@@ -44,10 +47,57 @@ class Budget(Options):
 
     unit: Literal["tokens", "flops", "seconds"]
     amount: PositiveFloat | None = None
+    tokens_per_parameter: PositiveFloat | None = None
+    """Instead of an amount: what the baseline spends on this many tokens for each parameter."""
+
+    @property
+    def sets_length(self) -> bool:
+        """Whether it decides how long the baseline trains, too."""
+        return bool(self.amount or self.tokens_per_parameter)
 
     @model_serializer
-    def _as_written(self) -> dict[str, float | None]:
+    def _as_written(self) -> dict[str, Any]:
+        if self.tokens_per_parameter:
+            return {"tokens_per_parameter": self.tokens_per_parameter, "equal": self.unit}
         return {self.unit: self.amount}
+
+
+def _name_unit(given: Any) -> Any:
+    if given is None:
+        return None
+    written = dict(given) if isinstance(given, Mapping) else {str(given): None}
+    if "tokens_per_parameter" in written:
+        ratio, unit = written.pop("tokens_per_parameter"), written.pop("equal", "tokens")
+        if written or ratio is None or unit not in ("tokens", "flops"):
+            raise ValueError(
+                "expected {tokens_per_parameter: 20}, and beside it at most 'equal: flops'"
+            )
+        return {"unit": unit, "tokens_per_parameter": ratio}
+    if len(written) != 1:
+        raise ValueError("hold one thing equal: tokens, flops or seconds")
+    return dict(zip(("unit", "amount"), written.popitem(), strict=True))
+
+
+WrittenBudget = Annotated[Budget | None, BeforeValidator(_name_unit)]
+
+
+class Scale(Options):
+    """One rung of a scaling ladder. Its other keys are changes to the base run."""
+
+    model_config = ConfigDict(extra="allow")
+    budget: WrittenBudget = None
+    """Instead of the experiment's."""
+    variants: dict[str, Changes] = Field(default_factory=dict)
+    """Further changes to some variants at this scale, by their names."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_none(cls, given: Any) -> Any:
+        return {} if given is None else given
+
+    @property
+    def changes(self) -> Changes:
+        return dict(self.model_extra or {})
 
 
 class Match(Options):
@@ -106,10 +156,12 @@ class Experiment(Judging):
     """Changes to the run, by name; the first is the baseline. `stages` lists runs in sequence."""
     grid: Factors = Field(default_factory=dict)
     """Values for keys of the run; every combination is trained."""
+    scales: Annotated[dict[str, Scale], Field(max_length=MAX_SCALES)] = Field(default_factory=dict)
+    """Sizes of the base run, by name. Each has its own baseline, budget and verdicts."""
     seeds: tuple[Annotated[int, Field(ge=0, lt=2**63)], ...] = (0, 1, 2)
     """How many seeds, a list of them, or `auto` or `{max: 20}` for as many as verdicts need."""
-    budget: Budget | None = None
-    """`tokens`, `flops` or `seconds`, alone or with an amount: `{flops: 1e12}`."""
+    budget: WrittenBudget = None
+    """`tokens`, `flops` or `seconds`; `{flops: 1e12}`; or `{tokens_per_parameter: 20}`."""
     match: Match | None = None
     """`parameters`, or the option to adjust: `{width: model.dim}`."""
     tune: Factors = Field(default_factory=dict)
@@ -151,16 +203,6 @@ class Experiment(Judging):
         seeds: Any = self.seeds
         return list(range(seeds.max) if self.adaptive else seeds)
 
-    @field_validator("budget", mode="before")
-    @classmethod
-    def _name_unit(cls, given: Any) -> Any:
-        if given is None:
-            return None
-        pairs = list(given.items()) if isinstance(given, Mapping) else [(given, None)]
-        if len(pairs) != 1:
-            raise ValueError("hold one thing equal: tokens, flops or seconds")
-        return dict(zip(("unit", "amount"), pairs[0], strict=True))
-
     @field_validator("match", mode="before")
     @classmethod
     def _name_type(cls, given: Any) -> Any:
@@ -171,25 +213,40 @@ class Experiment(Judging):
         seeds = self.all_seeds
         if not seeds or len({*seeds, TUNING_SEED}) <= len(seeds):
             raise OptionError("seeds", f"list different seeds; {TUNING_SEED} is kept for tuning")
-        if not (self.variants or self.grid):
-            raise OptionError("variants", "nothing to compare; add 'variants' or 'grid'")
-        if any(not name.strip() or not name.isprintable() for name in self.variants):
-            raise OptionError("variants", "give each variant a visible name on one line")
+        if not (self.variants or self.grid or self.scales):
+            raise OptionError("variants", "nothing to compare; add 'variants', 'grid' or 'scales'")
+        for kind, names in {"variant": self.variants, "scale": self.scales}.items():
+            if any(not name.strip() or not name.isprintable() for name in names):
+                raise OptionError(f"{kind}s", f"give each {kind} a visible name on one line")
         cells = max(len(self.variants), 1) * math.prod(map(len, self.grid.values()))
+        cells *= max(len(self.scales), 1)
         searched = math.prod(map(len, self.tune.values())) if self.tune else 0
         if (trials := cells * (len(seeds) + searched)) > MAX_TRIALS:
             raise ValueError(f"this makes {trials:,} trials; the most is {MAX_TRIALS:,}")
         for key, values in [*self.grid.items(), *self.tune.items()]:
             if len(set(map(label, values))) < len(values):
                 raise _refusal(key, "a value is listed twice. Remove one")
-        self._check_each_key_has_one_setter()
+        for scale in self._scales.values():
+            for name in scale.variants.keys() - self.variants.keys():
+                raise _refusal(name, f"no such variant. {suggest(name, self.variants)}".rstrip("."))
+            self._check_each_key_has_one_setter(scale)
         return self
 
-    def _check_each_key_has_one_setter(self) -> None:
-        taken = {"train.seed": "seeds"}
-        if self.budget:
+    @property
+    def _scales(self) -> dict[str, Scale]:
+        """An experiment without scales has one, which changes nothing."""
+        return self.scales or {"": Scale()}
+
+    def _check_each_key_has_one_setter(self, scale: Scale) -> None:
+        taken, budget = {"train.seed": "seeds"}, scale.budget or self.budget
+        if budget:
             taken |= {f"train.{unit}": "budget" for unit in DURATIONS}
+        sizes = dict(flatten(scale.changes))
+        if budget and not budget.sets_length:  # then a scale may say how long its baseline trains
+            sizes = {key: value for key, value in sizes.items() if taken.get(key) != "budget"}
         claims: list[tuple[Changes, str | None]] = [(self.grid, "grid"), (self.tune, "tune")]
+        claims += [(changes, None) for changes in scale.variants.values()]
+        claims += [(sizes, "scales")]
         claims += [(_stages(variant)[-1], None) for variant in self.variants.values()]
         for changes, claimant in claims:
             for key, _ in flatten(changes):
@@ -201,17 +258,24 @@ class Experiment(Judging):
     def as_written(self) -> dict[str, Any]:
         """Plain values from which the same experiment can be read, without its defaults."""
         given = {key for key in self.model_fields_set if getattr(self, key) or key == "widen"}
-        return self.model_dump(mode="json", include=given, fallback=repr)
+        written = self.model_dump(mode="json", include=given, fallback=repr)
+        for scale in written.get("scales", {}).values():
+            for key in [key for key in Scale.model_fields if not scale[key]]:
+                del scale[key]
+        return written
 
     def cells(self) -> list["Cell"]:
-        """Each variant at each point of the grid."""
+        """At each scale, each variant at each point of the grid."""
         cells = []
-        for name, variant in (self.variants or {"": None}).items():
-            for point in combinations(self.grid):
-                title = f"{name} ({describe(point)})" if name and point else name or describe(point)
-                levels = {str(key): label(value) for key, value in point.items()}
-                levels = {"variant": name, **levels} if len(self.variants) > 1 else levels
-                cells.append(Cell(title, levels, _stages(variant, point)))
+        for (rung, scale), (name, variant), point in itertools.product(
+            self._scales.items(), (self.variants or {"": None}).items(), combinations(self.grid)
+        ):
+            title = f"{name} ({describe(point)})" if name and point else name or describe(point)
+            levels = {str(key): label(value) for key, value in point.items()}
+            levels = {"variant": name, **levels} if len(self.variants) > 1 else levels
+            stages = _stages(_laid_over(variant or {}, scale.variants.get(name, {})), point)
+            budget = scale.budget or self.budget
+            cells.append(Cell(title or "base", levels, stages, rung, scale.changes, budget))
         return cells
 
 
@@ -224,16 +288,34 @@ class Cell:
     """Its value of each factor: the variant's name and each key of the grid."""
     stages: list[Changes]
     """The changes to the base run, for each stage in turn."""
+    scale: str
+    """Empty without `scales`."""
+    sizes: Changes
+    """The scale's changes, which come before those of the stages."""
+    budget: Budget | None
 
 
-def find_baseline(name: str | None, rows: Sequence[tuple[str, Mapping[str, str]]]) -> int:
-    """Returns the baseline's row index. A variant's name selects its first grid point."""
+def ladder_advice(written: Mapping[str, Any]) -> list[str]:
+    """Points an experiment, as written, to `scales` if it has a grid over the width instead."""
+    if len((written.get("grid") or {}).get("model.dim", ())) < 2 or written.get("match"):
+        return []
+    return [
+        "A grid over model.dim judges every size against one baseline, on one budget. To give "
+        "each size its own, and see whether a lead lasts, list the sizes under 'scales' instead, "
+        "as in scales: {small: {model.dim: 64}, large: {model.dim: 256}}."
+    ]
+
+
+def find_baseline(name: str | None, rows: Sequence[tuple[str, Mapping[str, str]]]) -> str:
+    """The name of the baseline's row. A variant's name selects its first grid point."""
     names = [each for each, _ in rows]
     variants = [levels.get("variant") for _, levels in rows]
     if name is None or name in names or name in variants:
-        return 0 if name is None else (names if name in names else variants).index(name)
+        return names[0 if name is None else (names if name in names else variants).index(name)]
     place = f"{name.place}: " if isinstance(name, LocatedStr) else ""
-    raise TzooError(f"{place}baseline: no variant named '{name}'. {suggest(name, names)}")
+    raise TzooError(
+        f"{place}baseline: no variant named '{name}'. {suggest(name, dict.fromkeys(names))}"
+    )
 
 
 def read_experiment(
@@ -253,12 +335,15 @@ def read_experiment(
 
         document["base"] = overridden(document["base"], of_run)
     experiment = parse(Experiment, document, path)
-    budgeted = DURATIONS if experiment.budget and experiment.budget.amount else ()
+    cells = experiment.cells()
+    budgeted = DURATIONS if all(it.budget and it.budget.sets_length for it in cells) else ()
     for key, _ in flatten(of_run):
         if key == "train.seed":
             raise _refusal(key, "'seeds' sets this. Write seeds=[7] instead")
         if key in (f"train.{unit}" for unit in budgeted):
             raise _refusal(key, "'budget' sets this. Change that, or add budget=null")
+        if all(_alternatives(key) & dict(flatten(it.sizes)).keys() for it in cells):
+            raise _refusal(key, f"every scale sets this. Write scales.NAME.{key} instead")
     return experiment
 
 
@@ -275,6 +360,15 @@ def _with_base(document: dict[str, Any]) -> dict[str, Any]:
     except TzooError as error:
         raise TzooError(f"{getattr(name, 'place', 'experiment')}: base: {error}") from None
     return {**document, "base": read_yaml(file)}
+
+
+def _alternatives(key: str) -> set[str]:
+    durations = {f"train.{unit}" for unit in DURATIONS}
+    return durations if key in durations else {key}
+
+
+def _laid_over(changes: Changes, later: Changes) -> Changes:
+    return changes | {key: merge(changes.get(key), value) for key, value in later.items()}
 
 
 def _stages(variant: Changes | None, point: Changes | None = None) -> list[Changes]:

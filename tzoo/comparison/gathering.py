@@ -10,6 +10,7 @@ from tzoo.comparison.experiment import Judging
 from tzoo.comparison.plan import MetricSpec, Plan, TrialRecipe, Variant
 from tzoo.comparison.results import Effect, Pair, Results, Row
 from tzoo.comparison.statistics import Estimate, Noise, SeedScores
+from tzoo.comparison.trends import Rung, Scaling, across_scales
 from tzoo.comparison.trials import Search, Trial, read_influences
 from tzoo.comparison.verdicts import Finding, Judge
 from tzoo.core.notices import Notice
@@ -26,28 +27,34 @@ def gather(folder: Path, plan: Plan, judging: Judging) -> Results:
         scoring.describe(row)
     for row, finding in zip(scoring.challengers, scoring.findings, strict=True):
         scoring.compare(row, finding)
-    results.baseline.note = _shortfall(results.baseline)
+    for baseline in scoring.baselines.values():
+        baseline.note = _shortfall(baseline)
     if (waiting := [row for row in results.rows if row.stopped == "pending"]) and _ended(results):
         for row in waiting:
             row.stopped = "rejudged"
-    return replace(
-        results, effects=scoring.effects(), pairs=scoring.pairs(), notices=_notices(results)
-    )
+    pairs = scoring.pairs()
+    rungs = [
+        replace(rung, effects=scoring.effects(rung), pairs=pairs[scale], notices=_notices(rung))
+        for scale, rung in scoring.rungs.items()
+    ]
+    if not any(plan.scales):
+        return rungs[0]
+    return replace(results, rungs=rungs, scaling=scoring.scaling())
 
 
 def seeds_wanted(folder: Path, plan: Plan, judging: Judging) -> list[int]:
     """Under `seeds: auto`, how many seeds each variant should have after the next round."""
     scoring = _Scoring(folder, plan, judging)
-    baseline, counts = scoring.results.baseline, dict.fromkeys(scoring.results.rows, 0)
+    counts = dict.fromkeys(scoring.results.rows, 0)
     wanted = {
         row: finding.wanted
         for row, finding in zip(scoring.challengers, scoring.findings, strict=True)
-        if finding.wanted and not (scoring.is_stuck(row) or scoring.is_stuck(baseline))
+        if finding.wanted and not scoring.is_stuck(row)
     }
     # Add seeds only to the variants with the fewest, since their results may settle others.
     for row, seeds in wanted.items():
         if seeds == min(wanted.values()):
-            counts[row] = counts[baseline] = seeds
+            counts[row] = counts[scoring.baselines[row.variant.scale]] = seeds
     return [max(count, plan.asked.first) for count in counts.values()]
 
 
@@ -61,7 +68,10 @@ def _ended(results: Results) -> bool:
 
 
 class _Scoring:
-    """Reads each variant's trials once, and judges them against the baseline."""
+    """Reads each variant's trials once, and judges them against the baseline of their scale.
+
+    The verdicts of all scales are one family, and so are their pairs and their main effects.
+    """
 
     def __init__(self, folder: Path, plan: Plan, judging: Judging) -> None:
         measure, substitution = plan.measure(judging)
@@ -69,14 +79,18 @@ class _Scoring:
         self.judge = Judge(measure.higher_is_better, plan.looks, judging.confidence, judging.margin)
         self._known: dict[tuple[str, ...], SeedScores] = {}
         results.rows.extend(map(self._row, plan.variants))
-        baseline = results.baseline
+        self.rungs = {
+            scale: replace(results, rows=[it for it in results.rows if it.variant.scale == scale])
+            for scale in plan.scales
+        }
+        self.baselines = {scale: rung.baseline for scale, rung in self.rungs.items()}
         self.challengers = results.challengers
+        family = []
         for row in self.challengers:
+            baseline = self.baselines[row.variant.scale]
             row.obstacle = _obstacle(row.recipe, baseline.recipe, plan.split, measure)
-        self.findings = self.judge.decide(
-            [None if row.obstacle else self._between(row, baseline) for row in self.challengers],
-            plan.dropped,
-        )
+            family.append(None if row.obstacle else self._between(row, baseline))
+        self.findings = self.judge.decide(family, plan.dropped)
 
     def _row(self, variant: Variant) -> Row:
         folder, plan, metric = self.results.folder, self.results.plan, self.results.metric
@@ -113,9 +127,12 @@ class _Scoring:
         )
 
     def is_stuck(self, row: Row) -> bool:
-        """A trial has ended without a score, so no further seed can complete the row."""
-        ended = (trial for trial in row.trials if trial.outcome.status != "pending")
-        return not row.trials or any(trial.seed not in row.scores for trial in ended)
+        """A trial of the row or its baseline has ended unscored, so no further seed can help."""
+        return any(
+            not each.trials
+            or any(t.seed not in each.scores and t.outcome.status != "pending" for t in each.trials)
+            for each in (row, self.baselines[row.variant.scale])
+        )
 
     def describe(self, row: Row) -> None:
         results, confidence = self.results, self.results.judging.confidence
@@ -128,7 +145,7 @@ class _Scoring:
                 row.lengths[length] = self._evidence(row, seeds, metric).score(confidence)
 
     def compare(self, row: Row, finding: Finding) -> None:
-        baseline = self.results.baseline
+        baseline = self.baselines[row.variant.scale]
         if row.obstacle:
             row.note = f"not comparable: {row.obstacle}"
             return
@@ -139,8 +156,8 @@ class _Scoring:
             # Ignoring the failed seeds would bias the mean, so there is no verdict.
             row.note = _shortfall(row) or "the baseline is incomplete"
             row.difference = Estimate(fmean(row.differences.values())) if shared else None
-            stuck = self.is_stuck(row) or self.is_stuck(baseline)
-            row.stopped = ("failed" if stuck else "pending") if self.results.adaptive else None
+            if self.results.adaptive:
+                row.stopped = "failed" if self.is_stuck(row) else "pending"
             return
         row.difference = finding.difference or Estimate(fmean(row.differences.values()))
         row.verdict, row.noise = finding.verdict, finding.noise or Noise(None, None)
@@ -152,7 +169,7 @@ class _Scoring:
         assert evidence
         row.difference = evidence.clipped(finding.difference)
         if self.results.adaptive:
-            stuck = finding.stopped == "pending" and (self.is_stuck(row) or self.is_stuck(baseline))
+            stuck = finding.stopped == "pending" and self.is_stuck(row)
             row.stopped = "failed" if stuck else finding.stopped
         if row.verdict is None:
             row.note = "one seed"
@@ -168,28 +185,54 @@ class _Scoring:
         elif finding.decided_at != len(shared):
             row.note = f"decided at {finding.decided_at} seeds"
 
-    def pairs(self) -> list[Pair]:
-        ranking = self.results.ranking
-        rows = list(itertools.combinations(ranking, 2)) if len(ranking) <= MOST_PAIRED else []
+    def pairs(self) -> dict[str, list[Pair]]:
+        """By scale."""
+        rankings, dropped = (
+            [rung.ranking for rung in self.rungs.values()],
+            self.results.plan.dropped,
+        )
+        paired = (each for each in rankings if len(each) <= MOST_PAIRED)
+        rows = [pair for each in paired for pair in itertools.combinations(each, 2)]
         family = [self._between(*pair) for pair in rows]
-        dropped = math.comb(len(ranking) + self.results.plan.dropped, 2) - len(rows)
-        findings = self.judge.decide(family, dropped)
-        return [
-            Pair(
-                a.name,
-                b.name,
-                min(len(a.scores), len(b.scores)),
-                evidence.clipped(it.difference),
-                it.verdict,
-                it.noise,
-            )
-            for (a, b), evidence, it in zip(rows, family, findings, strict=True)
-            if evidence and it.difference
-        ]
+        size = sum(math.comb(len(each) + dropped, 2) for each in rankings)
+        findings = self.judge.decide(family, size - len(rows))
+        found: dict[str, list[Pair]] = {scale: [] for scale in self.rungs}
+        for (a, b), evidence, it in zip(rows, family, findings, strict=True):
+            if evidence and it.difference:
+                seeds, difference = (
+                    min(len(a.scores), len(b.scores)),
+                    evidence.clipped(it.difference),
+                )
+                pair = Pair(a.name, b.name, seeds, difference, it.verdict, it.noise)
+                found[a.variant.scale].append(pair)
+        return found
 
-    def effects(self) -> list[Effect]:
-        rows, plan = self.results.rows, self.results.plan
-        if len(self.results.ranked) < len(rows) or not plan.experiment.get("grid"):
+    def scaling(self) -> Scaling:
+        results, first = self.results, self.results.baseline.recipe
+        curves: dict[str, list[Rung]] = {row.name: [] for row in results.rows}
+        left_out = {}
+        for row in results.rows:
+            costs, scale = row.costs, row.variant.scale
+            reason = row.obstacle or _obstacle(
+                row.recipe, first, results.plan.split, results.measure
+            )
+            if not (reason or row.complete):
+                reason = "missing scores"
+            elif not (reason or costs["flops"]):
+                reason = "no training"
+            if reason:
+                left_out[row.variant.title] = reason
+                continue
+            sizes = row.recipe.parameters, costs["tokens"] or 0, costs["flops"] or 0
+            curves[row.name].append(
+                Rung(scale, *sizes, self._evidence(row, row.seeds), row.verdict)
+            )
+        found = across_scales(curves, results.baseline.name, self.judge, results.plan.dropped)
+        return replace(found, left_out=left_out)
+
+    def effects(self, rung: Results) -> list[Effect]:
+        rows, plan = rung.rows, rung.plan
+        if len(rung.ranked) < len(rows) or not plan.experiment.get("grid"):
             return []
         levels = {
             factor: list(dict.fromkeys(row.variant.levels[factor] for row in rows))
@@ -201,7 +244,7 @@ class _Scoring:
             chosen = [row for row in rows if row.variant.levels[factor] == level]
             return [(sign / len(chosen), self._evidence(row, row.seeds)) for row in chosen]
 
-        effects, family = [], len(contrasts) + plan.dropped
+        effects, family = [], len(contrasts) * len(self.rungs) + plan.dropped
         for factor, level, reference in contrasts:
             evidence = SeedScores.weighted(
                 mean_at(factor, level, 1) + mean_at(factor, reference, -1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tzoo.analysis.cost.counting import Cost, count_parameters
 from tzoo.comparison.changes import Changes, flatten
-from tzoo.comparison.experiment import TOLERANCE
+from tzoo.comparison.experiment import TOLERANCE, Budget
 from tzoo.core.errors import TzooError
 from tzoo.models.base import Family
 from tzoo.training.setup import Setup
@@ -47,6 +47,14 @@ def matching_width(options: Family, key: str, parameters: int) -> Changes:
         f"match: no {key} gives {parameters:,} parameters within 2%; the nearest, {width}, gives "
         f"{size:,}. Name another width, as in match: {{width: model.dim}}."
     )
+
+
+def given_amount(budget: Budget, baseline: Cost) -> float | None:
+    """None if the budget is what the baseline's own length takes."""
+    if not budget.tokens_per_parameter:
+        return budget.amount
+    tokens = budget.tokens_per_parameter * baseline.parameters
+    return tokens * (baseline.flops_per_token if budget.unit == "flops" else 1)
 
 
 def planned(unit: str, setup: Setup, cost: Cost) -> float:

@@ -20,7 +20,7 @@ def models_of(source: str, overrides: Mapping[str, Any]) -> dict[str, Family]:
     file = Path(source) if Path(source).is_file() else shipped_configs().get(source)
     if file and "base" in read_yaml(file):
         planner = Planner(read_experiment(file, overrides), None, local=False)
-        lasts = {it.name: it.recipes[0].stages[-1].name for it in planner.plan().variants}
+        lasts = {it.title: it.recipes[0].stages[-1].name for it in planner.plan().variants}
         return {name: planner.setups[stage].options for name, stage in lasts.items()}
     config = read_config(source, overrides)
     if isinstance(config, Pretrained):

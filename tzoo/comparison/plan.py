@@ -70,6 +70,8 @@ class TrialRecipe:
     patterns: list[PatternImage]
     trained: bool = True
     """False if it only scores a model whose weights are all given, so that no seed matters."""
+    epochs: float | None = None
+    """How many times the last stage reads its training data, if that is known beforehand."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,14 @@ class Variant:
     levels: dict[str, str]
     recipes: list[TrialRecipe]
     """One recipe for each point of the tuning grid, or just one without tuning."""
+    scale: str = ""
+    """A ladder lists each variant once for each scale, under the same name."""
+    tuned_at: str | None = None
+    """Under muP, the smaller scale whose search it goes by, instead of one of its own."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} at {self.scale}" if self.scale else self.name
 
     @property
     def stages(self) -> list[str]:
@@ -95,7 +105,7 @@ class Rules:
     """What verdicts go by, in terms that outlast a variant's renaming."""
 
     baseline: list[str]
-    """Its `Variant.stages`."""
+    """Its `Variant.stages`, at every scale."""
     metric: str
     margin: float | None
     confidence: float
@@ -175,8 +185,9 @@ class Plan:
         return count
 
     def rules(self, judging: Judging) -> Rules:
-        baseline, metric = self.variants[self.baseline(judging)], self.measure(judging)[0]
-        return Rules(baseline.stages, metric.name, judging.margin, judging.confidence)
+        baseline, metric = self.baseline(judging), self.measure(judging)[0]
+        stages = [stage for it in self.variants if it.name == baseline for stage in it.stages]
+        return Rules(stages, metric.name, judging.margin, judging.confidence)
 
     def changed_rules(self, judging: Judging) -> list[str]:
         """Those that are not as when these variants were first judged, and could make a verdict."""
@@ -211,8 +222,13 @@ class Plan:
                 looks.append(InterimAnalysis(start, len(seeds), number, began_auto))
         return looks
 
-    def baseline(self, judging: Judging) -> int:
+    def baseline(self, judging: Judging) -> str:
         return find_baseline(judging.baseline, [(it.name, it.levels) for it in self.variants])
+
+    @property
+    def scales(self) -> list[str]:
+        """Their names. Without `scales` there is one, whose name is empty."""
+        return list(dict.fromkeys(variant.scale for variant in self.variants))
 
     @property
     def recipes(self) -> list[TrialRecipe]:

@@ -36,7 +36,6 @@ from tzoo.comparison.plan import (
     Stage,
     TrialRecipe,
     Variant,
-    trains,
 )
 from tzoo.comparison.trials import Search
 from tzoo.core.errors import TzooError
@@ -75,8 +74,9 @@ class Planner:
         self.setups: dict[str, Setup] = {}
         """By the name of their stage."""
         self.baseline: Setup | None = None
-        self.parameters: int | None = None
-        self.budget = experiment.budget and experiment.budget.amount
+        self.parameters: dict[str, int] = {}
+        self.budgets: dict[str, float] = {}
+        """Both as the baseline has them, by scale."""
 
     def plan(self) -> Plan:
         experiment, cells = self.experiment, self.experiment.cells()
@@ -85,14 +85,17 @@ class Planner:
         points = list(zip(combinations(experiment.tune), combinations(tune), strict=True))
         # The baseline goes first, since it sets the size and the budget of the others.
         baseline = find_baseline(experiment.baseline, [(it.name, it.levels) for it in cells])
-        ordered = [cells[baseline], *cells[:baseline], *cells[baseline + 1 :]]
+        ordered = sorted(cells, key=lambda cell: cell.name != baseline)
         self.trains = self._check_configs(ordered)
-        variants = []
+        recipes = {}
         for cell in ordered:
             with _blaming(cell):
-                recipes = [self._recipe(cell, point, plain) for point, plain in points]
-            variants.append(Variant(cell.name, cell.levels, recipes))
-        variants.insert(baseline, variants.pop(0))
+                recipes[cell.name, cell.scale] = [self._recipe(cell, *point) for point in points]
+        variants = [
+            Variant(it.name, it.levels, recipes[it.name, it.scale], it.scale) for it in cells
+        ]
+        if tune:
+            variants = [replace(it, tuned_at=self._tuned_at(it, variants)) for it in variants]
         seeds = experiment.all_seeds
         by_default = "seeds" not in experiment.model_fields_set and not self.released
         trained = any(recipe.trained for it in variants for recipe in it.recipes)
@@ -114,7 +117,7 @@ class Planner:
             plan.request = Request(seeds, min(FIRST_SEEDS, len(seeds)), plan.asked.stages)
         for variant in variants:
             for split in {plan.split, *["val"] * bool(tune)} - variant.recipes[0].scoring.keys():
-                raise TzooError(f"{variant.name}: data.{split}: a comparison needs it. Set it.")
+                raise TzooError(f"{variant.title}: data.{split}: a comparison needs it. Set it.")
         measure, _ = plan.measure(experiment)
         plan.tuned_by = measure.name if tune else None
         return plan
@@ -125,8 +128,10 @@ class Planner:
         before = len(plan.recipes)
         # Release 0.1 did not widen, and another choice would set its finished trials aside.
         most = 0 if self.released else self.experiment.widen
-        for cell, variant in zip(self.experiment.cells(), plan.variants, strict=True):
-            search = Search.read(self.out, plan, variant)
+        # All are read first, since a scale may go by the search of another.
+        searches = [Search.read(self.out, plan, variant) for variant in plan.variants]
+        cells = self.experiment.cells()
+        for cell, variant, search in zip(cells, plan.variants, searches, strict=True):
             for key in search.edges:
                 assert search.chosen
                 value = beyond(search.chosen.point[key], variant.tried(key))
@@ -142,6 +147,17 @@ class Planner:
                         variant.recipes.append(self._recipe(cell, written, plain))
         return len(plan.recipes) > before
 
+    def _tuned_at(self, variant: Variant, variants: list[Variant]) -> str | None:
+        """Under muP the best values hold at every size, so only the smallest one searches."""
+        rungs = [each for each in variants if each.name == variant.name]
+        models = (self.setups[stage].options for each in rungs for stage in each.stages)
+        if not all(options.parametrization.transfers_rates for options in models):
+            return None
+        smallest = min(
+            rungs, key=lambda it: (it.recipes[0].parameters, it.recipes[0].stages[-1].steps or 0)
+        )
+        return None if smallest is variant else smallest.scale
+
     def _check_configs(self, cells: list[Cell]) -> bool:
         """Finds the faults that need no data. Tells whether any variant's last stage trains."""
         lasts = []
@@ -150,7 +166,8 @@ class Planner:
                 for point in combinations(self.experiment.tune):
                     stages = [*cell.stages[:-1], cell.stages[-1] | point]
                     runs = [
-                        self._run(each, EARLIER_STAGE * bool(i)) for i, each in enumerate(stages)
+                        self._run(cell, each, EARLIER_STAGE * bool(index))
+                        for index, each in enumerate(stages)
                     ]
                     lasts.append(runs[-1].train)
                     if lasts[-1].precision != lasts[0].precision:
@@ -160,12 +177,16 @@ class Planner:
                         )
         return any(train.steps != 0 for train in lasts)
 
-    def _run(self, changes: Changes, start: str) -> Run:
-        base = self.experiment.base | ({"model": {"from": start}} if start else {})
+    def _run(self, cell: Cell, changes: Changes, start: str) -> Run:
+        base = overridden(self.experiment.base, cell.sizes) if cell.sizes else self.experiment.base
+        base = base | ({"model": {"from": start}} if start else {})
         return read_run(overridden(base | ({"format": 1} if self.released else {}), changes))
 
-    def _chain(self, stages: list[Changes]) -> list[Setup]:
-        """Prepares each stage, starting it from an untrained copy of the previous stage's model."""
+    def _chain(self, cell: Cell, stages: list[Changes]) -> tuple[list[Setup], bool]:
+        """Prepares each stage, starting it from an untrained copy of the previous stage's model.
+
+        Also tells whether any stage draws weights, which follow the seed.
+        """
         setups: list[Setup] = []
         with tempfile.TemporaryDirectory(prefix="tzoo-") as scratch:
             for number, changes in enumerate(stages):
@@ -174,17 +195,17 @@ class Planner:
                     untrained = setups[-1].build_model()
                     merge_lora(untrained)
                     storage.save(untrained, start)
-                setups.append(prepare(self._run(changes, str(start) if setups else "")))
+                setups.append(prepare(self._run(cell, changes, str(start) if setups else "")))
             self._check_extras(setups[-1])
-        return setups
+            return setups, any(map(_draws_weights, setups))
 
     def _recipe(self, cell: Cell, point: Changes, plain: dict[str, Any]) -> TrialRecipe:
-        setups = self._matched([*cell.stages[:-1], cell.stages[-1] | point])
+        setups, drawn = self._matched(cell, [*cell.stages[:-1], cell.stages[-1] | point])
         costs = [run_cost(setup) for setup in setups]
-        if self.experiment.budget and self.experiment.budget.unit == "flops":
+        if cell.budget and cell.budget.unit == "flops":
             for cost in costs:
                 cost.require_counted()
-        setups[-1] = self._levelled(setups, costs)
+        setups[-1] = self._levelled(cell, setups, costs)
         stages: list[Stage] = []
         key = None
         for setup, cost in zip(setups, costs, strict=True):
@@ -214,42 +235,46 @@ class Planner:
             identity.order_key(last),
             identity.context(last),
         )
-        trained = trains(stages) or _draws_weights(setups[0])
-        return TrialRecipe(
-            plain, stages, cost.parameters, cost.forward_flops_per_token, *keys, pictures, trained
-        )
+        size = cost.parameters, cost.forward_flops_per_token
+        trained = drawn or any(stage.steps != 0 for stage in stages)
+        epochs = steps / last.batches.per_epoch if steps else None
+        return TrialRecipe(plain, stages, *size, *keys, pictures, trained, epochs)
 
     def _name(self, cell: Cell, key: str, record: RunRecord, before: list[Stage]) -> str:
         released, out = self.released, self.out
         if released and out and (name := inherited_name(out, released, key, record, before)):
             self.inherited[key] = name
             return name
-        return self.names.setdefault(key, f"{_slug(cell.name)}-{key}")
+        return self.names.setdefault(key, f"{_slug(f'{cell.scale} {cell.name}')}-{key}")
 
-    def _matched(self, stages: list[Changes]) -> list[Setup]:
-        setups = self._chain(stages)
+    def _matched(self, cell: Cell, stages: list[Changes]) -> tuple[list[Setup], bool]:
+        setups, drawn = self._chain(cell, stages)
         if not self.experiment.match:
-            return setups
+            return setups, drawn
         first, size = setups[0], count_parameters(setups[-1].options)
-        self.parameters = self.parameters or size
-        if abs(size - self.parameters) <= TOLERANCE * self.parameters:
-            return setups
+        parameters = self.parameters.setdefault(cell.scale, size)
+        if abs(size - parameters) <= TOLERANCE * parameters:
+            return setups, drawn
         if isinstance(first.run.model, Pretrained):
             raise TzooError("match: a trained model cannot be resized. Remove 'match' or 'from'.")
-        wanted = self.parameters + count_parameters(first.options) - size
+        wanted = parameters + count_parameters(first.options) - size
         width = matching.matching_width(first.options, self.experiment.match.width, wanted)
         return self._chain(
-            [{k: v for k, v in stages[0].items() if k not in width} | width, *stages[1:]]
+            cell, [{k: v for k, v in stages[0].items() if k not in width} | width, *stages[1:]]
         )
 
-    def _levelled(self, setups: list[Setup], costs: list[Cost]) -> Setup:
+    def _levelled(self, cell: Cell, setups: list[Setup], costs: list[Cost]) -> Setup:
         """Gives the last stage the budget that earlier stages leave, and the shared precision."""
         last = setups[-1]
-        if budget := self.experiment.budget:
+        if budget := cell.budget:
             stages = list(zip(setups, costs, strict=True))
             before = sum(matching.planned(budget.unit, *stage) for stage in stages[:-1])
-            self.budget = self.budget or before + matching.planned(budget.unit, *stages[-1])
-            spending = matching.spending(budget.unit, self.budget - before, costs[-1])
+            if cell.scale not in self.budgets:
+                given = matching.given_amount(budget, costs[-1])
+                self.budgets[cell.scale] = given or before + matching.planned(
+                    budget.unit, *stages[-1]
+                )
+            spending = matching.spending(budget.unit, self.budgets[cell.scale] - before, costs[-1])
             last = _changed(last, spending)
             last.run.train.schedule.check(last.steps)
             return last
@@ -286,7 +311,8 @@ def _blaming(cell: Cell) -> Iterator[None]:
     try:
         yield
     except TzooError as error:
-        raise TzooError(f"{error} (In the variant '{cell.name}'.)") from None
+        where = f" at the scale '{cell.scale}'" if cell.scale else ""
+        raise TzooError(f"{error} (In the variant '{cell.name}'{where}.)") from None
 
 
 def _changed(setup: Setup, changes: dict[str, Any]) -> Setup:
@@ -295,8 +321,7 @@ def _changed(setup: Setup, changes: dict[str, Any]) -> Setup:
 
 def _draws_weights(setup: Setup) -> bool:
     start = setup.run.model
-    assert isinstance(start, Pretrained)
-    return sources.draws_weights(start.source, **start.changes)
+    return not isinstance(start, Pretrained) or sources.draws_weights(start.source, **start.changes)
 
 
 def _slug(name: str) -> str:

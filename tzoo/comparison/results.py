@@ -10,6 +10,7 @@ from tzoo.comparison.changes import flatten, label
 from tzoo.comparison.experiment import TUNING_SEED, Judging
 from tzoo.comparison.plan import MetricSpec, Plan, TrialRecipe, Variant
 from tzoo.comparison.statistics import Estimate, Noise
+from tzoo.comparison.trends import Scaling
 from tzoo.comparison.trials import Search, Trial, records_file
 from tzoo.comparison.verdicts import Stop, Verdict
 from tzoo.core.notices import Notice
@@ -124,15 +125,31 @@ class Results:
     pairs: list[Pair] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     """About the comparison as a whole. Each trial's own are in its result."""
+    rungs: list["Results"] = field(default_factory=list)
+    """In a ladder, the results at each scale. Rankings, pairs and effects are found only there."""
+    scaling: Scaling | None = None
+    """In a ladder, what its scales show together."""
+
+    @property
+    def by_scale(self) -> dict[str, "Results"]:
+        """Without `scales`, these results themselves under the empty name."""
+        return {rung.rows[0].variant.scale: rung for rung in self.rungs} or {"": self}
+
+    @property
+    def names(self) -> list[str]:
+        """Each variant's name, once."""
+        return list(dict.fromkeys(row.name for row in self.rows))
 
     @property
     def baseline(self) -> Row:
-        return self.rows[self.plan.baseline(self.judging)]
+        """In a ladder, that of the first scale."""
+        name = self.plan.baseline(self.judging)
+        return next(row for row in self.rows if row.name == name)
 
     @property
     def challengers(self) -> list[Row]:
-        baseline = self.baseline
-        return [row for row in self.rows if row is not baseline]
+        baseline = self.baseline.name
+        return [row for row in self.rows if row.name != baseline]
 
     @property
     def adaptive(self) -> bool:
@@ -145,7 +162,8 @@ class Results:
     @property
     def method(self) -> str:
         """How the intervals and the verdicts were made, in sentences."""
-        others, level = len(self.rows) - 1, f"{100 * self.judging.confidence:g}%"
+        scales, level = len(self.plan.scales), f"{100 * self.judging.confidence:g}%"
+        others, where = len(self.plan.variants) - scales, " over all scales" * (scales > 1)
         if not any(row.recipe.trained for row in self.rows):
             words = [f"Nothing is trained, so {level} intervals cover the held-out sample's luck."]
         elif len(self.plan.seeds) == 1:
@@ -160,11 +178,11 @@ class Results:
             ]
         if dropped := self.plan.dropped:
             words.append(
-                f"Verdicts are corrected for {others + dropped} comparisons (Holm), counting "
-                f"{dropped} that this folder made earlier and the experiment now leaves out."
+                f"Verdicts are corrected for {others + dropped} comparisons{where} (Holm), "
+                f"counting {dropped} that this folder made earlier and the experiment now leaves out."
             )
         elif others > 1:
-            words.append(f"Verdicts are corrected for {others} comparisons (Holm).")
+            words.append(f"Verdicts are corrected for {others} comparisons{where} (Holm).")
         if self.adaptive:
             words.append(
                 f"Seeds were added as needed, up to {len(self.plan.seeds)} (Pocock's boundary)."

@@ -1,5 +1,6 @@
 """Runs a comparison in a folder, or resumes it there."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -7,7 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tzoo.comparison.experiment import Experiment, Judging, read_experiment, with_own_margin
+from tzoo.comparison.experiment import (
+    Experiment,
+    Judging,
+    ladder_advice,
+    read_experiment,
+    with_own_margin,
+)
 from tzoo.comparison.launchers import LocalLauncher, SlurmLauncher
 from tzoo.comparison.plan import Plan
 from tzoo.comparison.progress import Progress
@@ -79,7 +86,9 @@ def compare(
             run = partial(scheduling.run_chains, launch=launch, progress=shown)
             variants, first, most = len(plan.variants), plan.asked.first, len(plan.seeds)
             seeds = f"{first} to {most}" if plan.adaptive else most
-            shown.say(f"Comparing in {out} (variants: {variants}, seeds: {seeds})")
+            scales = f", scales: {len(plan.scales)}" if rules.scales else ""
+            named = variants // len(plan.scales)
+            shown.say(f"Comparing in {out} (variants: {named}{scales}, seeds: {seeds})")
             while chains := scheduling.tuning_chains(plan, out):
                 run(chains, later=variants * first, possible=variants * (most - first))
                 if not planner.widen(plan):
@@ -180,6 +189,8 @@ def _plan(rules: Experiment, out: Path, local: bool) -> tuple["Planner", Plan]:
         plan = planner.plan()
     while planner.widen(plan):
         pass
+    for advice in ladder_advice(plan.experiment):  # while a change of mind still costs nothing
+        logging.getLogger("tzoo").warning(advice)
     if before:
         seen = [before.as_earlier()] if _was_seen(out, before) else []
         plan.earlier = before.earlier + [each for each in seen if each not in before.earlier]

@@ -159,6 +159,15 @@ class Search:
     def read(cls, out: Path, plan: Plan, variant: Variant) -> Self:
         if not plan.tuned_by:
             return cls([], [], variant.recipes[0], [])
+        if variant.tuned_at:
+            place = variant.name, variant.tuned_at
+            found = cls.read(
+                out, plan, next(v for v in plan.variants if (v.name, v.scale) == place)
+            )
+            alike = (
+                it for it in variant.recipes if found.chosen and it.point == found.chosen.point
+            )
+            return cls([], [], next(alike, None), found.edges, found.widened)
         trials = [Trial.read(out, recipe, TUNING_SEED) for recipe in variant.recipes]
         scores = [t.outcome.metrics.get(f"val/{plan.tuned_by}") for t in trials]
         scored = {index: score for index, score in enumerate(scores) if score is not None}

@@ -41,7 +41,13 @@ class Axis:
         return cls(title, start, end, shown)
 
     @classmethod
-    def of_ratios(cls, title: str, ticks: Sequence[int], values: Sequence[float]) -> Self:
+    def of_ratios(
+        cls,
+        title: str,
+        ticks: Sequence[int],
+        values: Sequence[float],
+        show: Callable[[float], str] = "{:,}".format,
+    ) -> Self:
         """A logarithmic axis, with as many of the `ticks` as there is room for."""
         room = max(max(values) / min(values), 2) ** 0.07
         start, end = min(values) / room, max(values) * room
@@ -50,7 +56,7 @@ class Axis:
         for tick in sorted(ticks):
             if start <= tick <= end and (not kept or tick >= gap * kept[-1]):
                 kept.append(tick)
-        return cls(title, start, end, {tick: f"{tick:,}" for tick in kept}, logarithmic=True)
+        return cls(title, start, end, {tick: show(tick) for tick in kept}, logarithmic=True)
 
     def at(self, value: float) -> float:
         """The position in percent of the axis, so that charts fit any screen at one text size."""
@@ -67,10 +73,12 @@ class Line:
     x: np.ndarray
     by_seed: np.ndarray
     """Of shape (seeds, points)."""
+    centre: np.ndarray | None = None
+    """The mean, if `by_seed` holds the two ends of its interval instead."""
 
     @property
     def mean(self) -> np.ndarray:
-        return self.by_seed.mean(0)
+        return self.by_seed.mean(0) if self.centre is None else self.centre
 
     @property
     def band(self) -> tuple[np.ndarray, np.ndarray]:

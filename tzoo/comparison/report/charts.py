@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from tzoo.comparison.report import findings, frames
 from tzoo.comparison.report.axes import Axis, Chart, Forest, Interval, Line, Mark
 from tzoo.comparison.report.formats import count, duration, milliseconds, size
 from tzoo.comparison.results import Results, Row
-from tzoo.comparison.statistics import pareto_front
+from tzoo.comparison.statistics import Estimate, pareto_front
 
 MOST_POINTS = 60
 FEWEST_TOKENS = 500
@@ -35,42 +35,90 @@ _COSTS = {
 class Charts:
     """Each list is empty where there is nothing to show."""
 
-    differences: list[Forest]
-    effects: list[Forest]
-    curves: list[Chart]
-    lengths: list[Chart]
-    positions: list[Chart]
-    costs: list[Chart]
+    differences: list[Forest] = field(default_factory=list)
+    effects: list[Forest] = field(default_factory=list)
+    curves: list[Chart] = field(default_factory=list)
+    lengths: list[Chart] = field(default_factory=list)
+    positions: list[Chart] = field(default_factory=list)
+    costs: list[Chart] = field(default_factory=list)
+    scaling: list[Chart] = field(default_factory=list)
+    rungs: list["Charts"] = field(default_factory=list)
+    """In a ladder, the further charts of each scale."""
 
     @property
     def all(self) -> list[Chart | Forest]:
-        return [chart for group in vars(self).values() for chart in group]
+        """With the names of their files, which for a scale's begin with its number."""
+        own = [chart for name, group in vars(self).items() if name != "rungs" for chart in group]
+        return own + [
+            replace(chart, name=f"scale{number}-{chart.name}")
+            for number, rung in enumerate(self.rungs, 1)
+            for chart in rung.all
+        ]
 
 
 def of(results: Results) -> Charts:
-    differences = [
-        Interval(row.name, row.difference, row.differences, row.verdict, index)
-        for index, row in enumerate(results.rows)
-        if row is not results.baseline
+    names, metric = results.names, findings.metric_in_words(results.metric)
+    intervals = [
+        Interval(it.variant.title, it.difference, it.differences, it.verdict, names.index(it.name))
+        for it in sorted(results.challengers, key=lambda row: names.index(row.name))
     ]
+    title = f"difference in {metric} from {results.baseline.name}"
+    differences = _forest(results, "differences", title, intervals)
+    if not results.scaling:
+        return replace(_of_one_scale(results), differences=differences)
+    rungs = list(map(_of_one_scale, results.rungs))
+    return Charts(differences, scaling=_against_compute(results, title), rungs=rungs)
+
+
+def _of_one_scale(results: Results) -> Charts:
     effects = [
         Interval(f"{it.factor}: {it.level} against {it.reference}", it.difference, it.differences)
         for it in results.effects
     ]
     metric = findings.metric_in_words(results.metric)
     return Charts(
-        _forest(
-            results,
-            "differences",
-            f"difference in {metric} from {results.baseline.name}",
-            differences,
-        ),
-        _forest(results, "effects", f"difference in {metric}", effects),
-        learning_curves(results),
-        _by_length(results),
-        _by_position(results),
-        cost_charts(results),
+        effects=_forest(results, "effects", f"difference in {metric}", effects),
+        curves=learning_curves(results),
+        lengths=_by_length(results),
+        positions=_by_position(results),
+        costs=cost_charts(results),
     )
+
+
+def _against_compute(results: Results, difference: str) -> list[Chart]:
+    """Each variant's score, and its difference from the baseline, through the measured rungs."""
+    assert results.scaling
+    rows = {(row.name, row.variant.scale): row for row in results.rows}
+    scores, differences = [], []
+    for index, (name, rungs) in enumerate(results.scaling.curves.items()):
+        found = [(rung.flops, rows[name, rung.scale]) for rung in rungs]
+        scores.append(_through(index, [(flops, row.score) for flops, row in found]))
+        differences.append(_through(index, [(flops, row.difference) for flops, row in found]))
+    if not (spent := [x for line in scores for x in line.x]):
+        return []
+    span = max(spent) / min(spent)
+    digits = (1,) if span > 300 else (1, 3) if span > 30 else (1, 2, 5)
+    ticks = [digit * 10**power for power in range(30) for digit in digits]
+    x, charts = Axis.of_ratios("training FLOPs", ticks, spent, count), []
+    for name, title, every, zero in (
+        ("scaling", findings.metric_in_words(results.metric), scores, []),
+        ("leads", difference, differences, [0.0]),
+    ):
+        if lines := [line for line in every if len(line.x)]:
+            y = Axis.over(title, np.concatenate([zero, *(it.by_seed.ravel() for it in lines)]))
+            marks = [
+                Mark(it.variant, *at) for it in lines for at in zip(it.x, it.mean, strict=True)
+            ]
+            guide = ([x.start, x.end], zero * 2) if zero else None
+            charts.append(Chart(name, x, y, lines, marks, guide))
+    return charts
+
+
+def _through(variant: int, points: list[tuple[float, Estimate | None]]) -> Line:
+    """A line through the estimates, whose band is their intervals."""
+    known = [(x, it.mean, it.low, it.high) for x, it in points if it]
+    x, mean, *bounds = np.array(known, float).reshape(-1, 4).T
+    return Line(variant, x, np.where(np.isnan(bounds), mean, bounds), mean)
 
 
 def learning_curves(results: Results) -> list[Chart]:

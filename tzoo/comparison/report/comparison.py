@@ -53,33 +53,48 @@ class Comparison:
 
     @property
     def dataframe(self) -> DataFrame:
-        """One row of unrounded figures for each variant."""
+        """One row of unrounded figures for each variant, at each scale."""
         return DataFrame(document.variants(self.results))
 
     @property
     def pairs(self) -> DataFrame:
         """One row for each two variants: the `first`'s score less the `second`'s."""
-        return frames.frame(document.pairs(self.results), ["first", "second", "difference"])
+        return frames.at_each_scale(frames.pairs, self.results)
 
     @property
     def trials(self) -> DataFrame:
         """One row for each variant and seed, with its status, metrics and costs."""
-        return frames.trials(self.results)
+        return frames.at_each_scale(frames.trials, self.results)
 
     @property
     def tuning(self) -> DataFrame:
         """One row for each trial of `tune`, with the values that it tried."""
-        return frames.tuning(self.results)
+        return frames.at_each_scale(frames.tuning, self.results)
 
     @property
     def curves(self) -> DataFrame:
         """One row for each step of each trial, with the tokens, FLOPs and seconds spent so far."""
-        return frames.curves(self.results)
+        return frames.at_each_scale(frames.curves, self.results)
 
     @property
     def positions(self) -> DataFrame:
         """A language model's loss by position, for each trial and each of `eval_lengths`."""
-        return frames.positions(self.results)
+        return frames.at_each_scale(frames.positions, self.results)
+
+    @property
+    def leads(self) -> DataFrame:
+        """In a ladder, one row for each variant but the baseline: its trend and its multiplier."""
+        return frames.frame(document.leads(self.results), ["variant", "trend", "multiplier"])
+
+    @property
+    def multipliers(self) -> DataFrame:
+        """In a ladder, the compute multiplier of each variant at each scale."""
+        return frames.frame(document.multipliers(self.results), ["scale", "variant", "multiplier"])
+
+    @property
+    def laws(self) -> DataFrame:
+        """In a ladder, each variant's scaling law, and how well it predicts the largest rung."""
+        return frames.frame(document.laws(self.results), ["variant", "law"])
 
     @property
     def table(self) -> str:

@@ -6,18 +6,20 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from tzoo.comparison.report import findings, notices
+from tzoo.comparison.report import findings, notices, scaling_findings
 from tzoo.comparison.results import Results, Row
 from tzoo.comparison.statistics import Estimate, Noise
+from tzoo.comparison.trends import Fit, Multiplier
 from tzoo.comparison.trials import Trial
 
 FORMAT = 2
 
-_DIFFERENCE = ("difference", "difference_low", "difference_high")
-
 
 def variants(results: Results) -> list[dict[str, Any]]:
-    """One flat line for each variant."""
+    """One flat line for each variant, at each scale."""
+    if results.rungs:
+        rungs = results.by_scale.items()
+        return [{"scale": scale} | line for scale, rung in rungs for line in variants(rung)]
     ranks = {row.name: rank for rank, row in enumerate(results.ranking, 1)}
     shared = notices.gather(results)
 
@@ -28,7 +30,7 @@ def variants(results: Results) -> list[dict[str, Any]]:
             **row.variant.levels,
             "metric": results.metric,
             **_parts(row.score, ("mean", "low", "high")),
-            **_parts(row.difference, _DIFFERENCE),
+            **_parts(row.difference, _bounded("difference")),
             "verdict": row.verdict,
             "note": row.note,
             "trivial_baseline": notices.trivial_score(results, row),
@@ -52,7 +54,7 @@ def pairs(results: Results) -> list[dict[str, Any]]:
         {
             "first": pair.first,
             "second": pair.second,
-            **_parts(pair.difference, _DIFFERENCE),
+            **_parts(pair.difference, _bounded("difference")),
             "verdict": pair.verdict,
             "seeds": pair.seeds,
             **_noise(pair.noise),
@@ -61,23 +63,62 @@ def pairs(results: Results) -> list[dict[str, Any]]:
     ]
 
 
+def leads(results: Results) -> list[dict[str, Any]]:
+    return [
+        {
+            "variant": lead.variant,
+            "trend": lead.trend,
+            "leader": lead.leader,
+            **_parts(lead.change, _bounded("change")),
+            **_multiplier(lead.multiplier),
+            "multiplier_scales": list(lead.multiplier.scales) if lead.multiplier else [],
+            "seeds": lead.seeds,
+            "note": lead.note,
+        }
+        for lead in (results.scaling.leads if results.scaling else [])
+    ]
+
+
+def multipliers(results: Results) -> list[dict[str, Any]]:
+    return [
+        {"scale": scale, "variant": lead.variant, **_multiplier(multiplier)}
+        for lead in (results.scaling.leads if results.scaling else [])
+        for scale, multiplier in lead.multipliers.items()
+    ]
+
+
+def laws(results: Results) -> list[dict[str, Any]]:
+    def line(fit: Fit) -> dict[str, Any]:
+        found: dict[str, Any] = {"variant": fit.variant, "law": None}
+        if fit.law:
+            terms = list(zip(("A", "B"), fit.sizes, ("alpha", "beta"), strict=False))
+            formula = "".join(f" + {factor} / {size}^{power}" for factor, size, power in terms)
+            found |= {"law": f"E{formula}", "E": fit.law.floor}
+            for index, (factor, _, power) in enumerate(terms):
+                found[factor] = float(fit.law.factors[index])
+                found |= _parts(fit.exponents[index], _bounded(power))
+        if check := fit.check:
+            found |= {"largest": check.scale, "predicted": check.predicted}
+            found |= {"measured": check.measured, "error": check.error}
+        return found | {"note": fit.note}
+
+    return [line(fit) for fit in (results.scaling.fits if results.scaling else [])]
+
+
 def whole(results: Results) -> dict[str, Any]:
     """What results.json holds: every figure, and the trials that each comes from."""
+    rows = [(rung, row) for rung in results.by_scale.values() for row in rung.rows]
     detailed = [
         {
             **line,
-            "changes": {key: own for key, (_, own) in results.changes(row).items()},
+            "changes": {key: own for key, (_, own) in rung.changes(row).items()},
             "tuned": row.search.chosen and row.search.chosen.point,
             "tuned_at_edge": row.search.edges,
             "tuning": [{"point": t.recipe.point, **_trace(t)} for t in row.search.trials],
             "trials": [_trace(trial) for trial in row.trials],
         }
-        for row, line in zip(results.rows, variants(results), strict=True)
+        for (rung, row), line in zip(rows, variants(results), strict=True)
     ]
-    about_variants = [
-        asdict(it.notice) | {"variants": [*it.seeds]} for it in notices.gather(results)
-    ]
-    names = [row.name for row in results.rows]
     return {
         **results.judging.dump(),
         "conclusion": findings.conclusion(results),
@@ -87,12 +128,33 @@ def whole(results: Results) -> dict[str, Any]:
         "seeds": seeds(results),
         "baseline": results.baseline.name,
         "variants": detailed,
+        **(_of_ladder(results) if results.rungs else _of_one_scale(results)),
+        "cautions": findings.cautions(results),
+    }
+
+
+def _of_ladder(results: Results) -> dict[str, Any]:
+    return {
+        "scales": {
+            scale: {"conclusion": findings.conclusion(rung), **_of_one_scale(rung)}
+            for scale, rung in results.by_scale.items()
+        },
+        "leads": leads(results),
+        "multipliers": multipliers(results),
+        "laws": laws(results),
+        "counted": scaling_findings.COUNTED,
+    }
+
+
+def _of_one_scale(results: Results) -> dict[str, Any]:
+    about = [(it.notice, [*it.seeds]) for it in notices.gather(results)]
+    about += [(notice, results.names) for notice in results.notices]
+    return {
         "ranking": [row.name for row in results.ranking],
         "pairs": pairs(results),
         "effects": [asdict(effect) for effect in results.effects],
         "fairness": [asdict(condition) for condition in findings.conditions(results)],
-        "notices": about_variants + [asdict(it) | {"variants": names} for it in results.notices],
-        "cautions": findings.cautions(results),
+        "notices": [asdict(notice) | {"variants": names} for notice, names in about],
     }
 
 
@@ -119,6 +181,14 @@ def spreadsheet(results: Results) -> str:
 def _parts(found: Estimate | None, names: tuple[str, ...]) -> dict[str, float | None]:
     values = (found.mean, found.low, found.high) if found else (None,) * 3
     return dict(zip(names, values, strict=True))
+
+
+def _bounded(name: str) -> tuple[str, ...]:
+    return name, f"{name}_low", f"{name}_high"
+
+
+def _multiplier(found: Multiplier | None) -> dict[str, Any]:
+    return {**_parts(found, _bounded("multiplier")), "extrapolated": found and found.extrapolated}
 
 
 def _noise(noise: Noise | None) -> dict[str, Any]:

@@ -17,7 +17,7 @@ log = logging.getLogger("tzoo")
 
 def write_report(results: Results) -> None:
     folder, drawn = results.folder, charts.of(results)
-    pictures = render(drawn.all, [row.name for row in results.rows], ownership.BLANK_STAMP)
+    pictures = render(drawn.all, results.names, ownership.BLANK_STAMP)
     warnings = []
     if kept := ownership.write_figures(folder, pictures):
         warnings.append(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tzoo.comparison.changes import label
-from tzoo.comparison.experiment import TOLERANCE, TUNING_SEED
-from tzoo.comparison.report import notices
+from tzoo.comparison.experiment import TOLERANCE, TUNING_SEED, ladder_advice
+from tzoo.comparison.report import notices, scaling_findings
 from tzoo.comparison.report.formats import Scale, count, duration, listed
 from tzoo.comparison.results import Results, Row
 
@@ -31,9 +31,11 @@ def metric_in_words(metric: str) -> str:
 
 
 def conclusion(results: Results, mark: Callable[[str], str] = str) -> str:
-    """The conclusion as one sentence. `mark` escapes or highlights each name that the user gave."""
+    """The conclusion in brief. `mark` escapes or highlights each name that the user gave."""
     baseline, others = results.baseline, results.challengers
     metric, scale = mark(metric_in_words(results.metric)), Scale.of(results)
+    if results.scaling:
+        return scaling_findings.conclusion(results, metric, mark)
     judged = [row for row in others if row.verdict]
     if not judged:
         return _without_verdicts(results, metric, mark)
@@ -101,6 +103,9 @@ def conditions(results: Results) -> list[Condition]:
     outcomes = [trial.outcome for row in rows for trial in row.finished]
     searched = "; ".join(f"{key} in {label(values)}" for key, values in plan.tune.items())
     searched += ", widened at its edges" * any(row.search.widened for row in rows)
+    if smallest := {row.variant.tuned_at for row in rows} - {None}:
+        who = [row.name for row in rows if row.variant.tuned_at]
+        searched += f", at {listed(map(str, smallest))} only for {listed(who)} (muP)"
     of_text = [
         same("tokenizer", (row.recipe.scoring["tokenizer"] for row in rows), "the same vocabulary"),
         same("context length", (row.recipe.context for row in rows)),
@@ -143,7 +148,10 @@ def timings_comparable(results: Results) -> bool:
 
 def cautions(results: Results) -> list[str]:
     """All that a reader must know beside the scores: about the data first, then the comparison."""
+    if results.rungs:
+        return _of_every_scale(results) + scaling_findings.cautions(results)
     found = [results.substitution] if results.substitution else []
+    found += ladder_advice(results.plan.experiment)
     found += map(str, [*notices.gather(results), *results.notices])
     if failures := results.failures:
         found.append(
@@ -178,4 +186,18 @@ def cautions(results: Results) -> list[str]:
         )
     if results.plan.tune and results.plan.split == "val":
         found.append("Tuning and scoring use the same validation data; add data.test to part them.")
+    return found
+
+
+def _of_every_scale(results: Results) -> list[str]:
+    """Each scale's cautions, with those merged that differ only in their numbers."""
+    groups: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+    for scale, rung in results.by_scale.items():
+        for text in cautions(rung):
+            groups.setdefault(notices.wording(text), []).append((scale, text))
+    found = []
+    for group in groups.values():
+        scales = list(dict.fromkeys(scale for scale, _ in group))
+        where = f"At {listed(scales)}: " if len(scales) < len(results.rungs) else ""
+        found.append(where + notices.with_ranges([text for _, text in group]))
     return found

@@ -40,6 +40,18 @@ def size(in_bytes: float | None) -> str:
     return f"{in_bytes / 1e9:.3g} GB" if in_bytes >= 999.5e6 else f"{in_bytes / 1e6:.3g} MB"
 
 
+def ratio(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,g}×"
+
+
+def ratio_interval(found: "Estimate") -> str:
+    """An end that is None on its own is open."""
+    if found.low is None and found.high is None:
+        return ""
+    low, high = (end and ratio(end).removesuffix("×") for end in (found.low, found.high))
+    return f"[{low or 0}, {high or '∞'}]"
+
+
 def listed(words: Iterable[str]) -> str:
     *most, last = words
     return f"{', '.join(most)} and {last}" if most else last

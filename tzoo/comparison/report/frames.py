@@ -1,18 +1,32 @@
 """The trials and their logs as dataframes."""
 
 import io
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from tzoo.comparison.report import document
 from tzoo.comparison.results import Results, Row
 from tzoo.comparison.trials import Trial
 from tzoo.core.errors import TzooError
 
 UNITS = ("tokens", "flops", "seconds")
 """What a trial spends, summed over its stages."""
+
+
+def at_each_scale(make: Callable[[Results], pd.DataFrame], results: Results) -> pd.DataFrame:
+    """For a ladder, stacks the frames of its scales, with the scale as the first column."""
+    if not results.rungs:
+        return make(results)
+    parts = [make(rung).assign(scale=scale) for scale, rung in results.by_scale.items()]
+    whole = pd.concat([part for part in parts if len(part)] or parts, ignore_index=True)
+    return whole[["scale", *whole.columns.drop("scale")]]
+
+
+def pairs(results: Results) -> pd.DataFrame:
+    return frame(document.pairs(results), ["first", "second", "difference"])
 
 
 def trials(results: Results) -> pd.DataFrame:

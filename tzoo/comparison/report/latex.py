@@ -3,9 +3,9 @@
 import re
 import unicodedata
 
-from tzoo.comparison.report import findings, tables
+from tzoo.comparison.report import findings, scaling_tables, tables
+from tzoo.comparison.report.cells import Cell, Table
 from tzoo.comparison.report.formats import one_line
-from tzoo.comparison.report.tables import Cell, Table
 from tzoo.comparison.results import Results
 
 LONG_CELL = 32
@@ -59,6 +59,7 @@ def latex(results: Results) -> str:
     main = tables.main_table(results)
     blocks = [PREAMBLE, _float(main, caption, f"{stem}-results", findings.cautions(results))]
     further = {
+        **scaling_tables.MAKERS,
         "ranking": tables.ranking_table,
         "effects": tables.effects_table,
         "lengths": tables.lengths_table,

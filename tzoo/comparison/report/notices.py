@@ -41,8 +41,8 @@ def gather(results: Results) -> list[GroupedNotice]:
         for row, trial, _ in group:
             seeds.setdefault(row.name, set()).add(trial.seed)
         (row, trial, first), texts = group[0], [notice.text for *_, notice in group]
-        if len({tuple(_NUMBER.split(text)[::2]) for text in texts}) == 1:
-            text = _with_ranges(texts)
+        if len(set(map(wording, texts))) == 1:
+            text = with_ranges(texts)
         else:
             text = (
                 "Not clearly better than a model that never reads its input. For example, "
@@ -88,7 +88,12 @@ def _who(results: Results, seeds: dict[str, set[int]]) -> str:
     return listed(f"{name} on {len(its)} of {scored[name]} seeds" for name, its in seeds.items())
 
 
-def _with_ranges(texts: list[str]) -> str:
+def wording(text: str) -> tuple[str, ...]:
+    """A text without its numbers."""
+    return tuple(_NUMBER.split(text)[::2])
+
+
+def with_ranges(texts: list[str]) -> str:
     """Merges texts that differ only in their numbers, writing each as a range."""
     merged = []
     for parts in zip(*map(_NUMBER.split, texts), strict=True):

@@ -1,11 +1,12 @@
-"""The report's tables as cells of rounded text, which each format lays out in its own way."""
+"""Which tables a comparison gets, and what is in them."""
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tzoo.comparison.changes import describe
-from tzoo.comparison.report import findings, notices
+from tzoo.comparison.report import findings, notices, scaling_tables
+from tzoo.comparison.report.cells import Cell, Table, at_each_scale, estimate_cell
 from tzoo.comparison.report.formats import (
     MISSING,
     Scale,
@@ -20,6 +21,7 @@ from tzoo.comparison.statistics import Estimate
 
 COSTS = {
     "parameters": ("parameters", count),
+    "tokens": ("training tokens", count),
     "flops": ("training FLOPs", count),
     "flops_per_token": ("training FLOPs/token", count),
     "seconds": ("time", duration),
@@ -45,33 +47,7 @@ STANDINGS = {
 OPPOSITES = {"better": "worse", "worse": "better"}
 
 
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    interval: str = ""
-    note: str = ""
-    style: str = ""
-    """`chosen`, `warned`, or a verdict."""
-    variant: int | None = None
-    """Which of the results' rows it names."""
-
-    def __str__(self) -> str:
-        return " ".join(filter(None, [self.text, self.interval, self.note and f"({self.note})"]))
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[Cell]]
-    figures: frozenset[int] = frozenset()
-    """The columns that hold numbers."""
-    note: str = ""
-
-    def texts(self) -> list[list[str]]:
-        return [[str(cell) for cell in row] for row in self.rows]
-
-
+@at_each_scale
 def quality_table(results: Results) -> Table:
     scale, shared = Scale.of(results), notices.gather(results)
     rows = []
@@ -84,8 +60,10 @@ def quality_table(results: Results) -> Table:
         rows.append(
             [
                 name,
-                replace(_estimate(scale, row.score), note=kinds, style="warned" if kinds else ""),
-                replace(_estimate(scale, row.difference, "+"), note=basis),
+                replace(
+                    estimate_cell(scale, row.score), note=kinds, style="warned" if kinds else ""
+                ),
+                replace(estimate_cell(scale, row.difference, "+"), note=basis),
                 Cell(verdict, note=row.note, style=verdict),
             ]
         )
@@ -100,12 +78,15 @@ def quality_table(results: Results) -> Table:
     return Table("Quality", header, rows, frozenset({1, 2}))
 
 
+@at_each_scale
 def cost_table(results: Results) -> Table:
     costs = [row.costs for row in results.rows]
     # Models that are only scored have no costs of training.
     keys = [key for key in COSTS if any(each[key] for each in costs)]
     if "flops" in keys:
         keys.remove("flops_per_token")
+    if "tokens" in keys and not any(results.plan.scales):
+        keys.remove("tokens")
     rows = [
         [name, Cell(str(len(row.scores))), *(Cell(COSTS[key][1](each[key])) for key in keys)]
         for (row, name), each in zip(_named(results), costs, strict=True)
@@ -113,6 +94,7 @@ def cost_table(results: Results) -> Table:
     return _of_figures("Cost", ["variant", "seeds", *(COSTS[key][0] for key in keys)], rows)
 
 
+@at_each_scale
 def main_table(results: Results) -> Table:
     """Quality and cost side by side."""
     quality, cost = quality_table(results), cost_table(results)
@@ -123,6 +105,7 @@ def main_table(results: Results) -> Table:
     return Table("Results", header, [left + right[1:] for left, right in pairs], figures)
 
 
+@at_each_scale
 def noise_table(results: Results) -> Table:
     def half_width(value: float | None) -> Cell:
         return Cell("unknown" if value is None else f"±{float(f'{value:.2g}'):g}")
@@ -168,12 +151,15 @@ def pair_cells(results: Results) -> dict[tuple[str, str], Cell]:
     for pair in results.pairs:
         verdict, found = pair.verdict or "none", pair.difference
         bounds = [None if bound is None else -bound for bound in (found.high, found.low)]
-        there, back = (_estimate(scale, it, "+") for it in (found, Estimate(-found.mean, *bounds)))
+        there, back = (
+            estimate_cell(scale, it, "+") for it in (found, Estimate(-found.mean, *bounds))
+        )
         cells[pair.first, pair.second] = replace(there, style=verdict)
         cells[pair.second, pair.first] = replace(back, style=OPPOSITES.get(verdict, verdict))
     return cells
 
 
+@at_each_scale
 def ranking_table(results: Results) -> Table:
     scale, cells, ranking = Scale.of(results), pair_cells(results), results.ranking
     styles = {cell.style for cell in cells.values()}
@@ -185,20 +171,22 @@ def ranking_table(results: Results) -> Table:
 
     names = {row.name: name for row, name in _named(results)}
     rows = [
-        [Cell(str(rank)), names[row.name], _estimate(scale, row.score)]
+        [Cell(str(rank)), names[row.name], estimate_cell(scale, row.score)]
         + [ranks(row, verdicts) for verdicts in kinds.values()]
         for rank, row in enumerate(ranking if len(ranking) > 2 else [], 1)
     ]
     note = "Ordered by mean; a place in that order is no verdict."
     if cells:
         dropped = " and those with variants that were dropped" * bool(results.plan.dropped)
+        pairs = "pairs at all scales" if any(results.plan.scales) else f"{len(results.pairs)} pairs"
         note += (
-            f" Verdicts are corrected for all {len(results.pairs)} pairs{dropped}, so they are "
+            f" Verdicts are corrected for all {pairs}{dropped}, so they are "
             "stricter than those against the baseline."
         )
     return Table("Ranking", ["rank", "variant", results.metric, *kinds], rows, frozenset({2}), note)
 
 
+@at_each_scale
 def pairs_table(results: Results) -> Table:
     cells, names = pair_cells(results), {row.name: name for row, name in _named(results)}
 
@@ -218,10 +206,16 @@ def pairs_table(results: Results) -> Table:
     return Table("All pairs", header, rows, frozenset({2, 4}))
 
 
+@at_each_scale
 def effects_table(results: Results) -> Table:
     scale = Scale.of(results)
     rows = [
-        [Cell(it.factor), Cell(it.level), Cell(it.reference), _estimate(scale, it.difference, "+")]
+        [
+            Cell(it.factor),
+            Cell(it.level),
+            Cell(it.reference),
+            estimate_cell(scale, it.difference, "+"),
+        ]
         for it in results.effects
     ]
     note = (
@@ -232,12 +226,13 @@ def effects_table(results: Results) -> Table:
     return Table("Main effects", header, rows, frozenset({3}), note)
 
 
+@at_each_scale
 def lengths_table(results: Results) -> Table:
     scale, lengths = Scale.of(results), results.plan.eval_lengths
 
     def cell(row: Row, length: int) -> Cell:
         if length in row.lengths:
-            return _estimate(scale, row.lengths[length])
+            return estimate_cell(scale, row.lengths[length])
         outcomes = [trial.outcome for trial in row.finished]
         if reasons := [it.unscored[str(length)] for it in outcomes if str(length) in it.unscored]:
             return Cell(reasons[0])
@@ -250,6 +245,7 @@ def lengths_table(results: Results) -> Table:
     return _of_figures("By length", ["variant", *(f"{n:,}" for n in lengths)], rows, note)
 
 
+@at_each_scale
 def tuning_table(results: Results) -> Table:
     scale = Scale.of(results)
     points = {
@@ -269,13 +265,14 @@ def tuning_table(results: Results) -> Table:
             found[describe(trial.recipe.point)] = cell
         return list(found.values())
 
-    rows = [[name, *cells(row)] for row, name in _named(results) if points]
+    rows = [[name, *cells(row)] for row, name in _named(results) if row.search.trials]
     note = "Scores on validation data, under a seed that no other figure uses."
     if any(row.search.widened for row in results.rows):
         note += " A search whose best value lay at an edge was widened there."
     return _of_figures("Tuning", ["variant", *header], rows, note)
 
 
+@at_each_scale
 def failures_table(results: Results) -> Table:
     rows = [
         [row.name, str(trial.seed), trial.outcome.status, trial.outcome.message, trial.log]
@@ -285,6 +282,7 @@ def failures_table(results: Results) -> Table:
     return Table("Unfinished trials", header, [list(map(Cell, row)) for row in rows])
 
 
+@at_each_scale
 def fairness_table(results: Results) -> Table:
     rows = [
         [Cell(it.what), Cell("yes" if it.equal else "no"), Cell(it.detail)]
@@ -297,6 +295,7 @@ def further_tables(results: Results) -> list[Table]:
     """Those after quality and cost that have anything to show."""
     makers = (
         failures_table,
+        *scaling_tables.MAKERS.values(),
         noise_table,
         ranking_table,
         effects_table,
@@ -323,12 +322,6 @@ def _remedy(results: Results, row: Row) -> str:
 
 def _named(results: Results) -> list[tuple[Row, Cell]]:
     return [(row, Cell(row.name, variant=index)) for index, row in enumerate(results.rows)]
-
-
-def _estimate(scale: Scale, found: Estimate | None, sign: str = "") -> Cell:
-    return (
-        Cell(scale.plain(found.mean, sign), scale.interval(found, sign)) if found else Cell(MISSING)
-    )
 
 
 def _of_figures(title: str, header: list[str], rows: list[list[Cell]], note: str = "") -> Table:
