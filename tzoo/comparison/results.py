@@ -179,7 +179,8 @@ class Results:
         if dropped := self.plan.dropped:
             words.append(
                 f"Verdicts are corrected for {others + dropped} comparisons{where} (Holm), "
-                f"counting {dropped} that this folder made earlier and the experiment now leaves out."
+                f"counting {dropped} that this folder made earlier and the experiment now leaves "
+                "out."
             )
         elif others > 1:
             words.append(f"Verdicts are corrected for {others} comparisons{where} (Holm).")
