@@ -94,6 +94,27 @@ def invent(out, losses, levels=None, scoring=None, threads=None, **judging):
     return runner.report(out)
 
 
+@pytest.fixture
+def invented_ladder(tmp_path):
+    """The same for a ladder. `losses` holds, for each name, each scale's losses by seed."""
+
+    def write(losses, scales=None, scoring=None, **judging):
+        out, variants = tmp_path / "ladder", []
+        for rung, scale in enumerate(scales or [f"s{n}" for n in range(len(losses["plain"]))]):
+            for index, (name, by_scale) in enumerate(losses.items()):
+                stage = Stage(f"{rung}-{index}", {"model": {}, "data": {}}, 1e6 * 4**rung, 0)
+                keys = {"task": "t", "val": "v", "tokenizer": "k"} | (scoring or {}).get(scale, {})
+                recipe = TrialRecipe({}, [stage], 100_000 * 4**rung, 1e5, keys, "order", "64", [])
+                variants.append(Variant(name, {"variant": name}, [recipe], scale))
+                for seed, loss in enumerate(by_scale[rung]):
+                    _invent_trial(out / stage.folder(seed), name, loss, index, 1)
+        seeds, measures = list(range(seed + 1)), [MetricSpec("loss", False, True)]
+        Plan({}, judging, seeds, {}, None, [], [], measures, variants).write(out)
+        return runner.report(out)
+
+    return write
+
+
 def _invent_trial(folder, name, loss, index, threads):
     if isinstance(loss, str):
         Outcome(loss, f"{name} went wrong").write(folder)

@@ -49,7 +49,7 @@ def test_a_shipped_experiment_is_valid_and_survives_being_stored(path):
     experiment = read_experiment(path.stem)
     assert read_experiment(experiment.as_written()) == experiment
     for cell in experiment.cells():
-        read_run(experiment.base, cell.stages[0])
+        read_run(experiment.base, cell.sizes | cell.stages[0])
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,19 @@ def test_a_shipped_experiment_is_valid_and_survives_being_stored(path):
         ("budget: tokens\nvariants: {a: {train.steps: 4}}", "yaml:3: .*'budget' sets this"),
         ("budget: {tokens: 1, flops: 1}\nvariants: {a: }", "yaml:2: budget: hold one thing equal"),
         ("budget: joules\nvariants: {a: }", "yaml:2: budget.*'tokens', 'flops' or 'seconds'"),
+        (
+            "budget: {tokens_per_parameter: 20, flops: 1}\nvariants: {a: }",
+            "yaml:2: budget: .*beside",
+        ),
+        ("budget: {tokens_per_parameter: 0}\nvariants: {a: }", "yaml:2: budget.*greater than 0"),
+        ("scales: [64, 128]", "yaml:2: scales: expected a valid dict"),
+        ("scales: {a: 64}", "yaml:2: scales.a: expected changes"),
+        ('scales: {" ": {}}', "give each scale a visible name"),
+        ("scales: {a: {budget: joules}}", "yaml:2: scales.a.budget.*'tokens', 'flops'"),
+        ("scales: {a: {model.dim: 8}}\ngrid: {model.dim: [4]}", "yaml:2: model.dim: 'grid' sets"),
+        ("scales: {a: {model.dim: 8}}\nvariants: {b: {model.dim: 4}}", "yaml:3: .*'scales' sets"),
+        ("scales: {a: {train.steps: 8}}\nbudget: {tokens: 9}", "yaml:2: train.steps: 'budget'"),
+        ("scales: {a: {variants: {dep: {}}}}\nvariants: {deep: }", "yaml:2: dep: no such.*deep"),
         ("seeds: 0\nvariants: {a: }", "yaml:2: seeds: expected a number of seeds"),
         ("seeds: 1e99\nvariants: {a: }", "yaml:2: seeds: expected a number of seeds"),
         ("seeds: [1, 1]\nvariants: {a: }", "yaml:2: seeds: list different seeds"),
@@ -80,6 +93,20 @@ def test_a_shipped_experiment_is_valid_and_survives_being_stored(path):
 def test_a_wrong_experiment_is_refused_with_its_place(tmp_path, text, message):
     with pytest.raises(TzooError, match=message):
         read_experiment(written(tmp_path, BASE + text))
+
+
+def test_an_override_that_every_scale_would_undo_is_refused():
+    with pytest.raises(TzooError, match=r"every scale sets this\. Write scales\.NAME\.model\.dim"):
+        read_experiment("scaling_ladder", {"model.dim": 8})
+    with pytest.raises(TzooError, match="'budget' sets this"):
+        read_experiment("scaling_ladder", {"train.steps": 8})
+    changed = read_experiment("scaling_ladder", {"scales.tiny.model.dim": 8})
+    assert read_run(changed.base, changed.cells()[0].sizes).model.dim == 8
+
+
+def test_an_override_of_a_variant_wins_over_its_own_dotted_key():
+    window = read_experiment("long_text", {"variants.window.model.attention.window": 8})
+    assert read_run(window.base, window.cells()[1].stages[0]).model.attention[0].window == 8
 
 
 def test_a_run_is_not_taken_for_an_experiment(tmp_path):

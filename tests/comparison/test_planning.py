@@ -156,6 +156,8 @@ def test_a_scored_model_has_luck_of_its_own_only_if_some_weights_are_drawn(base,
         "gated": ({"model.feedforward": "gated"}, True),
         "deeper": ({"model.depth": 3}, True),
     }
+    later = {"kept": ({}, False), "added": ({"model.feedforward": "gated"}, True)}
+    changes |= {name: ({"stages": [{}, it]}, draws) for name, (it, draws) in later.items()}
     base |= {"model": {"from": str(trained.folder)}, "train": {"steps": 0}}
     plan = plan_of(base, variants={name: change for name, (change, _) in changes.items()})
     assert [recipe.trained for recipe in plan.recipes] == [draws for _, draws in changes.values()]

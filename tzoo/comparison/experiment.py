@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
-    ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -33,6 +32,7 @@ TOLERANCE = 0.02
 """Amounts this close to the baseline's count as equal."""
 RUN_SECTIONS = ("model", "task", "data", "train")
 DURATIONS = ("steps", "epochs", "tokens", "seconds")
+_OF_SCALE = ("budget", "variants")
 
 
 def _dotted(given: Any) -> Any:
@@ -82,22 +82,29 @@ WrittenBudget = Annotated[Budget | None, BeforeValidator(_name_unit)]
 
 
 class Scale(Options):
-    """One rung of a scaling ladder. Its other keys are changes to the base run."""
+    """One rung of a scaling ladder."""
 
-    model_config = ConfigDict(extra="allow")
+    changes: Changes
+    """To the base run. They are written directly under the scale's name."""
     budget: WrittenBudget = None
     """Instead of the experiment's."""
-    variants: dict[str, Changes] = Field(default_factory=dict)
+    variants: dict[Any, Changes] = Field(default_factory=dict)
     """Further changes to some variants at this scale, by their names."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_none(cls, given: Any) -> Any:
-        return {} if given is None else given
+    @model_serializer
+    def _as_written(self) -> dict[str, Any]:
+        return self.changes | {key: value for key in _OF_SCALE if (value := getattr(self, key))}
 
-    @property
-    def changes(self) -> Changes:
-        return dict(self.model_extra or {})
+
+def _gather_changes(given: Any) -> Any:
+    if not isinstance(given, Mapping | None):
+        raise ValueError("expected changes to the run, as in {model.dim: 64}")
+    changes = dict(given or {})
+    own = {key: changes.pop(key) for key in list(changes) if key in _OF_SCALE}
+    return own | {"changes": changes}
+
+
+WrittenScale = Annotated[Scale, BeforeValidator(_gather_changes)]
 
 
 class Match(Options):
@@ -156,7 +163,7 @@ class Experiment(Judging):
     """Changes to the run, by name; the first is the baseline. `stages` lists runs in sequence."""
     grid: Factors = Field(default_factory=dict)
     """Values for keys of the run; every combination is trained."""
-    scales: Annotated[dict[str, Scale], Field(max_length=MAX_SCALES)] = Field(default_factory=dict)
+    scales: dict[str, WrittenScale] = Field(default_factory=dict, max_length=MAX_SCALES)
     """Sizes of the base run, by name. Each has its own baseline, budget and verdicts."""
     seeds: tuple[Annotated[int, Field(ge=0, lt=2**63)], ...] = (0, 1, 2)
     """How many seeds, a list of them, or `auto` or `{max: 20}` for as many as verdicts need."""
@@ -227,15 +234,15 @@ class Experiment(Judging):
             if len(set(map(label, values))) < len(values):
                 raise _refusal(key, "a value is listed twice. Remove one")
         for scale in self._scales.values():
-            for name in scale.variants.keys() - self.variants.keys():
-                raise _refusal(name, f"no such variant. {suggest(name, self.variants)}".rstrip("."))
+            for name in (name for name in scale.variants if name not in self.variants):
+                raise _refusal(name, f"no such variant. Name one of {label(list(self.variants))}")
             self._check_each_key_has_one_setter(scale)
         return self
 
     @property
     def _scales(self) -> dict[str, Scale]:
         """An experiment without scales has one, which changes nothing."""
-        return self.scales or {"": Scale()}
+        return self.scales or {"": Scale(changes={})}
 
     def _check_each_key_has_one_setter(self, scale: Scale) -> None:
         taken, budget = {"train.seed": "seeds"}, scale.budget or self.budget
@@ -258,11 +265,7 @@ class Experiment(Judging):
     def as_written(self) -> dict[str, Any]:
         """Plain values from which the same experiment can be read, without its defaults."""
         given = {key for key in self.model_fields_set if getattr(self, key) or key == "widen"}
-        written = self.model_dump(mode="json", include=given, fallback=repr)
-        for scale in written.get("scales", {}).values():
-            for key in [key for key in Scale.model_fields if not scale[key]]:
-                del scale[key]
-        return written
+        return self.model_dump(mode="json", include=given, fallback=repr)
 
     def cells(self) -> list["Cell"]:
         """At each scale, each variant at each point of the grid."""
@@ -329,7 +332,7 @@ def read_experiment(
         raise TzooError(f"{source}: this is a run. Name it under 'base' in an experiment file.")
     changes = with_own_margin(overrides)
     of_run = {key: changes.pop(key) for key in list(changes) if key.split(".")[0] in RUN_SECTIONS}
-    document = _with_base(merge(_with_base(document), changes))
+    document = _with_base(_overridden(_with_base(document), changes))
     if of_run and isinstance(document.get("base"), Mapping):
         from tzoo.training.config import overridden
 
@@ -350,6 +353,22 @@ def read_experiment(
 def with_own_margin(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
     """Resets `margin` if the overrides change `metric`, since it is in the metric's units."""
     return ({"margin": None} if "metric" in (overrides or {}) else {}) | dict(overrides or {})
+
+
+def _overridden(document: dict[str, Any], overrides: Changes) -> dict[str, Any]:
+    """Merges overrides. A variant or scale gets them as dotted keys, or its own would still win."""
+    for key, value in overrides.items():
+        section, _, rest = key.partition(".")
+        entries = document.get(section) if section in ("variants", "scales") else None
+        for name, entry in entries.items() if isinstance(entries, Mapping) else ():
+            own = rest.removeprefix(f"{name}.")
+            if own != rest and own.split(".")[0] in RUN_SECTIONS and isinstance(entry, Mapping):
+                entries = dict(document[section]) | {name: _laid_over(dict(entry), {own: value})}
+                document = document | {section: entries}
+                break
+        else:
+            document = merge(document, {key: value})
+    return document
 
 
 def _with_base(document: dict[str, Any]) -> dict[str, Any]:

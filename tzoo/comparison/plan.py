@@ -28,6 +28,8 @@ class Stage:
     steps: int | None = None
     inputs: dict[str, Any] = field(default_factory=dict)
     """Hashes of the data, models and code that were planned with, as in a `RunRecord`."""
+    trunk: str | None = None
+    """The same for stages that differ in their budgets alone, and can go on from each other."""
 
     @property
     def devices(self) -> int:

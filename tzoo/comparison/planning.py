@@ -225,7 +225,7 @@ class Planner:
                 config["model"]["from"] = EARLIER_STAGE
             steps = setup.steps if setup.run.train.steps != 0 else 0
             sizes = cost.flops_per_token, cost.memory_bytes, steps
-            stages.append(Stage(name, config, *sizes, identity.inputs(record)))
+            stages.append(Stage(name, config, *sizes, identity.inputs(record), record.trunk_key))
             self.setups[name] = setup
         last, cost = setups[-1], costs[-1]
         self.baseline = self.baseline or last
