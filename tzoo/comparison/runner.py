@@ -67,14 +67,15 @@ def compare(
     with ExitStack() as held:
         local = held.enter_context(closing(LocalLauncher())) if launcher == "local" else None
         # Only now, so that this process and the server import torch side by side.
-        from tzoo.comparison import scheduling
+        from tzoo.comparison import scheduling, sharing
         from tzoo.comparison.gathering import seeds_wanted
 
         planner, plan = _plan(rules, out, local=bool(local))
         if local:
             shares = scheduling.share_machine(plan, jobs, _earlier_shares(out))
             plan.shares = len(shares)
-            launch = partial(local.run, shares=shares, at_once=jobs or len(shares))
+            machine = sharing.Machine(local.run, shares)
+            launch = partial(machine.run, at_once=jobs or len(shares))
         else:
             slurm = held.enter_context(closing(SlurmLauncher(rules.slurm, out / "logs")))
             launch = partial(slurm.run, at_once=jobs)
@@ -100,6 +101,8 @@ def compare(
                 run(scheduling.seed_chains(plan, out, counts), possible=further)
                 tried.append(counts)
                 counts = seeds_wanted(out, plan, rules) if plan.adaptive else counts
+            if local and machine.gpus:
+                sharing.record_paces(scheduling.every_job(plan, out), machine, shown.say)
             if rules.deployment:  # one at a time, so that no latency includes a neighbour's work
                 run(scheduling.timing_chains(plan, out), launch=partial(launch, at_once=1))
         return report(out)

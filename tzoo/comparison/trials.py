@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 from zipfile import BadZipFile
@@ -38,6 +38,10 @@ class Outcome:
     samples: list[dict[str, str]] = field(default_factory=list)
     queued: float = 0
     """The share of its time that it waited for a core that other programs held."""
+    shared_gpu: bool = False
+    """Other trials ran on its GPU, so the times in `result` are too long."""
+    pace: float | None = None
+    """Then these are the tokens a second of a short run that had the GPU to itself."""
     deployment: dict[str, float] = field(default_factory=dict)
     """`disk_bytes` and `latency_seconds`, once they are measured."""
     by_position: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -52,9 +56,21 @@ class Outcome:
     @property
     def metrics(self) -> dict[str, float]:
         found = dict(self.result.get("metrics", {}))
+        if self.pace and found:
+            found["train/tokens_per_second"] = self.pace
+            found["train/seconds"] = found["train/tokens"] / self.pace
         for length, scores in self.lengths.items():
             found |= {f"{name}@{length}": score for name, score in scores.items()}
         return {name: x for name, x in found.items() if x is not None and math.isfinite(x)}
+
+    def without_failures(self) -> Self:
+        """As it was before whatever failed, so that it is tried again."""
+        failed = self.status == "failed"
+        return (
+            replace(self, status="pending", message="", unscored={})
+            if failed
+            else replace(self, unscored={})
+        )
 
     def write(self, folder: Path) -> None:
         write_json(folder / FILE, vars(self), FORMAT)

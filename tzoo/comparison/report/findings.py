@@ -143,7 +143,13 @@ def hardware(result: dict[str, Any]) -> str:
 
 
 def timings_comparable(results: Results) -> bool:
-    return all(c.equal for c in conditions(results) if c.what == "hardware")
+    same_hardware = all(c.equal for c in conditions(results) if c.what == "hardware")
+    return same_hardware and not _timed_on_a_shared_gpu(results)
+
+
+def _timed_on_a_shared_gpu(results: Results) -> bool:
+    outcomes = (each for row in results.rows for trial in row.finished for each in trial.outcomes)
+    return any(it.shared_gpu and it.metrics.get("train/tokens") and not it.pace for it in outcomes)
 
 
 def cautions(results: Results) -> list[str]:
@@ -176,7 +182,12 @@ def cautions(results: Results) -> list[str]:
                 f"The best {key} is at the edge of the search for {who}, so a better one may lie "
                 "beyond it."
             )
-    if not timings_comparable(results):
+    if _timed_on_a_shared_gpu(results):
+        found.append(
+            "Some trials shared a GPU and have not been timed alone, so their timings are too "
+            "long. Run the comparison again to time them."
+        )
+    elif not timings_comparable(results):
         found.append("Trials ran on different hardware, so their timings cannot be compared.")
     waits = [trial.outcome.queued for row in results.rows for trial in row.finished]
     if max(waits, default=0) > MOST_QUEUED:

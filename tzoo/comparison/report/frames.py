@@ -96,6 +96,8 @@ def log(
         rows["flops"] = rows["tokens"] * float(own.flops_per_token)
     except (ValueError, KeyError) as error:
         raise TzooError(f"{path}: damaged ({error}). Restore it, or remove it.") from None
+    if pace := trial.outcomes[stage].pace:
+        rows["seconds"] = rows["tokens"] / pace
     for unit in UNITS:
         rows[unit] += trial.spent(unit, slice(stage))
     return rows
