@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         record,
         report,
         save,
+        scaling_law,
         train,
     )
     from tzoo.core.registering import register
@@ -49,6 +50,7 @@ __all__ = [
     "register",
     "report",
     "save",
+    "scaling_law",
     "train",
 ]
 

@@ -10,10 +10,12 @@ from tzoo.core.process import preserved
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import ArrayLike
 
     from tzoo.analysis.conformance import Report
     from tzoo.analysis.inspection.result import Inspection
     from tzoo.comparison.report.comparison import Comparison
+    from tzoo.comparison.scaling_law import ScalingLaw
     from tzoo.models.base import Model
     from tzoo.training.config import Run
     from tzoo.training.evaluation import Metrics
@@ -259,6 +261,15 @@ def report(folder: str | Path, overrides: Overrides = None, write: bool = True) 
     from tzoo.comparison import runner
 
     return runner.report(folder, overrides, write=write)
+
+
+def scaling_law(
+    parameters: "ArrayLike", tokens: "ArrayLike", losses: "ArrayLike", confidence: float = 0.95
+) -> "ScalingLaw":
+    """Fits `E + A / parameters**alpha + B / tokens**beta` to the losses of finished runs."""
+    from tzoo.comparison.scaling_law import scaling_law
+
+    return scaling_law(parameters, tokens, losses, confidence)
 
 
 @preserved()
