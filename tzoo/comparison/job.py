@@ -46,6 +46,8 @@ class Job:
     inputs: dict[str, Any] = field(default_factory=dict)
     """Hashes of the planned data, models and code. The job fails if they have changed."""
     follows_a_stage: bool = False
+    trunk: str | None = None
+    """The same for jobs that can go on from each other, which therefore run in turn."""
     registry: str = field(default_factory=handover.pack, repr=False, compare=False)
     """The user's own parts, which the worker cannot import by their names."""
 

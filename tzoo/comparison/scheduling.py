@@ -27,7 +27,8 @@ Chain = list[Job]
 
 
 def tuning_chains(plan: Plan, out: Path) -> list[Chain]:
-    recipes = [(v, recipe) for v in plan.variants for recipe in v.recipes if plan.tuned_by]
+    searching = [variant for variant in plan.variants if plan.tuned_by and not variant.tuned_at]
+    recipes = [(variant, recipe) for variant in searching for recipe in variant.recipes]
     registry = handover.pack()
     return [
         _chain(plan, out, variant, recipe, TUNING_SEED, registry) for variant, recipe in recipes
@@ -83,7 +84,7 @@ def _chain(
     plan: Plan, out: Path, variant: Variant, recipe: TrialRecipe, seed: int, registry: str
 ) -> Chain:
     tuning = seed == TUNING_SEED
-    title = f"{variant.name}, {f'tuning {describe(recipe.point)}' if tuning else f'seed {seed}'}"
+    title = f"{variant.title}, {f'tuning {describe(recipe.point)}' if tuning else f'seed {seed}'}"
     chain: Chain = []
     for number, stage in enumerate(recipe.stages, 1):
         last = number == len(recipe.stages)
@@ -102,6 +103,7 @@ def _chain(
             steps=stage.steps,
             inputs=stage.inputs,
             follows_a_stage=bool(chain),
+            trunk=stage.trunk and f"{stage.trunk}-seed{seed}",
             registry=registry,
         )
         chain.append(job)
@@ -167,5 +169,10 @@ def _waves(chains: list[Chain]) -> Iterator[list[Job]]:
             # If a run is both an earlier stage and a last one, keep the last: it scores more.
             if ready and not job.done and (job.folder not in due or job is chain[-1]):
                 due[job.folder] = job
-        if due:
-            yield list(due.values())
+        # Jobs on one trunk go by rising budget, so that each branches from the one before.
+        trunks: dict[str, list[Job]] = {}
+        for job in due.values():
+            trunks.setdefault(job.trunk or job.folder, []).append(job)
+        rising = (sorted(jobs, key=lambda job: job.steps or 0) for jobs in trunks.values())
+        for turn in itertools.zip_longest(*rising):
+            yield list(filter(None, turn))
