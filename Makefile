@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test gpu
 
 demo: .venv/installed
 	$(BIN)/tzoo compare quickstart --out runs/quickstart
@@ -12,6 +12,10 @@ test: .venv/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+
+# It installs nothing, so that it runs offline. PART=window runs one part alone.
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) experiments/speed/gpu_parts.py $(PART)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

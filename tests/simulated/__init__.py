@@ -16,10 +16,13 @@ stand-ins, `torch.compile` changes nothing, and no time that is measured here me
 """
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.simulated.cards import CARDS
 from tests.simulated.watching import watch
 
-__all__ = ["CARDS", "CUDA", "watch"]
+__all__ = ["CARDS", "CUDA", "watch", "without_the_device"]
 
 CUDA = torch.device("cuda", 0)
+without_the_device = _disable_current_modes
+"""For work on the CPU alone, which the simulation would make several times slower."""

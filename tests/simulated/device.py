@@ -18,7 +18,6 @@ from tests.simulated.watching import note_attention, note_sync, unreached, unwat
 
 _CACHED = type(cache(print))
 _sdpa = F.scaled_dot_product_attention
-_STREAM = SimpleNamespace(synchronize=lambda: note_sync("synchronize"))
 _properties = SimpleNamespace(multi_processor_count=108, warp_size=32)
 _backend_orders = {}  # by card, as torch sets them
 
@@ -96,8 +95,6 @@ def _replace_runtime():
         "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=None: note_sync("synchronize"),
         "Event": _Event,
-        "current_stream": lambda device=None: _STREAM,
-        "stream": nullcontext,
         "mem_get_info": memory,
         "_get_device_properties": lambda index: _properties,
         # The device draws from the CPU's generator.

@@ -17,6 +17,9 @@ class Stream:
     def wait_stream(self, other):
         pass
 
+    def synchronize(self):
+        note_sync("synchronize")
+
 
 class Graph(TorchDispatchMode):
     def __init__(self):

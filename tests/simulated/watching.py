@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from tzoo.core.shipped import ROOT
+from tzoo.ops import host
 
 _PACKAGE = str(ROOT / "tzoo")
 
@@ -91,10 +92,11 @@ def note_attention(kernel, backend, q, k, **facts):
 
 
 def source_line():
-    """The innermost line of tzoo or of a test that is running."""
+    """The innermost line of tzoo or of a test that is running, above the helpers that copy."""
     frame = sys._getframe()
     while frame := frame.f_back:
         path = frame.f_code.co_filename
-        if path.startswith(_PACKAGE) or Path(path).name.startswith("test_"):
+        ours = path.startswith(_PACKAGE) or Path(path).name.startswith("test_")
+        if ours and path != host.__file__:
             return f"{os.path.relpath(path, ROOT)}:{frame.f_lineno}"
     return "elsewhere"

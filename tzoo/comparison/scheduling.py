@@ -58,10 +58,8 @@ def forget_failures(plan: Plan, out: Path) -> None:
     stages = {stage.name: stage for recipe in plan.recipes for stage in recipe.stages}
     for stage, seed in itertools.product(stages.values(), [*plan.seeds, TUNING_SEED]):
         outcome = Outcome.read(folder := out / stage.folder(seed))
-        if outcome.status == "failed":
-            replace(outcome, status="pending", message="", unscored={}).write(folder)
-        elif outcome.unscored:
-            replace(outcome, unscored={}).write(folder)
+        if (fresh := outcome.without_failures()) != outcome:
+            fresh.write(folder)
 
 
 def every_job(plan: Plan, out: Path) -> list[Job]:

@@ -26,6 +26,7 @@ _MALLOC_VARIABLES = {
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1, _TOP_PAD: 2**24}
 # glibc's defaults, with the two thresholds that it reaches by itself once large blocks are freed.
 _RETURNING = {_MMAP_MAX: 2**16, _TOP_PAD: 2**17, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
+_WITHOUT_FLOAT64 = {"mps"}
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _malloc: dict[int, int] = {}  # the settings in force
 
@@ -58,7 +59,7 @@ def lacking_kernels(index: int) -> str | None:
 
 
 def has_float64(device: torch.device) -> bool:
-    return device.type != "mps"
+    return device.type not in _WITHOUT_FLOAT64
 
 
 def forked_rng(device: torch.device) -> AbstractContextManager[None]:

@@ -16,7 +16,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     if not tensor.is_cpu or device.type == "cpu":
         return tensor.to(device)
     if tensor.dtype == torch.float64 and not has_float64(device):
-        return with_host_copy(tensor.float().to(device), tensor)
+        return with_host_copy(upload(tensor.float(), device), tensor)
     if device.type == "cuda" and not torch.compiler.is_compiling():
         # From pageable memory, CUDA may still wait for the work that is queued.
         moved = tensor.contiguous().pin_memory().to(device, non_blocking=True)

@@ -1,16 +1,14 @@
 """Chooses the device, precision and compilation from the hardware, unless the run sets them."""
 
-import os
 import platform
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 
 from tzoo.core.errors import TzooError
+from tzoo.ops import compiling
 from tzoo.ops.attention.dispatch import kernels_used
 from tzoo.ops.hardware import default_device, has_fast_bf16, has_fast_fp16, lacking_kernels
 from tzoo.training import ranks
@@ -81,23 +79,26 @@ def count_devices(train: Train, job: Mapping[str, str] | None = None) -> tuple[i
 
 
 def choose(setup: Setup, device: torch.device) -> Choices:
-    train, precision = setup.run.train, str(setup.run.train.precision)
+    precision = str(setup.run.train.precision)
     if precision == "auto":
         precision = _fastest_precision(setup, device)
     if precision == "16-mixed" and device.type == "cpu":
         raise TzooError("train.precision: 16-mixed needs a GPU. Use bf16-mixed or 32-true.")
-    if train.compile is True and not can_compile(device):
-        raise TzooError(
-            "train.compile: compiling needs a C++ compiler, and on a GPU Triton. "
-            "Install them, or set train.compile=false."
-        )
-    compiles = train.compile is True or (
-        train.compile == "auto"
-        and device.type == "cuda"
-        and _expected_seconds(setup, precision) > _SECONDS_THAT_REPAY_COMPILING
-        and can_compile(device)
-    )
-    return Choices(precision, compiles)
+    return Choices(precision, _compiles(setup, device, precision))
+
+
+def _compiles(setup: Setup, device: torch.device, precision: str) -> bool:
+    asked = setup.run.train.compile
+    repays = asked == "auto" and device.type == "cuda"
+    repays = repays and _expected_seconds(setup, precision) > _SECONDS_THAT_REPAY_COMPILING
+    if not (asked is True or repays):
+        return False
+    if not (missing := compiling.missing_tool(device)):
+        return True
+    if asked is True:
+        raise TzooError(f"train.compile: {missing}. Install it, or set train.compile=false.")
+    compiling.notice("The model's layers", missing)
+    return False
 
 
 def _fastest_precision(setup: Setup, device: torch.device) -> str:
@@ -128,11 +129,6 @@ def noting_kernels(names: list[str], training: bool) -> Iterator[None]:
     with kernels_used(training) as used:
         yield
     names += [name for name in used if name not in names]
-
-
-def can_compile(device: torch.device) -> bool:
-    compiler = os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
-    return bool(shutil.which(compiler) and (device.type == "cpu" or find_spec("triton")))
 
 
 def _expected_seconds(setup: Setup, precision: str) -> float:
