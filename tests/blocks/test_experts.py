@@ -2,10 +2,22 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import tzoo
+from tests.simulated import CUDA, watch
+from tzoo.blocks.cache import Cache
+from tzoo.ops import grouped
+from tzoo.ops.host import upload
 from tzoo.ops.tokens import Tokens
+from tzoo.training.adaptation import Lora, adapt
+
+DEEPSEEK = {"experts": 12, "top_k": 3, "groups": 4, "top_groups": 2, "score": "sigmoid"}
+DEEPSEEK |= {"bias_rate": 0.01, "balance": 0, "scale": 2.5, "expert": "gated", "shared": "gated"}
+QWEN = {"normalize": False, "shared": {"type": "gated", "hidden": 8}, "shared_gate": True}
+GPT_OSS = {"router_bias": True, "expert": {"type": "clamped_gated", "limit": 0.5}}
 
 
 def build(**options):
@@ -78,8 +90,125 @@ def test_checkpointed_blocks_are_charged_once_and_get_the_same_gradients():
     torch.testing.assert_close(gradients(), plain)
 
 
+def by_formula(layer, token):
+    """Equations 12 to 16 of DeepSeek-V3's report, with its groups, for one token."""
+    options, logits = layer.options, layer.router(token)
+    scores = logits.sigmoid() if options.score == "sigmoid" else logits.softmax(0)
+    ranks = (scores if options.bias_rate is None else scores + layer.selection_bias).tolist()
+    groups = torch.arange(options.experts).view(options.groups, -1).tolist()
+    groups.sort(key=lambda group: -sum(sorted(ranks[it] for it in group)[-2:]))
+    allowed = [it for group in groups[: options.top_groups] for it in group]
+    chosen = sorted(allowed, key=lambda it: -ranks[it])[: options.top_k]
+    gates = scores[chosen] / (1 if options.normalize is False else scores[chosen].sum())
+    total = options.scale * gates @ torch.stack([layer.experts[it](token, None) for it in chosen])
+    if options.shared:
+        gate = layer.shared_gate(token).sigmoid() if options.shared_gate else 1
+        total = total + gate * layer.shared(token, None)
+    return total
+
+
+def with_gradients(y, leaves):
+    return y, torch.autograd.grad(y.sin().sum(), leaves, materialize_grads=True)
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["one_by_one", "grouped"])
+@pytest.mark.parametrize("options", [DEEPSEEK, QWEN, GPT_OSS])
+def test_each_way_to_route_follows_its_formula(options, static):
+    model, cache = build(**options).double(), Cache()
+    layer, cache.static = model.stack.blocks[0].feedforward, static
+    for weight in layer.state_dict().values():
+        weight += 0.2 * torch.randn_like(weight)
+    x = torch.randn(3, 9, 16, dtype=torch.float64, requires_grad=True)
+    mask, leaves = torch.rand(3, 9) < 0.8, [x, *layer.parameters()]
+    context = model.stack.plan(x, Tokens.of(mask, mask))[0].replace(cache=cache)
+    wanted = torch.stack([by_formula(layer, token) for token in x[mask]])
+    ours = layer(x, context)[mask]
+    torch.testing.assert_close(with_gradients(ours, leaves), with_gradients(wanted, leaves))
+    assert bool(cache.constants) == static
+
+
+def test_the_clamped_expert_follows_its_formula():
+    expert, x = build(**GPT_OSS).stack.blocks[0].feedforward.experts[0], 3 * torch.randn(9, 16)
+    gate, value = expert.up(x).chunk(2, -1)
+    gate, value = gate.where(gate < 0.5, 0.5), value.where(value.abs() < 0.5, value.sign() / 2)
+    wanted = expert.down(gate / (1 + (-1.702 * gate).exp()) * (value + 1))
+    torch.testing.assert_close(expert(x, None), wanted)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=70), st.integers(5, 9), st.booleans())
+def test_grouped_products_equal_a_product_for_each_row(groups, count, fused):
+    groups, shapes = torch.tensor(groups), [(len(groups), 8), (count, 16, 8), (count, 16)]
+    x, weights, biases = leaves = [torch.randn(it, requires_grad=True) for it in shapes]
+    tiles = grouped.tiled(groups, count, fused)
+    y = grouped.grouped_linear(x[tiles.sources].view(-1, tiles.size, 8), weights, biases, tiles)
+    wanted = (weights[groups] @ x[..., None])[..., 0] + biases[groups]
+    results = [with_gradients(it, leaves) for it in (y.flatten(0, 1)[tiles.places], wanted)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.simulated
 @pytest.mark.parametrize(
-    ("options", "message"), [({"top_k": 5}, "top_k: cannot exceed"), ({"expert": "moe"}, "expert:")]
+    ("card", "dtype"), [("T4", torch.float16), ("A100", torch.bfloat16), ("H100", torch.bfloat16)]
+)
+def test_experts_never_wait_for_a_gpu_and_use_its_fused_kernel_if_it_has_one(card, dtype):
+    model, ids = build(**DEEPSEEK | {"balance": 0.01}), torch.randint(50, (3, 9))
+    mask, aux_losses = torch.arange(9) < torch.tensor([[9], [2], [5]]), []
+    wanted, inputs = model(ids, mask)[mask], (upload(ids, CUDA), upload(mask, CUDA))
+    model.cuda()
+    with watch() as seen:
+        with torch.autocast("cuda", dtype):
+            logits = model(*inputs, aux_losses=aux_losses)
+        (logits.sum() + sum(each.share(each.totals) for each in aux_losses)).backward()
+        for each in aux_losses:
+            each.after_step(each.totals)
+    assert not seen.syncs
+    assert any("grouped_mm" in str(name) for name in seen.operators) == (card == "H100")
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+    assert (logits.cpu()[mask] - wanted).abs().median() < 0.02 * wanted.abs().median()
+
+
+@torch.no_grad()
+def test_lora_on_experts_is_not_lost_in_grouped_products():
+    model, x, cache = adapt(build(), None, Lora(targets=("up",))), torch.randn(1, 9, 16), Cache()
+    layer, cache.static = model.stack.blocks[0].feedforward, True
+    for expert in layer.experts:
+        expert.up.lora.b.normal_()
+    context = model.stack.plan(x, Tokens.of(x[..., 0]))[0].replace(cache=cache)
+    wanted = torch.stack([by_formula(layer, token) for token in x[0]])
+    torch.testing.assert_close(layer(x, context)[0], wanted)
+
+
+def test_the_bias_evens_out_the_loads_and_keeps_its_small_steps_in_bfloat16():
+    model, x = build(**DEEPSEEK).bfloat16(), (torch.randn(4, 99, 16) + 1).bfloat16()
+    bias, loads = model.stack.blocks[0].feedforward.selection_bias.fill_(8), []
+    for _ in range(60):
+        before, (_, _, [balancing]) = bias.clone(), run_layer(model, x)
+        assert bias.equal(before) and balancing.share(balancing.totals) == 0
+        loads.append(balancing.totals.float())
+        balancing.after_step(balancing.totals)
+        torch.testing.assert_close(bias, before + 0.01 * (loads[-1].mean() - loads[-1]).sign())
+    assert loads[-1].std() < loads[0].std() / 3
+
+
+def test_the_bias_of_a_frozen_router_stays():
+    model = build(**DEEPSEEK).requires_grad_(False)
+    layer, _, [balancing] = run_layer(model, torch.randn(1, 9, 16))
+    balancing.after_step(balancing.totals)
+    assert not layer.selection_bias.any()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"top_k": 5}, "top_k: cannot exceed"),
+        ({"expert": "moe"}, "expert:"),
+        ({"shared": "none"}, "shared:"),
+        ({"groups": 3}, "groups: must divide"),
+        ({"top_groups": 2}, "top_groups: cannot exceed"),
+        ({"groups": 4}, "fewer than top_k"),
+        ({"shared_gate": True}, "no shared expert"),
+    ],
 )
 def test_impossible_routing_is_refused(options, message):
     with pytest.raises(tzoo.TzooError, match=message):

@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional as F
 
 import tzoo
+from tzoo.analysis.cost.describe import describe
 from tzoo.blocks.cache import Cache
 from tzoo.ops.tokens import Tokens
 
@@ -95,6 +96,7 @@ def test_the_cache_has_one_size_at_any_length(attention, numbers):
         model(torch.randint(50, (3, length)), cache=cache)
         held = [it.untyped_storage().nbytes() for each in cache.states.values() for it in each]
         assert cache.nbytes == sum(held) == 3 * 8 * numbers
+    assert describe(model.options, 999).figures["state_bytes"] == 4 * numbers
     with pytest.raises(tzoo.TzooError, match="holds 3 rows"):
         model(torch.randint(50, (2, 1)), cache=cache)
 
@@ -103,6 +105,47 @@ def test_the_cache_has_one_size_at_any_length(attention, numbers):
 def test_an_encoder_without_positions_tells_left_from_right(attention):
     model, ids = build(attention, "encoder", position="none").eval(), torch.arange(9)[None]
     assert (model(ids) - model(ids.flip(1)).flip(1)).abs().max() > 1e-3
+
+
+def test_the_state_of_a_hybrid_counts_every_layer_and_the_keys_within_reach():
+    attention = [MAMBA, "dense", {"type": "sliding_window", "window": 10}]
+    figures = describe(build(attention, depth=6).options, 100).figures
+    assert figures["state_bytes"] == 4 * 2 * (80 + 2 * 36 + 2 * 8 * 100 + 2 * 8 * 9)
+
+
+def test_flops_are_those_of_the_chunked_products_at_any_length():
+    options = build(MAMBA, feedforward="none").options
+    maps = 8 * (36 + 16 + 4) + 16 * 8 + 8 * 50
+    scan = 64 * (2 * 5 + 16) + 2 * 5 * 16  # pairs in a chunk; then writing and reading the state
+    for length in (128, 2**18):
+        found = describe(options, length)
+        assert found.figures["flops_per_token"] == 6 * (maps + scan) and not found.uncounted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", MIXERS)
+def test_with_experts_a_layer_compiles_into_one_graph_for_any_number_of_chunks(attention):
+    experts = {"type": "moe", "experts": 3, "bias_rate": 0.1}
+    model, graphs = build(attention, feedforward=experts), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def layer(x, context):
+        return model.stack.blocks[0].branches(x, context)
+
+    compiled = torch.compile(layer, backend=backend, fullgraph=True, dynamic=True)
+    for length in (70, 333, 500):
+        x, mask = torch.randn(2, length, 8).double().requires_grad_(), torch.rand(2, length) < 0.9
+        results = []
+        for run in (compiled, layer):
+            context = model.stack.plan(x, Tokens.of(mask, mask), aux_losses=[])[0]
+            y, [balancing] = run(x, context), context.aux_losses
+            loss = y.sin().sum() + balancing.share(balancing.totals)
+            results.append((y, torch.autograd.grad(loss, x)))
+        torch.testing.assert_close(*results)
+    assert len(graphs) == 1
 
 
 def test_a_layer_without_a_feedforward_has_no_norm_for_it():
