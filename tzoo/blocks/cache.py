@@ -1,6 +1,7 @@
 """What a causal stack keeps between calls. Modules themselves keep no decoding state."""
 
 from collections.abc import Hashable
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ class Cache:
         """Keeps, repeats or reorders the rows of the batch, as beam search does."""
 
         def pick(x: Tensor) -> Tensor:
-            return x.index_select(0, rows) if len(x) > 1 else x.expand(len(rows), *x.shape[1:])
+            return pick_rows(x, rows)
 
         def pick_tokens(tokens: Tokens) -> Tokens:
             return tokens if tokens.layout is not None else tokens.map(pick)
@@ -76,6 +77,14 @@ class Cache:
         for history in self.histories.values():
             history.tokens = pick_tokens(history.tokens)
             history.select(rows)
+
+    def fork(self, rows: Tensor, more: int) -> "Cache":
+        """A copy of these rows with room for `more` tokens. This cache stays as it is."""
+        other = copy(self)
+        other.states, other._sources = dict(self.states), None
+        other.histories = {key: it.fork(more) for key, it in self.histories.items()}
+        other.select(rows)
+        return other
 
     @property
     def entries(self) -> int:
@@ -138,17 +147,20 @@ class KVCache:
             row, column = (self._writers != writers).nonzero(as_tuple=True)
             self._block[:, row, :, column] = self._block[:, rows[row], :, column]
             return
-        shape = len(rows), *held[0].shape[1:]
-        alike = len({(buffer.shape, buffer.dtype) for buffer in held}) == 1
-        self._block = held[0].new_empty(len(held), *shape) if alike else None
+        shapes = [(len(rows), old.shape[1], self.room, old.shape[3]) for old in held]
+        alike = len(set(shapes)) == len({old.dtype for old in held}) == 1
+        self._block = held[0].new_empty(len(held), *shapes[0]) if alike else None
         for index, (key, old) in enumerate(self.buffers.items()):
-            new = (
-                old.new_empty(len(rows), *old.shape[1:])
-                if self._block is None
-                else self._block[index]
-            )
+            new = old.new_empty(shapes[index]) if self._block is None else self._block[index]
             new[:, :, :count] = old[:, :, :count].index_select(0, rows)
             self.buffers[key] = new
+
+    def fork(self, more: int) -> "KVCache":
+        """It shares this one's buffers until its first `select`, which must come next."""
+        other = copy(self)
+        other.buffers, other.room = dict(self.buffers), len(self.tokens) + more
+        other._block = other._writers = None
+        return other
 
     def _room(self, new: int, held: int, wanted: int) -> int:
         if self.reach is None:
@@ -184,6 +196,11 @@ class KVCache:
                     "the prefix is read in both directions, so give all of it in the first cached "
                     "call, or pass shorter prefix_lengths there."
                 )
+
+
+def pick_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """A copy of these rows. A batch of one stands for any row."""
+    return tensor.index_select(0, rows if len(tensor) > 1 else torch.zeros_like(rows))
 
 
 def _joined(old: Tokens, new: Tokens) -> Tokens:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tzoo.blocks.cache import Cache, KVCache, Memory
+from tzoo.blocks.cache import Cache, KVCache, Memory, pick_rows
 from tzoo.core.errors import TzooError
 from tzoo.ops.host import upload
 from tzoo.ops.tokens import Tokens
@@ -33,13 +33,13 @@ class StaticCache(Cache):
         """
         super().__init__(capacity)
         self.longest, self.constants = longest, cache.constants
-        self.position = _pick(cache.place(Tokens.run(1, rows.device)).position, rows)
+        self.position = pick_rows(cache.place(Tokens.run(1, rows.device)).position, rows)
         self.segment = torch.ones_like(self.position)
         self.rings = [Ring(history, rows, capacity) for history in cache.histories.values()]
         self.histories = dict(zip(cache.histories, self.rings, strict=True))  # type: ignore[arg-type]
         self._fixed: dict[tuple[int, Any], tuple[Tensor, ...]] = {}
         for key, state in cache.states.items():
-            state = tuple(_pick(it, rows) for it in state)
+            state = tuple(pick_rows(it, rows) for it in state)
             crosses = key[-1] == "cross"
             self.states[key] = tuple(
                 _padded(it, 2, source_length) if crosses else it for it in state
@@ -48,8 +48,8 @@ class StaticCache(Cache):
                 self._fixed[key] = self.states[key]
         if memory := cache.memory:
             self.memory = Memory(
-                _padded(_pick(memory.hidden, rows), 1, source_length),
-                memory.tokens.map(lambda fact: _padded(_pick(fact, rows), 2, source_length)),
+                _padded(pick_rows(memory.hidden, rows), 1, source_length),
+                memory.tokens.map(lambda fact: _padded(pick_rows(fact, rows), 2, source_length)),
             )
 
     def place(self, tokens: Tokens) -> Tokens:
@@ -101,7 +101,7 @@ class Ring:
 
     def __init__(self, history: KVCache, rows: Tensor, capacity: int) -> None:
         self.reach, count = history.reach, len(history.tokens)
-        self.written = history.tokens.map(lambda fact: _pick(fact, rows))
+        self.written = history.tokens.map(lambda fact: pick_rows(fact, rows))
         self.buffers = history.buffers  # replaced one by one, so that each old one is freed at once
         first = 0 if self.reach is None else max(count - self.reach, 0)
         self.resize(first, count, capacity, rows)
@@ -116,7 +116,7 @@ class Ring:
         self.written = self.written.map(lambda fact: _padded(fact[:, :, first:end], 2, room))
         for key, buffer in self.buffers.items():
             held = buffer[:, :, first:end]
-            self.buffers[key] = _padded(held if rows is None else _pick(held, rows), 2, room)
+            self.buffers[key] = _padded(held if rows is None else pick_rows(held, rows), 2, room)
         slots = torch.tensor([end - first, room - 1], device="cpu")
         self.slots = upload(slots, self.written.position.device).clone()
 
@@ -134,11 +134,6 @@ class Ring:
     def store(self, key: Hashable, new: Tensor) -> Tensor:
         buffer = self.buffers[key]
         return buffer.index_copy_(2, self.slots, new.to(buffer.dtype).expand(-1, -1, 2, -1))
-
-
-def _pick(tensor: Tensor, rows: Tensor) -> Tensor:
-    """A copy of these rows. A batch of one stands for any row."""
-    return tensor.index_select(0, rows if len(tensor) > 1 else torch.zeros_like(rows))
 
 
 def _padded(tensor: Tensor, axis: int, size: int) -> Tensor:

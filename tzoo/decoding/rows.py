@@ -35,7 +35,7 @@ class Rows:
         self.written = 0
         self.firsts = [self.ids.shape[1] - size for size in prompts.sizes]
         """The column at which each prompt's context begins."""
-        self.verified = 0 if any(map(_may_misuse_cache, model.options.users_parts)) else math.inf
+        self.verified = 0 if may_misuse_cache(model) else math.inf
         """The length up to which decoding from the cache is known to equal a full pass."""
         self.rereads = False
         self.memory: Memory | None = None
@@ -167,7 +167,12 @@ class Rows:
         return logits[:, -1].float()
 
 
-def _may_misuse_cache(part: Part) -> bool:
+def may_misuse_cache(model: Model) -> bool:
+    """Whether it has a user's part that could mix tokens and keep nothing of them."""
+    return any(map(_may_mix_tokens, model.options.users_parts))
+
+
+def _may_mix_tokens(part: Part) -> bool:
     """A pattern sees the cache only through a module of its own, and a head reads one token."""
     if getattr(part, "attention_mask", None):
         return overrides(part, Pattern, "build")

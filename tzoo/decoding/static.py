@@ -1,10 +1,9 @@
 """The static step: one token a row through fixed buffers, compiled and replayed as a CUDA graph."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,7 +19,7 @@ from tzoo.core.options import Part
 from tzoo.decoding.options import Generation
 from tzoo.decoding.prompts import has_source, position_limit
 from tzoo.models.base import Model
-from tzoo.ops import cuda_graphs
+from tzoo.ops import compiling, cuda_graphs
 
 RESERVED = 256  # a generous limit is seldom reached, so a cache grows to it only when needed
 STEPS_TO_CAPTURE = 8  # a capture costs about as much as a few plain steps
@@ -28,7 +27,6 @@ STEPS_TO_CAPTURE = 8  # a capture costs about as much as a few plain steps
 # saving would have paid for it costs at most twice as much as knowing the future.
 STEPS_TO_COMPILE = 20_000
 _SHORTEST_BUCKET = 64
-_MOST_SHAPES = 64
 
 
 def is_static(model: Model, options: Generation, cache: Cache) -> bool:
@@ -83,7 +81,9 @@ class _Usage:
 
     steps: Counter[Hashable] = field(default_factory=Counter)
     """The steps taken at each shape."""
-    failed: set[str] = field(default_factory=set)
+    compiles: bool = True
+    captures: bool = True
+    """Each is false once it has failed."""
 
 
 _usage: WeakKeyDictionary[Model, _Usage] = WeakKeyDictionary()
@@ -133,45 +133,41 @@ class StaticStep:
 
     def _first_step(self) -> Tensor:
         """Takes a step at a new shape, and settles how the later ones `run`."""
-        cache, on_gpu = self.cache, self.device.type == "cuda"
+        cache, usage, on_gpu = self.cache, self.usage, self.device.type == "cuda"
         source = cache.memory and len(cache.memory.tokens)
         self.shape = len(self.ids), self.parents is None, source, *(it.room for it in cache.rings)
-        arguments = self.model, cache, self.ids, self.parents
-
-        def start(function: Callable[..., Tensor]) -> Tensor:
-            self.run = partial(function, *arguments)
-            return cuda_graphs.warm_up(self.run, self.device) if on_gpu else self.run()
-
-        logits = None
-        repays = on_gpu and self.usage.steps[self.shape] >= STEPS_TO_COMPILE
-        if self.compile or (self.compile is None and repays and "compile" not in self.usage.failed):
-            try:
-                logits = start(_compiled_step())
-            except Exception as error:  # compiling fails before anything runs
-                if self.compile and not is_out_of_memory(error):
-                    raise TzooError(
-                        f"compile: the step cannot be compiled ({_summary(error)}). Leave it unset."
-                    ) from error
-                self._do_without("compile", error)
-        logits = start(step) if logits is None else logits
-        many = self.most - self.held > STEPS_TO_CAPTURE
-        if on_gpu and many and self.run and "capture" not in self.usage.failed:
+        repays = on_gpu and usage.compiles and usage.steps[self.shape] >= STEPS_TO_COMPILE
+        compiles = repays if self.compile is None else self.compile
+        logits = self._start_compiled() if compiles else self._start(step)
+        if self.run and on_gpu and usage.captures and self.most - self.held > STEPS_TO_CAPTURE:
             try:
                 self.run = cuda_graphs.capture(self.run, self.device)
             except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 cache.roll_back()
-                self._do_without("capture", error)
+                usage.captures = False
+                compiling.notice("The decoding step's CUDA graph", compiling.cause(error))
         return logits
 
-    def _do_without(self, means: str, error: Exception) -> None:
-        if is_out_of_memory(error):
-            raise error
-        self.usage.failed.add(means)
-        logging.getLogger("tzoo").warning(
-            "Notice: torch could not %s the decoding step (%s), so it runs more slowly.",
-            means,
-            _summary(error),
-        )
+    def _start(self, function: Callable[..., Tensor]) -> Tensor:
+        self.run = partial(function, self.model, self.cache, self.ids, self.parents)
+        on_gpu = self.device.type == "cuda"
+        return cuda_graphs.warm_up(self.run, self.device) if on_gpu else self.run()
+
+    def _start_compiled(self) -> Tensor:
+        if not (reason := compiling.missing_tool(self.device)):
+            try:
+                return self._start(compiling.compiled(step, fullgraph=True))
+            except Exception as error:  # compiling fails before anything runs, and in many ways
+                if is_out_of_memory(error):
+                    raise
+                reason = compiling.cause(error)
+        if self.compile:
+            raise TzooError(f"compile: the step cannot be compiled ({reason}). Leave it unset.")
+        self.usage.compiles = False
+        compiling.notice("The decoding step", reason)
+        return self._start(step)
 
 
 def step(model: Model, cache: StaticCache, ids: Tensor, parents: Tensor | None) -> Tensor:
@@ -182,14 +178,3 @@ def step(model: Model, cache: StaticCache, ids: Tensor, parents: Tensor | None) 
     logits = model(*inputs, cache=cache, last_only=True)[:, -1].float()
     cache.commit()
     return logits
-
-
-@cache
-def _compiled_step() -> Callable[..., Tensor]:
-    compiled = torch.compile(step, fullgraph=True, dynamic=False)
-    return torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES)(compiled)
-
-
-def _summary(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"
