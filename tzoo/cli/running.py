@@ -49,7 +49,7 @@ def train(
 
 @app.command("eval")
 def evaluate(model: ModelName, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Score a trained model, on its own data or on other data."""
+    """Score a trained model, on its own data, on other data or on benchmarks."""
     changes = parse_overrides(overrides or [])
     from tzoo.training import evaluation
 

@@ -8,14 +8,18 @@ from typing import Any
 from tzoo.core.documents import merge, read_yaml
 from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
+from tzoo.core.options import Options, as_written, parse
 from tzoo.core.options import choose as choose_part
-from tzoo.core.options import parse
 from tzoo.data.conll import CONLL_SUFFIXES
 from tzoo.data.files import suffix_of
 from tzoo.data.holdout import SPLITS
 from tzoo.data.snapshot import is_dataset
 from tzoo.hub import sources
 from tzoo.models.base import Model
+from tzoo.tasks.benchmarks.options import Benchmarks
+from tzoo.tasks.benchmarks.scores import BenchmarkScores
+from tzoo.tasks.benchmarks.suite import Suite
+from tzoo.training import benchmarking
 from tzoo.training.assessment import Assessment
 from tzoo.training.choices import choose, describe_hardware, pick_device
 from tzoo.training.config import Run, overridden
@@ -30,6 +34,7 @@ from tzoo.training.setup import Setup, prepare
 _KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate")
 # The seed settles the weights of a block that is swapped in.
 _READ = (*_KEPT, "accelerator", "devices", "precision", "seed")
+_READ_BY_BENCHMARKS = ("accelerator", "precision", "seed")
 _LANGUAGE_TASKS = {"decoder": "causal_lm", "encoder": "masked_lm", "seq2seq": "seq2seq"}
 _TASKS = {"classifier": "classification", "token_classifier": "token_classification"}
 _DATA = {
@@ -42,20 +47,66 @@ _DATA = {
 
 
 class Metrics(dict[str, float]):
-    """`val/` and `test/` metrics, with their `intervals`, trivial `baselines` and `notices`."""
+    """Metrics by name, with their `intervals`, trivial `baselines` and `notices`."""
 
-    def __init__(self, assessment: Assessment) -> None:
-        super().__init__(assessment.metrics)
-        self.intervals, self.baselines = assessment.intervals, assessment.baselines
-        self.notices, self.by_position = assessment.notices, assessment.by_position
+    def __init__(self, assessment: Assessment, benchmarks: BenchmarkScores) -> None:
+        super().__init__(assessment.metrics | benchmarks.metrics)
+        self.intervals = assessment.intervals | benchmarks.intervals
+        self.baselines = assessment.baselines | benchmarks.baselines
+        self.notices, self.by_position = (
+            assessment.notices + benchmarks.notices,
+            assessment.by_position,
+        )
+        self.records = benchmarks.records
+        """For each task of the benchmarks, one record for each example."""
+
+
+class _Benchmarking(Options):
+    """What benchmarks read of an evaluation."""
+
+    benchmarks: Benchmarks
+    model: dict[str, Any] = as_written({})
+    train: Train = as_written({})
 
 
 def evaluate(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Metrics:
-    """`overrides` changes the data, the task or the model's blocks."""
-    setup = evaluation_setup(source, overrides)
-    assessment = Assessment.of(setup, on_devices(setup, _score_all))
-    assessment.notices[:0] = _changes_since_training(source, overrides or {}, setup)
-    return Metrics(assessment)
+    """`overrides` changes the data, the task or the model's blocks, or names benchmarks."""
+    overrides, assessment = overrides or {}, Assessment()
+    asked = _benchmarks_of(source, overrides)
+    if suite := asked and Suite(asked.benchmarks):
+        suite.check(sources.outline(source, **asked.model))
+    if not suite or _has_data(source, overrides):
+        others = {key: it for key, it in overrides.items() if key.split(".")[0] != "benchmarks"}
+        setup = evaluation_setup(source, others)
+        assessment = Assessment.of(setup, on_devices(setup, _score_all))
+        assessment.notices[:0] = _changes_since_training(source, overrides, setup)
+    if not (asked and suite):
+        return Metrics(assessment, BenchmarkScores())
+    return Metrics(assessment, benchmarking.score(suite, str(source), asked.train, asked.model))
+
+
+def _has_data(source: str | Path, overrides: Mapping[str, Any]) -> bool:
+    return bool(_run_of(source)) or "data" in merge({}, overrides)
+
+
+def _benchmarks_of(source: str | Path, overrides: Mapping[str, Any]) -> _Benchmarking | None:
+    """Those that `overrides` name, or else the run's own, unless other data is to be scored."""
+    given, folder, own = overridden({}, overrides), _run_of(source), {}
+    if folder:
+        stored = read_yaml(folder.config)
+        own["train"] = {"precision": stored["train"]["precision"]}
+        own["benchmarks"] = [] if "data" in given else stored.get("benchmarks", [])
+    document = merge(own, overrides)
+    if not document.get("benchmarks"):
+        return None
+    if _has_data(source, overrides):
+        document = {key: it for key, it in document.items() if key in _Benchmarking.model_fields}
+        return parse(_Benchmarking, document)
+    asked = parse(_Benchmarking, document)
+    for key in document.get("train", {}).keys() - {*_READ_BY_BENCHMARKS}:
+        read = ", ".join(_READ_BY_BENCHMARKS)
+        raise TzooError(f"train.{key}: benchmarks would not read it. Remove it; they read {read}.")
+    return asked
 
 
 def assess(source: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Scores]:
@@ -74,7 +125,9 @@ def evaluation_setup(source: str | Path, overrides: Mapping[str, Any] | None) ->
         return _prepared(source, alone, overrides)
     if "data" not in merge({}, overrides):
         sources.options_of(source)  # a mistyped source is the first thing to mend
-        raise TzooError(f"{source}: name the data to evaluate on, as in data.test=FILE.")
+        raise TzooError(
+            f"{source}: name the data to evaluate on, as in data.test=FILE, or benchmarks=NAME."
+        )
     model = sources.outline(source)
     implied = _implied_run(model, merge({}, overrides))
     if not (model.data_options and model.task and model.task["type"] == implied["task"]["type"]):
