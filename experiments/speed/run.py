@@ -17,6 +17,7 @@ from architectures import architectures, growth
 from figures import Figure, Settings
 from gpu import gpu
 from harness import spread
+from images import images
 from shapes import shapes
 from startup import startup
 
@@ -31,7 +32,7 @@ TARGETS = (
     training.loop,
 )
 BENCHMARKS = {
-    each.__name__: each for each in (*TARGETS, architectures, growth, startup, shapes, gpu)
+    each.__name__: each for each in (*TARGETS, architectures, growth, images, startup, shapes, gpu)
 }
 SCRIPTS = (
     "corpus",
