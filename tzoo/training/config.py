@@ -28,6 +28,7 @@ from tzoo.hub.naming import Source
 from tzoo.models.base import Family
 from tzoo.models.migration import from_format_1
 from tzoo.tasks.base import Metric, Task
+from tzoo.tasks.benchmarks.options import Benchmarks
 from tzoo.training.schedules import Schedule
 from tzoo.training.settings import ALTERNATIVES, Train
 
@@ -73,6 +74,8 @@ class Run(Options):
     """Where the examples come from."""
     train: Train = as_written({})
     """How to train."""
+    benchmarks: Benchmarks = ()
+    """Tasks of lm-evaluation-harness on which the trained decoder is scored."""
     _written_sizes: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="wrap")
