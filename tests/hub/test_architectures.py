@@ -7,12 +7,15 @@ import transformers
 import tzoo
 from tests.hub.checkpoints import (
     MODEL_TYPES,
+    PLAINLY,
+    YARN,
     assert_agree,
     assert_close,
     inputs_for,
     tiny,
 )
 
+BIASED = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), True)
 VARIANTS = [
     ("GPT2LMHeadModel", {"tie_word_embeddings": False, "n_inner": 20, "scale_attn_weights": False}),
     ("LlamaForCausalLM", {"tie_word_embeddings": True, "head_dim": 8}),
@@ -31,6 +34,20 @@ VARIANTS = [
     ("AlbertForMaskedLM", {"embedding_size": 16, "num_hidden_groups": 3}),
     ("LongformerModel", {"attention_window": 6}),
     ("ViTModel", {"image_size": (8, 12)}),
+    ("Qwen2ForCausalLM", {"use_sliding_window": False, "tie_word_embeddings": True}),
+    ("Qwen3ForCausalLM", {"rope_scaling": YARN | {"attention_factor": 1.4}}),
+    ("Gemma2ForCausalLM", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    ("Qwen3NextModel", {"norm_topk_prob": False, "decoder_sparse_step": 3}),
+    ("DeepseekV3Model", {"q_lora_rank": None, "rope_interleave": False, "rope_scaling": None}),
+    ("GptOssModel", {"rope_scaling": {"rope_type": "default"}}),
+    ("GPTNeoXForCausalLM", {"use_parallel_residual": False, "tie_word_embeddings": True}),
+    (
+        "Mamba2ForCausalLM",
+        {"use_bias": True, "use_conv_bias": False, "time_step_limit": (0.01, 0.05)},
+    ),
+    ("ModernBertForSequenceClassification", {"classifier_pooling": "mean"} | BIASED),
+    ("Dinov2Model", {"use_swiglu_ffn": True, "qkv_bias": False}),
+    ("BartForConditionalGeneration", {"scale_embedding": True, "activation_function": "relu"}),
 ]
 CASES = [(name, {}) for name in MODEL_TYPES] + VARIANTS
 
@@ -46,7 +63,7 @@ def test_outputs_agree_after_loading_and_after_export(name, settings, tmp_path):
     tzoo.export(tzoo.load(tmp_path / "saved"), tmp_path / "out")
     config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
     back, report = getattr(transformers, config.architectures[0]).from_pretrained(
-        tmp_path / "out", output_loading_info=True
+        tmp_path / "out", output_loading_info=True, **PLAINLY
     )
     assert not report["unexpected_keys"]
     assert all(key.startswith("pooler.") for key in report["missing_keys"])
@@ -58,7 +75,9 @@ def test_outputs_agree_after_loading_and_after_export(name, settings, tmp_path):
         assert ours.labels == ("no", "yes", "maybe") == tuple(config.id2label.values())
 
 
-@pytest.mark.parametrize("name", [name for name in MODEL_TYPES if not name.startswith("ViT")])
+@pytest.mark.parametrize(
+    "name", [name for name, kind in MODEL_TYPES.items() if kind not in ("vit", "dinov2")]
+)
 @torch.no_grad()
 def test_each_row_of_a_padded_batch_agrees_with_that_row_alone(name, tmp_path):
     theirs, ours = tiny(name, tmp_path), tzoo.load(f"hf:{tmp_path}")

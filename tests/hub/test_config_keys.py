@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import tzoo
-from tests.hub.checkpoints import MODEL_TYPES, assert_close, inputs_for, tiny
+from tests.hub.checkpoints import MODEL_TYPES, PLAINLY, assert_close, inputs_for, tiny
 
 # Keys that only some files have, and that `transformers` reads wherever they are.
 UNLISTED = {"is_causal": [True, False], "is_decoder": [True], "sliding_window": [3]}
@@ -26,7 +26,9 @@ def other_values(value):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*WHOLE_MODELS, "ViTForImageClassification"])
+@pytest.mark.parametrize(
+    "name", [*WHOLE_MODELS, "ViTForImageClassification", "Dinov2ForImageClassification"]
+)
 @torch.no_grad()
 def test_every_key_is_honoured_or_refused_or_idle(name, tmp_path):
     config, file = tiny(name, tmp_path).config, tmp_path / "config.json"
@@ -42,7 +44,9 @@ def test_every_key_is_honoured_or_refused_or_idle(name, tmp_path):
             except tzoo.TzooError:
                 continue
             try:
-                theirs = getattr(transformers, name).from_pretrained(tmp_path)(**inputs)[0]
+                theirs = getattr(transformers, name).from_pretrained(tmp_path, **PLAINLY)(**inputs)[
+                    0
+                ]
             except Exception:  # it has no output to differ from
                 continue
             compared += 1

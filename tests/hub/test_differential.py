@@ -36,6 +36,14 @@ TINY = {
     "LlamaForCausalLM": {},
     "MistralForCausalLM": {},
     "T5ForConditionalGeneration": {},
+    "Qwen2ForCausalLM": {},
+    "Qwen3ForSequenceClassification": {"pad_token_id": 2},
+    "Gemma3ForCausalLM": {},
+    "Olmo2ForCausalLM": {},
+    "GPTNeoXForCausalLM": {"max_position_embeddings": 120},
+    "Mamba2ForCausalLM": {},
+    "ModernBertForMaskedLM": {},
+    "BartForConditionalGeneration": {},
 }
 PUBLISHED = [
     "distilbert/distilgpt2",
@@ -48,6 +56,8 @@ PUBLISHED = [
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
     "albert/albert-base-v2",
+    "EleutherAI/pythia-70m",
+    "answerdotai/ModernBERT-base",
 ]
 
 
@@ -99,7 +109,8 @@ def tokens(ours, theirs):
 def labels(ours, theirs, tokenizer, source):
     pipeline = transformers.pipeline("text-classification", theirs, tokenizer=tokenizer)
     # RoBERTa gives no position to a padding token, even where the text spells it.
-    texts = [*AWKWARD, LONG, *special_texts(tokenizer, [tokenizer.pad_token]), ""]
+    texts = [*AWKWARD, LONG, *special_texts(tokenizer, [tokenizer.pad_token])]
+    texts += [""] * bool(ours.tokenizer.frame())  # `transformers` takes no row without a token
     pairs = [tuple(AWKWARD[:2]), (LONG, "a cat"), ("a cat", LONG), (LONG, LONG + " and a cat")]
     found = tzoo.predict(ours, [*texts, *pairs])
     given = [*texts, *({"text": a, "text_pair": b} for a, b in pairs)]

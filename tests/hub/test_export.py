@@ -12,23 +12,25 @@ import transformers
 from typer.testing import CliRunner
 
 import tzoo
-from tests.hub.checkpoints import VOCABULARY, assert_agree, tiny, with_tokenizer
+from tests.hub.checkpoints import PLAINLY, VOCABULARY, assert_agree, tiny, with_tokenizer
 from tzoo.cli.main import app
 from tzoo.data.tokenizer_types import Bpe, Char
-from tzoo.hub import counterparts
+from tzoo.hub import facts
 
 SIZES = {"dim": 16, "depth": 2, "heads": 2, "init": {"std": 0.3}}
 GPT = {"type": "decoder", "vocab_size": VOCABULARY, "position": "learned", **SIZES}
 LLAMA = GPT | {"position": "rotary", "norm": "rms_norm", "feedforward": "gated", "bias": False}
 BERT = GPT | {"type": "encoder", "norm_position": "post", "embedding_norm": True}
 T5 = LLAMA | {"type": "seq2seq", "position": "relative", "attention_scale": 1}
+WINDOWS = [{"type": "sliding_window", "window": window} for window in (3, 5)]
+SMALL = {"vocab_size": VOCABULARY, "dim": 32, "init.std": 0.3}
 VIT = {"type": "vit", "image_size": 8, "num_classes": 3, **SIZES}
 
 
 def exported(model, folder):
     tzoo.export(model, folder)
     name = transformers.AutoConfig.from_pretrained(folder).architectures[0]
-    return getattr(transformers, name).from_pretrained(folder)
+    return getattr(transformers, name).from_pretrained(folder, **PLAINLY)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,17 @@ def exported(model, folder):
         (BERT, "BertModel"),
         (T5 | {"feedforward.activation": "gelu", "decoder.depth": 1}, "T5ForConditionalGeneration"),
         (VIT, "ViTForImageClassification"),
+        (LLAMA | {"projection.bias": True}, "Qwen2ForCausalLM"),
+        (GPT | {"position": "rotary_yarn", "block": "parallel"}, "GPTNeoXForCausalLM"),
+        (SMALL | {"type": "qwen3_tiny"}, "Qwen3ForCausalLM"),
+        (SMALL | {"type": "qwen3_next_tiny"}, "Qwen3NextForCausalLM"),
+        (SMALL | {"type": "gemma3_tiny"}, "Gemma3ForCausalLM"),
+        (SMALL | {"type": "olmo2_tiny"}, "Olmo2ForCausalLM"),
+        (SMALL | {"type": "deepseek_v3_tiny"}, "DeepseekV3ForCausalLM"),
+        (SMALL | {"type": "gpt_oss_tiny"}, "GptOssForCausalLM"),
+        (SMALL | {"type": "mamba2_tiny"}, "Mamba2ForCausalLM"),
+        (SMALL | {"type": "modernbert_tiny"}, "ModernBertModel"),
+        ({"type": "dinov2_tiny", "image_size": 12, "init.std": 0.3}, "Dinov2Model"),
     ],
 )
 def test_a_model_built_here_finds_its_counterpart(options, name, tmp_path):
@@ -84,6 +97,18 @@ def test_a_new_head_is_one_that_the_architecture_has(name, tmp_path):
         (T5 | {"target_vocab_size": 9}, "target_vocab_size"),
         (T5 | {"feedforward": "moe"}, "feedforward: moe"),
         (VIT | {"stem": "conv"}, "stem: conv"),
+        (LLAMA | {"modifiers": ["value_residual"]}, "modifiers: value_residual here, none there"),
+        (LLAMA | {"block": "hyper_connections"}, "block: hyper_connections"),
+        (LLAMA | {"parametrization": "mup"}, "parametrization"),
+        (LLAMA | {"head.cap": 5}, "head.cap"),
+        (LLAMA | {"depth": 3, "attention": ["dense", *WINDOWS]}, "attention"),
+        (SMALL | {"type": "qwen3_tiny", "depth": 3, "attention": ["dense", *WINDOWS]}, "attention"),
+        (SMALL | {"type": "gpt_oss_tiny", "feedforward.score": "sigmoid"}, "feedforward.score"),
+        (SMALL | {"type": "qwen3_next_tiny", "feedforward.shared_gate": False}, "shared_gate"),
+        (
+            SMALL | {"type": "qwen3_next_tiny", "feedforward.shared.activation": "gelu"},
+            "shared.act",
+        ),
     ],
 )
 def test_a_block_without_a_counterpart_is_named(options, message, tmp_path):
@@ -115,7 +140,7 @@ def test_an_export_destroys_nothing(tmp_path):
 
 
 def test_an_option_that_the_export_has_never_heard_of_is_compared(monkeypatch, tmp_path):
-    monkeypatch.setattr(counterparts, "_ACCOUNTED_FOR", counterparts._ACCOUNTED_FOR - {"kernel"})
+    monkeypatch.setattr(facts, "_ACCOUNTED_FOR", facts._ACCOUNTED_FOR - {"kernel"})
     with pytest.raises(tzoo.TzooError, match=r"decoder\.kernel: dense here, auto there"):
         tzoo.export(tzoo.build(T5, decoder={"kernel": "dense"}), tmp_path / "out")
 

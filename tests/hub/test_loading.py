@@ -111,7 +111,7 @@ def test_options_and_outline_read_no_weights(tmp_path):
         (CLASSIFIER, {"problem_type": "regression"}, "problem_type"),
         ("BertForTokenClassification", {"id2label": None, "num_labels": 10**12}, "labels; at most"),
         ("AlbertModel", {"inner_group_num": 2}, "inner_group_num"),
-        ("LlamaModel", {"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling"),
+        ("LlamaModel", {"rope_parameters": {"rope_type": "llama3"}}, "rope_parameters"),
         ("LlamaModel", {"mlp_bias": True}, "mlp_bias"),
         ("RobertaModel", {"pad_token_id": None}, "wrong kind"),
         ("ViTModel", {"qkv_bias": False}, "qkv_bias"),

@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 
 import tzoo
-from tests.hub.checkpoints import assert_agree, assert_close, load_or_skip
+from tests.hub.checkpoints import assert_agree, assert_close, assert_gradients_agree, load_or_skip
 from tzoo.data.sentences import model_inputs
 from tzoo.decoding.texts import complete, stream
 from tzoo.hub import checkpoint
@@ -30,6 +30,18 @@ SLOW = [
     "FacebookAI/xlm-roberta-base",
     "albert/albert-base-v2",
     "allenai/longformer-base-4096",
+    "answerdotai/ModernBERT-base",
+    "EleutherAI/pythia-70m",
+]
+REPORTS = [
+    "The harbour council voted on Tuesday to reopen the old lighthouse at Grey Point, which has "
+    "been dark since a storm cracked its lantern eleven years ago. Repairs will cost about two "
+    "million pounds and take eighteen months. Fishermen had asked for the light to return after "
+    "three boats ran aground on the reef last winter. Opponents said that satellite navigation has "
+    "made it needless, and that the money should go to the school, whose roof leaks. The last "
+    "keeper's daughter, now 74, said she hopes to climb the tower on the night it is lit again.",
+    "A bakery in Lyon has won the national prize for bread for the third year running. Its owner, "
+    "who left a career in banking at forty, credits a slow rise and flour from a single farm.",
 ]
 pytestmark = pytest.mark.slow
 
@@ -67,6 +79,7 @@ def test_vit_agrees_from_image_to_label():
     [
         ("openai-community/gpt2", CHINESE),
         ("openai-community/gpt2", "The lighthouse keeper"),
+        ("EleutherAI/pythia-70m", "The lighthouse keeper"),
         ("google-t5/t5-small", CHINESE),
         ("google-t5/t5-small", "translate English to German: The house is small but very old."),
         ("google/flan-t5-small", "Write a sentence about a lighthouse."),
@@ -82,6 +95,46 @@ def test_greedy_and_beam_search_write_the_same_tokens(name, text):
     pieces = list(stream(ours, text, max_new_tokens=30))
     assert ["".join(pieces)] == complete(ours, [text], max_new_tokens=30)
     assert "\ufffd" not in "".join(pieces[:-1])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "answerdotai/ModernBERT-base",
+        "EleutherAI/pythia-70m",
+        "facebook/dinov2-small",
+        "facebook/bart-large-cnn",
+    ],
+)
+def test_outputs_and_gradients_agree(name, tmp_path):
+    ours, theirs = both(name)
+    if ours.options.images:  # neither the size of its table nor that of its processor
+        inputs = {"pixel_values": torch.randn(1, 3, 98, 154)}
+    else:  # longer than ModernBERT's window
+        inputs = {"input_ids": torch.tensor([ours.tokenizer.encode(" ".join(REPORTS))])}
+    if len(ours.options.stacks) > 1:
+        inputs["decoder_input_ids"] = inputs["input_ids"].roll(1)[:, :23]
+    print(name, assert_gradients_agree(ours, theirs, inputs, tmp_path))
+
+
+def test_dinov2_agrees_from_the_image_and_after_export(tmp_path):
+    ours, theirs = both(name := "facebook/dinov2-small")
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 70, 3), dtype="uint8"))
+    inputs = transformers.BitImageProcessorPil.from_pretrained(name)(image, return_tensors="pt")
+    torch.testing.assert_close(ours.preprocess(image), inputs.pixel_values[0])
+    assert_agree(ours, theirs, dict(inputs))
+    tzoo.export(ours, tmp_path)
+    assert_agree(ours, transformers.AutoModel.from_pretrained(tmp_path), dict(inputs))
+
+
+def test_bart_writes_the_same_summaries_under_its_own_settings():
+    ours, theirs = both(name := "facebook/bart-large-cnn")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batch = tokenizer(REPORTS, padding=True, return_tensors="pt")
+    expected = theirs.generate(**batch)
+    found = tzoo.generate(ours, batch.input_ids, attention_mask=batch.attention_mask)
+    assert found.tolist() == expected.tolist() and found.shape[1] > 56
+    assert [ours.tokenizer.encode(it) for it in REPORTS] == tokenizer(REPORTS).input_ids
 
 
 def test_the_two_cranes_of_imagenet_keep_their_own_probabilities():

@@ -76,9 +76,9 @@ def albert():
     return tokenizer
 
 
-def llama_2():
+def llama_2(special=("<unk>", "<s>", "</s>"), start="<s>"):
     """Its file puts a space after every special token, and its class does not."""
-    special, merges = ["<unk>", "<s>", "</s>"], _merges([f"▁{word}" for word in WORDS])
+    merges = _merges([f"▁{word}" for word in WORDS])
     raw = [f"<0x{byte:02X}>" for byte in range(256)]
     vocabulary = _numbered([*special, *raw, "▁", *LETTERS, *map("".join, merges)])
     model = models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
@@ -87,11 +87,29 @@ def llama_2():
     tokenizer.normalizer = normalizers.Sequence(spaces)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
-    tokenizer.add_special_tokens(special)
-    _template(tokenizer, "<s> $A", "<s> $A <s>:1 $B:1")
+    tokenizer.add_special_tokens(list(special))
+    _template(tokenizer, f"{start} $A", f"{start} $A {start}:1 $B:1")
     return tokenizer
 
 
+def gemma():
+    tokenizer = llama_2(["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"], "<bos>")
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def framed(special, single, pair):
+    tokenizer = byte_pairs(special)
+    _template(tokenizer, single, pair)
+    return tokenizer
+
+
+_BERT = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+_NEOX = ["<|padding|>", "<a>", "<|endoftext|>"]
+_QWEN = ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
+_AS_IT_IS = {"tokenizer_class": "PreTrainedTokenizerFast"}
 _ROBERTA = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _FILES = {
@@ -104,6 +122,17 @@ _FILES = {
     "gpt2": (lambda: byte_pairs(["<a>", "<b>", "<|endoftext|>"]), {}),
     "llama": (llama_2, _LLAMA | {"tokenizer_class": "LlamaTokenizer"}),
     "mistral": (llama_2, _LLAMA | {"tokenizer_class": "LlamaTokenizer"}),
+    "qwen2": (lambda: byte_pairs(_QWEN), {"tokenizer_class": "LlamaTokenizerFast"}),
+    "qwen3": (lambda: byte_pairs(_QWEN), {"eos_token": "<|im_end|>", "unk_token": None}),
+    "gemma3_text": (gemma, {"tokenizer_class": "GemmaTokenizer"}),
+    "olmo2": (lambda: byte_pairs(_NEOX), {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<a>"}),
+    "gpt_neox": (lambda: framed(_NEOX, "<a> $A", "<a> $A $B"), {}),
+    "mamba2": (lambda: byte_pairs(_NEOX), {}),
+    "modernbert": (
+        lambda: framed(_BERT, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]"),
+        _AS_IT_IS | {f"{it[1:-1].lower()}_token": it for it in _BERT},
+    ),
+    "bart": (lambda: byte_pairs(_ROBERTA), {}),
     "t5": (
         lambda: unigram(["<pad>", "</s>", "<unk>", "<extra_id_0>"], "$A </s>", "$A </s> $B </s>"),
         {"extra_ids": 1, "clean_up_tokenization_spaces": True},

@@ -12,6 +12,7 @@ from tzoo.core.outputs import Output, content_hash, unedited
 from tzoo.hub import counterparts, tokenizer_export
 from tzoo.hub.image_processors import preprocessor_config
 from tzoo.hub.pretrained import special_keys
+from tzoo.hub.tokenizer_files import require_class
 from tzoo.models.base import Model
 from tzoo.models.storage import WEIGHTS, plain_weights, write_weights
 
@@ -45,6 +46,8 @@ def export(model: Model, folder: str | Path) -> Path:
         raise TzooError("transformers reads no int8 model. Export the float one, or export ONNX.")
     counterpart = counterparts.find(model)
     documents = _documents(model, counterpart)
+    if model.tokenizer and counterpart.architecture.imposes_tokenizer:
+        require_class(model.tokenizer, counterpart.architecture)
     texts = tokenizer_export.for_transformers(model, model.tokenizer) if model.tokenizer else {}
     texts |= {name: _json(content) for name, content in documents.items()}
     files = {WEIGHTS: None} | {name: content_hash(text.encode()) for name, text in texts.items()}
@@ -76,8 +79,8 @@ def _weights(model: Model, counterpart: counterparts.Counterpart) -> dict[str, T
             if rows := architecture.rows(ours, index, config):
                 pieces.setdefault(full, []).append((weights[full], rows.chosen))
     for name, found in pieces.items():
-        values, places = (torch.cat(column) for column in zip(*found, strict=True))
-        weights[name] = values[places.argsort()]
+        stacked, places = (torch.cat(column) for column in zip(*found, strict=True))
+        weights[name] = stacked[places.argsort()]
     if head == "lm" and not values["tie_word_embeddings"]:
         # Without the tie, `transformers` also keeps the output's bias under both of its names.
         biases = {a: name for a, name in architecture.aliases.items() if name.endswith("bias")}

@@ -23,6 +23,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "CLIP": _CLIP,
     "Bit": _CLIP,
 }
+_USUAL = {"clip": "CLIP", "dinov2": "Bit"}
 
 
 def read_preprocess(checkpoint: Checkpoint) -> Preprocess | None:
@@ -44,7 +45,7 @@ def read_preprocess(checkpoint: Checkpoint) -> Preprocess | None:
         return sides.pop()
 
     key = "image_processor_type" if "image_processor_type" in given else "feature_extractor_type"
-    kind = given.get(key) or ("CLIP" if config.get("model_type") == "clip" else "ViT")
+    kind = given.get(key) or _USUAL.get(config.get("model_type", ""), "ViT")
     kind = kind.partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
     if kind not in _DEFAULTS:
         raise refuse(key, f"Supported: the processors of {', '.join(_DEFAULTS)}")

@@ -99,7 +99,9 @@ def _interpret(checkpoint: Checkpoint, head_chosen: bool) -> Trained:
         "labels": _labels(config) if (options.num_classes or 0) > 1 else None,
     }
     if options.images:
-        carried["preprocess"] = read_preprocess(checkpoint)
+        preprocess = carried["preprocess"] = read_preprocess(checkpoint)
+        if preprocess and not options.bounded:  # any size would do, so the processor's holds
+            options = options.changed({"image_size": preprocess.size})
     if hasattr(options, "vocab_size"):
         tokenizer = read_tokenizer(checkpoint, architecture, options.length_limit)
         carried["tokenizer"] = tokenizer
@@ -177,15 +179,19 @@ def _weights(
 
     def take(ours: str, theirs: tuple[str, ...]) -> Tensor:
         unused.difference_update(theirs)
-        parts = [architecture.to_ours(ours, held[name], config) for name in theirs]
-        if len({part.shape[1:] for part in parts}) > 1 or not parts[0].ndim:
+        try:
+            # A copy: a tensor that is mapped from the file is unaligned, and changes with the file.
+            return architecture.joined(ours, [held[name] for name in theirs], config)
+        except (ValueError, RuntimeError, IndexError):
             refuse_misfits(checkpoint, dict.fromkeys(theirs, "has the wrong shape"))
-        # A copy: a tensor that is mapped from the file is unaligned, and changes with the file.
-        return torch.cat(parts).contiguous()
+            raise
 
     own, head = {}, options.head.entry().name
-    for ours in skeleton(options).state_dict():
+    for ours, empty in skeleton(options).state_dict().items():
         theirs = architecture.names(ours, head, config)
+        if theirs[0] not in held and re.fullmatch(architecture.optional, theirs[0]):
+            own[ours] = torch.zeros(empty.shape)
+            continue
         faults |= {name: "is missing" for name in theirs if name not in held}
         if not faults:
             own[ours] = take(ours, theirs)
@@ -199,7 +205,9 @@ def _weights(
     if new_head != head and new_head in architecture.heads and not foreign_head:
         for ours in (name for name in skeleton(wanted).state_dict() if name.startswith("head.")):
             theirs = architecture.names(ours, new_head, config)
-            if theirs and unused.issuperset(theirs):
+            # Two heads may share a transform, but another task's output layer means nothing here.
+            free = unused if ours.startswith("head.output.") else held.keys()
+            if theirs and all(name in free for name in theirs):
                 spare[ours] = take(ours, theirs)
     for name in sorted(unused):
         outside = foreign_head and not architecture.in_body(name)

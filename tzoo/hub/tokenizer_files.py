@@ -29,6 +29,11 @@ _NO_LIMIT = 10**8  # `transformers` writes 1e30 for none
 # The classes whose vocabulary files are enough. Others, such as BERTweet's, have rules in code.
 _WORD_PIECES = ("Bert", "DistilBert", "Electra", "MobileBert", "SqueezeBert")
 _BYTE_PAIRS = ("GPT2", "Roberta", "Longformer", "Bart")
+_COMPOSED_BYTE_PAIRS = ("GPTNeoX", "Qwen2")  # these compose Unicode characters first
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def read_tokenizer(
@@ -42,7 +47,7 @@ def read_tokenizer(
     added = {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
     added = {i: {"content": t} for t, i in checkpoint.json("added_tokens.json").items()} | added
     named = settings.get("tokenizer_class") or checkpoint.json("config.json").get("tokenizer_class")
-    kind = (named or architecture.tokenizer).removesuffix("Fast").removesuffix("Tokenizer")
+    kind = _kind(named if named and not architecture.imposes_tokenizer else architecture.tokenizer)
     try:
         backend = _backend(checkpoint, kind, settings, roles)
     except Exception as error:  # the library raises nothing narrower
@@ -66,12 +71,30 @@ def read_tokenizer(
     unamended = backend.to_str()
     _add_special_tokens(backend, settings, [*added.values()], [*given.values()], known)
     if architecture.follows_tokenizer_class:
-        _follow_class(backend, kind, settings, roles, checkpoint)
+        _split_as(backend, kind, settings)
+        _frame_as(backend, kind, settings, roles, checkpoint)
     side = {"truncation_side": truncation["direction"]} if truncation else {}
     config = _config(checkpoint, side | settings, backend, kind, positions)
     return Tokenizer(
         backend, roles, None, config, None if backend.to_str() == unamended else unamended
     )
+
+
+def require_class(tokenizer: Tokenizer, architecture: Architecture) -> None:
+    """Refuses a tokenizer that the architecture's own class would rebuild with other rules."""
+    backend = tokenizer.new_backend()
+    own = backend.to_str()
+    _split_as(backend, _kind(architecture.tokenizer), {})
+    if backend.to_str() != own or not isinstance(backend.model, models.BPE):
+        raise TzooError(
+            f"this model is a '{architecture.model_type}', whose text transformers always splits "
+            f"as its {architecture.tokenizer} does, and this tokenizer does not. To export the "
+            "weights alone, set model.tokenizer = None."
+        )
+
+
+def _kind(class_name: str) -> str:
+    return class_name.removesuffix("Fast").removesuffix("Tokenizer")
 
 
 def _content(token: str | Mapping[str, Any]) -> str:
@@ -121,7 +144,7 @@ def _backend(
         backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         backend.decoder = decoders.WordPiece()
         backend.post_processor = processors.BertProcessing(*_frame(backend, roles))
-    elif (folder / "vocab.json").exists() and kind in _BYTE_PAIRS:
+    elif (folder / "vocab.json").exists() and kind in (*_BYTE_PAIRS, *_COMPOSED_BYTE_PAIRS):
         files = str(folder / "vocab.json"), str(folder / "merges.txt")
         backend = tokenizers.Tokenizer(models.BPE.from_file(*files))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -149,13 +172,7 @@ def _frame(backend: tokenizers.Tokenizer, roles: Mapping[str, str]) -> list[tupl
     return [(roles[role], backend.token_to_id(roles[role])) for role in ("sep", "cls")]
 
 
-def _follow_class(
-    backend: tokenizers.Tokenizer,
-    kind: str,
-    settings: Mapping[str, Any],
-    roles: Mapping[str, str],
-    checkpoint: Checkpoint,
-) -> None:
+def _split_as(backend: tokenizers.Tokenizer, kind: str, settings: Mapping[str, Any]) -> None:
     """These classes of `transformers` take the vocabulary from the file, and split in their way."""
     space = settings.get("add_prefix_space")
     if kind in ("T5", "XLMRoberta", "Albert") and isinstance(backend.model, models.Unigram):
@@ -172,7 +189,29 @@ def _follow_class(
     elif kind in _BYTE_PAIRS and isinstance(backend.decoder, decoders.ByteLevel):
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(space))
-    if kind == "GPT2" and not (checkpoint.folder / "tokenizer.json").exists():
+    elif kind in _COMPOSED_BYTE_PAIRS:
+        backend.normalizer, backend.decoder = normalizers.NFC(), decoders.ByteLevel()
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(space), use_regex=kind != "Qwen2")
+        split = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
+        backend.pre_tokenizer = (
+            pre_tokenizers.Sequence([split, as_bytes]) if kind == "Qwen2" else as_bytes
+        )
+
+
+def _frame_as(
+    backend: tokenizers.Tokenizer,
+    kind: str,
+    settings: Mapping[str, Any],
+    roles: Mapping[str, str],
+    checkpoint: Checkpoint,
+) -> None:
+    """The classes that put their own start and end tokens around a text, or none."""
+    if kind == "GPTNeoX" and backend.num_special_tokens_to_add(False):
+        backend.post_processor = processors.ByteLevel()
+    if (
+        kind in ("GPT2", *_COMPOSED_BYTE_PAIRS)
+        and not (checkpoint.folder / "tokenizer.json").exists()
+    ):
         first, last = (
             [roles[role]] if settings.get(key) and role in roles else []
             for role, key in (("start", "add_bos_token"), ("end", "add_eos_token"))
@@ -211,7 +250,9 @@ def _config(
         "clean_up_tokenization_spaces": may_clean and settings.get("clean_up_tokenization_spaces"),
         "model_max_length": length if length and length < (positions or _NO_LIMIT) else None,
         "truncation_side": settings.get("truncation_side"),
-        "padding_side": settings.get("padding_side", "left" if kind == "Llama" else None),
+        "padding_side": settings.get(
+            "padding_side", "left" if kind in ("Llama", "Gemma") else None
+        ),
         "extras": extras | _chat_templates(checkpoint),
     }
     config = {key: value for key, value in config.items() if value is not None}

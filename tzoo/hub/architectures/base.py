@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from tzoo.blocks.limits import MAX_DEPTH
 from tzoo.core.errors import TzooError
 
 Keys = Mapping[str, Sequence[str]]
@@ -51,10 +52,15 @@ class Config:
             self.refuse(key, f"one of {', '.join(sorted(ACTIVATIONS))}")
         return ACTIVATIONS[self[key]]
 
+    def layers(self, key: str) -> range:
+        if not 0 < self[key] <= MAX_DEPTH:
+            self.refuse(key, f"1 to {MAX_DEPTH}")
+        return range(self[key])
+
     def refuse(self, key: str, supported: object) -> NoReturn:
         raise TzooError(
-            f"{self.place}: {key}: {self.values[key]!r} would not be honoured, so the model is not "
-            f"loaded. Supported: {supported}."
+            f"{self.place}: {key}: {self.values.get(key)!r} would not be honoured, so the model is "
+            f"not loaded. Supported: {supported}."
         )
 
 
@@ -104,6 +110,8 @@ class Architecture:
     """Keys of which we honour only this value."""
     keys: ClassVar[Keys]
     """`{}` stands for the number of a layer, and a second one for that of an expert."""
+    zero_centred: ClassVar[str] = ""
+    """Our norms' gains, of which `transformers` stores the difference from 1."""
     heads: ClassVar[Mapping[str, HeadLayout]]
     """By the name of the zoo's head. The first is assumed where a config names no class."""
     aliases: ClassVar[Mapping[str, str]] = {}
@@ -120,6 +128,8 @@ class Architecture:
     """The class of tokenizer that `transformers` takes where the files name none."""
     follows_tokenizer_class: ClassVar[bool] = True
     """If not, `transformers` uses tokenizer.json as it is, whatever class is named."""
+    imposes_tokenizer: ClassVar[bool] = False
+    """`transformers` takes the class `tokenizer`, whatever class is named."""
 
     def options(self, config: Config) -> dict[str, Any]:
         """Our options by dotted key, without the head."""
@@ -155,8 +165,7 @@ class Architecture:
             "head.dropout": layout.dropout,
         }
         for ours, theirs in written.items():
-            if theirs and facts.get(ours) is not None:
-                value = facts[ours][0] if isinstance(facts[ours], list) else facts[ours]
+            if theirs and (value := first_of(facts, ours)) is not None:
                 config[theirs] = THEIR_ACTIVATIONS[value] if ours.endswith(".activation") else value
         return config
 
@@ -208,10 +217,30 @@ class Architecture:
         return torch.cat(converted).contiguous()
 
     def to_ours(self, ours: str, weight: Tensor, config: Config) -> Tensor:
+        if re.fullmatch(self.zero_centred, ours):
+            return weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1
         return weight
 
     def to_theirs(self, ours: str, weight: Tensor, config: Config) -> Tensor:
-        return weight
+        return weight - 1 if re.fullmatch(self.zero_centred, ours) else weight
+
+
+def by_layer(facts: FlatOptions, key: str) -> list[Any]:
+    """Each layer's value of an option. A list among the facts has one for each layer."""
+    value = facts.get(key)
+    return value if isinstance(value, list) else [value] * facts["depth"]
+
+
+def first_of(facts: FlatOptions, key: str) -> Any:
+    """An option's value in the first layer that has one."""
+    return next((value for value in by_layer(facts, key) if value is not None), None)
+
+
+def part_at(facts: FlatOptions, name: str, layer: int) -> dict[str, Any]:
+    """The options that are set in one layer's `attention`, `position` or `feedforward`."""
+    keys = (key for key in facts if key.startswith(f"{name}."))
+    found = {key.removeprefix(f"{name}."): by_layer(facts, key)[layer] for key in keys}
+    return {key: value for key, value in found.items() if value is not None}
 
 
 def layers(ours: str, theirs: str, table: Keys) -> Keys:

@@ -1,4 +1,6 @@
 # ruff: noqa: RUF012 (Architecture declares these tables as ClassVar)
+import re
+
 from torch import Tensor
 
 from tzoo.hub.architectures.base import (
@@ -66,15 +68,11 @@ class Vit(Architecture):
             return name
         for new, old in {  # the names of the modules, which files written from a state dict have
             "layers.": "encoder.layer.",
-            "q_proj": "attention.query",
-            "k_proj": "attention.key",
-            "v_proj": "attention.value",
-            "o_proj": "output.dense",
             "mlp.fc1": "intermediate.dense",
             "mlp.fc2": "output.dense",
         }.items():
             name = name.replace(new, old)
-        return name
+        return with_older_attention(name)
 
     def to_ours(self, ours: str, weight: Tensor, config: Config) -> Tensor:
         if weight.ndim == 3:
@@ -85,3 +83,14 @@ class Vit(Architecture):
         if ours == _PATCHES:
             return weight.unflatten(1, (-1, config["patch_size"], config["patch_size"]))
         return weight[None] if ours in self.keys else weight
+
+
+def with_older_attention(name: str) -> str:
+    """A name in a state dict of `transformers` 5, with the attention's maps named as in files."""
+    maps = {
+        "q": "attention.query",
+        "k": "attention.key",
+        "v": "attention.value",
+        "o": "output.dense",
+    }
+    return re.sub(r"\b([qkvo])_proj", lambda found: maps[found[1]], name)
