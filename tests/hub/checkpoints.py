@@ -161,16 +161,13 @@ def assert_gradients_agree(ours, theirs, inputs, folder):
     }
     save_file(gradients, folder / "model.safetensors")
     del gradients
-    wanted = tzoo.load(f"hf:{folder}").state_dict()
+    wanted = tzoo.load(f"hf:{folder}", dtype=found.dtype).state_dict()
     (folder / "model.safetensors").unlink()
     architecture = next(it for it in ARCHITECTURES if it.model_type == theirs.config.model_type)
-    worst = 0
     for name, weight in ours.named_parameters():
         gradient = wanted[name] - float(bool(re.fullmatch(architecture.zero_centred, name)))
         error = (weight.grad - gradient).abs().max() / gradient.abs().max().clamp(min=1e-30)
         assert error < 1e-4, name
-        worst = max(worst, error.item())
-    return worst
 
 
 def assert_close(actual, expected):

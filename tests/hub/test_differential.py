@@ -167,7 +167,8 @@ def writing(ours, theirs, tokenizer, source):
     answers = theirs.config.is_encoder_decoder
     texts, length = [*AWKWARD, *special_texts(tokenizer)[-2:]], {"max_new_tokens": 6}
     texts = [f"translate English to German: {text}" if answers else text for text in texts]
-    hidden = set(tokenizer.added_tokens_decoder) - {ours.tokenizer.unknown_id}
+    hidden = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    hidden -= {ours.tokenizer.unknown_id}
     written, expected = complete(ours, texts, **length), []
     for text in texts:
         inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False)

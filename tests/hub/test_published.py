@@ -98,15 +98,17 @@ def test_greedy_and_beam_search_write_the_same_tokens(name, text):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "dtype"),
     [
-        "answerdotai/ModernBERT-base",
-        "EleutherAI/pythia-70m",
-        "facebook/dinov2-small",
-        "facebook/bart-large-cnn",
+        # In float32, these two are so ill-conditioned that rounding alone reaches the tolerance:
+        # Pythia's gradients in `transformers` differ by 2% from its own in float64.
+        ("answerdotai/ModernBERT-base", torch.float64),
+        ("EleutherAI/pythia-70m", torch.float64),
+        ("facebook/dinov2-small", torch.float32),
+        ("facebook/bart-large-cnn", torch.float32),
     ],
 )
-def test_outputs_and_gradients_agree(name, tmp_path):
+def test_outputs_and_gradients_agree(name, dtype, tmp_path):
     ours, theirs = both(name)
     if ours.options.images:  # neither the size of its table nor that of its processor
         inputs = {"pixel_values": torch.randn(1, 3, 98, 154)}
@@ -114,7 +116,8 @@ def test_outputs_and_gradients_agree(name, tmp_path):
         inputs = {"input_ids": torch.tensor([ours.tokenizer.encode(" ".join(REPORTS))])}
     if len(ours.options.stacks) > 1:
         inputs["decoder_input_ids"] = inputs["input_ids"].roll(1)[:, :23]
-    print(name, assert_gradients_agree(ours, theirs, inputs, tmp_path))
+    assert_agree(ours, theirs, inputs)
+    assert_gradients_agree(ours.to(dtype), theirs.to(dtype), inputs, tmp_path)
 
 
 def test_dinov2_agrees_from_the_image_and_after_export(tmp_path):
