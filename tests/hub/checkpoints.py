@@ -113,6 +113,9 @@ def tiny(class_name, folder, **settings):
         buffers = [it for name, it in model.named_buffers() if name.endswith("_bias")]
         for weight in (*model.parameters(), *buffers):
             weight.add_(torch.randn_like(weight) * 0.3)
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):  # at their first values, states would last a token or two
+                weight.sub_(4)
     model.save_pretrained(folder)
     return model
 
