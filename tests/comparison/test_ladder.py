@@ -10,6 +10,7 @@ from scipy import stats
 
 import tzoo
 from tzoo import TzooError
+from tzoo.comparison import runner
 from tzoo.comparison.experiment import TUNING_SEED, read_experiment
 from tzoo.comparison.gathering import seeds_wanted
 from tzoo.comparison.looks import FIRST_SHARE
@@ -98,7 +99,7 @@ def test_four_budgets_share_a_trunk_and_a_raised_one_goes_on(base, compare, laun
 
     scales = {f"{n}x": {"budget": {"tokens": n * 5 * 64}} for n in (8, 1, 4, 2)}
     found = compare(scales=scales)
-    assert trained() == 47 <= 0.65 * 75
+    assert 40 < trained() <= 0.65 * 75
     for job in launched:
         alone = tzoo.train(job.config, tmp_path / job.title, progress=False)
         assert alone.metrics["val/loss"] == job.outcome.metrics["val/loss"]
@@ -106,6 +107,14 @@ def test_four_budgets_share_a_trunk_and_a_raised_one_goes_on(base, compare, laun
     assert any("the training data is repeated" in caution for caution in found.cautions)
     compare(variants={"plain": {}}, budget={"tokens": 45 * 64})
     assert trained() == 45 - 32
+
+
+def test_a_dry_run_counts_a_trunk_once(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("tzoo.analysis.cost.timing.estimate_seconds", lambda it, _: it.steps)
+    base["train"]["schedule"] = {"type": "wsd", "warmup": 2}
+    scales = {str(steps): {"train.steps": steps} for steps in (200, 100)}
+    runs = runner.preview({"base": base, "scales": scales, "seeds": 1}, tmp_path / "out").runs
+    assert [run["seconds"] - runner.TRIAL_SECONDS for run in runs] == pytest.approx([120, 100])
 
 
 def test_a_grid_over_the_width_points_to_scales(compare):

@@ -26,8 +26,10 @@ from tzoo.core.outputs import COMPARISON
 from tzoo.core.storage import hold
 
 if TYPE_CHECKING:
+    from tzoo.comparison.job import Job
     from tzoo.comparison.planning import Planner
     from tzoo.comparison.report.comparison import Comparison
+    from tzoo.training.schedules import Schedule
 
 Source = str | Path | Mapping[str, Any]
 
@@ -130,15 +132,15 @@ def preview(
     seconds: dict[str, float] = {}
     runs: dict[str, dict[str, Any]] = {}
     load = 0.0
-    for chain in [
-        *scheduling.tuning_chains(plan, out),
-        *scheduling.seed_chains(plan, out, guess=True),
-    ]:
+    chains = [*scheduling.tuning_chains(plan, out), *scheduling.seed_chains(plan, out, guess=True)]
+    on_trunks = [job for chain in chains for job in chain if job.trunk]
+    for chain in chains:
         for job in (job for job in chain if job.folder not in runs):
             stage, done = Path(job.folder).name.rpartition("-seed")[0], job.done
             if not done and stage not in seconds:
                 seconds[stage] = estimate_seconds(planner.setups[stage], threads)
-            needed = 0 if done else TRIAL_SECONDS + seconds[stage] / job.devices
+            own = _own_share(job, on_trunks, planner.setups[stage].run.train.schedule)
+            needed = 0 if done else TRIAL_SECONDS + own * seconds[stage] / job.devices
             runs[job.folder] = {
                 "name": job.title,
                 "folder": job.folder,
@@ -148,6 +150,15 @@ def preview(
             load += needed * (1 if jobs else job.devices) / at_once
     longest = max(run["seconds"] for run in runs.values())
     return Preview(list(runs.values()), at_once, START_SECONDS + max(load, longest))
+
+
+def _own_share(job: "Job", on_trunks: list["Job"], schedule: "Schedule") -> float:
+    """The share of a job's steps that is left after it branches from a shorter one."""
+    if not (job.trunk and job.steps):
+        return 1
+    shorter = (it.steps for it in on_trunks if it.trunk == job.trunk and it.steps)
+    longest = max((steps for steps in shorter if steps < job.steps), default=0)
+    return 1 - schedule.trunk(longest) / job.steps
 
 
 def report(

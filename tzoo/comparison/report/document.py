@@ -6,7 +6,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from tzoo.comparison.report import findings, notices, scaling_findings
+from tzoo.comparison.report import findings, notices
 from tzoo.comparison.results import Results, Row
 from tzoo.comparison.statistics import Estimate, Noise
 from tzoo.comparison.trends import Fit, Multiplier
@@ -142,7 +142,6 @@ def _of_ladder(results: Results) -> dict[str, Any]:
         "leads": leads(results),
         "multipliers": multipliers(results),
         "laws": laws(results),
-        "counted": scaling_findings.COUNTED,
     }
 
 

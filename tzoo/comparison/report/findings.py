@@ -77,9 +77,9 @@ def _without_verdicts(results: Results, metric: str, mark: Callable[[str], str])
 
 
 def method(results: Results) -> str:
-    return (
-        f"{'Higher' if results.measure.higher_is_better else 'Lower'} is better. {results.method}"
-    )
+    direction = "Higher" if results.measure.higher_is_better else "Lower"
+    counted = f" {scaling_findings.COUNTED}" if results.scaling else ""
+    return f"{direction} is better. {results.method}{counted}"
 
 
 def conditions(results: Results) -> list[Condition]:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from tzoo.comparison.report.cells import Cell, Table, estimate_cell
 from tzoo.comparison.report.formats import MISSING, Scale, count, listed, ratio, ratio_interval
-from tzoo.comparison.report.scaling_findings import COUNTED
 from tzoo.comparison.results import Results
 from tzoo.comparison.trends import HOLDING, Fit, Multiplier
 
@@ -85,7 +84,9 @@ def laws_table(results: Results) -> Table:
         * ("flops" in sizes)
         + "N is parameters and D is tokens. " * ("tokens" in sizes)
         + "The largest rung is predicted by the same law fitted to the others alone. An exponent's "
-        f"interval takes the law's form for granted. {COUNTED}"
+        "interval takes the law's form for granted."
+        + " Scores are means over the seeds that all rungs have."
+        * results.adaptive
     )
     rows = [line(fit) for fit in fits if fit.law]
     return Table("Scaling laws", header, rows, frozenset(range(2, len(header))), note)
