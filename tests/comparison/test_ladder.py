@@ -142,9 +142,12 @@ def test_auto_adds_seeds_only_at_the_scales_without_a_verdict(invented_ladder):
 def test_every_format_tells_the_trend_the_multiplier_and_the_check(invented_ladder):
     scales = ["<b>", "=small", "50%_of", "large"]
     found = invented_ladder({"plain": losses(1), "better": losses(2)}, scales)
-    assert "the lead of better fades with compute. To match better, plain needs" in found.conclusion
+    assert (
+        "its lead fades with compute. To match it at these sizes, plain needs" in found.conclusion
+    )
     lead = found.leads.iloc[0]
-    assert lead.multiplier_low < 2 < lead.multiplier_high and lead.multiplier_scales == scales[:3]
+    assert 1.9 < lead.multiplier_low < lead.multiplier < lead.multiplier_high < 2.1
+    assert lead.multiplier_scales == scales[:3]
     assert list(found.multipliers["extrapolated"]) == [False, False, False, True]
     assert found.laws["error"].abs().max() < 0.01
     assert (found.laws["alpha_low"] < 0.2).all() and (found.laws["alpha_high"] > 0.2).all()

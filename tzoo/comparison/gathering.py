@@ -79,8 +79,9 @@ class _Scoring:
         self.judge = Judge(measure.higher_is_better, plan.looks, judging.confidence, judging.margin)
         self._known: dict[tuple[str, ...], SeedScores] = {}
         results.rows.extend(map(self._row, plan.variants))
+        rows = results.rows
         self.rungs = {
-            scale: replace(results, rows=[it for it in results.rows if it.variant.scale == scale])
+            scale: replace(results, rows=[r for r in rows if r.variant.scale == scale], ladder=rows)
             for scale in plan.scales
         }
         self.baselines = {scale: rung.baseline for scale, rung in self.rungs.items()}

@@ -129,6 +129,8 @@ class Results:
     """In a ladder, the results at each scale. Rankings, pairs and effects are found only there."""
     scaling: Scaling | None = None
     """In a ladder, what its scales show together."""
+    ladder: list[Row] = field(default_factory=list)
+    """In the results of one scale, the rows of all scales."""
 
     @property
     def by_scale(self) -> dict[str, "Results"]:

@@ -41,7 +41,7 @@ def size(in_bytes: float | None) -> str:
 
 
 def ratio(value: float) -> str:
-    return f"{float(f'{value:.3g}'):,g}×"
+    return f"{value:,.{max(2 - math.floor(math.log10(value)), 0)}f}×"
 
 
 def ratio_interval(found: "Estimate") -> str:
@@ -78,8 +78,9 @@ class Scale:
 
     @classmethod
     def of(cls, results: "Results") -> Self:
-        scores = [row.score for row in results.rows if row.score]
-        estimates = [row.difference for row in results.rows if row.difference] or scores
+        rows = results.ladder or results.rows
+        scores = [row.score for row in rows if row.score]
+        estimates = [row.difference for row in rows if row.difference] or scores
         bounds = [(e.low, e.high) for e in estimates if e.low is not None and e.high is not None]
         halves = [(high - low) / 2 for low, high in bounds if high > low]
         step = median(halves or [abs(score.mean) / 100 for score in scores] or [0]) or 0.01

@@ -38,7 +38,8 @@ def _of_lead(results: Results, lead: Lead, mark: Callable[[str], str]) -> str:
     standing = f"{listed(kinds)} of {len(results.rungs)} scales"
     if len(verdicts) == 1:
         standing = f"{next(iter(verdicts)) or 'without a verdict'} at every scale"
-    whose = f"the lead of {mark(lead.leader)}" if lead.leader else "a lead"
+    leaders = {lead.variant: "its lead", results.baseline.name: f"the lead of {baseline}"}
+    whose = leaders.get(lead.leader or "", "a lead")
     trends = {
         "no lead": "",
         "cannot tell": f"; the data cannot tell whether {whose} grows, holds or fades",
@@ -48,7 +49,7 @@ def _of_lead(results: Results, lead: Lead, mark: Callable[[str], str]) -> str:
     )
     if (found := lead.multiplier) and not found.extrapolated:
         amount = f"{ratio(found.mean)} {ratio_interval(found)}".strip()
-        words += f" To match {name}, {baseline} needs {amount} the compute."
+        words += f" To match it at these sizes, {baseline} needs {amount} the compute."
     return words
 
 
