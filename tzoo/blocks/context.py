@@ -153,7 +153,7 @@ class Context:
         reruns it on all of them. One that `may_be_tokenwise` is rerun only if a trial shows that
         other tokens move its output.
         """
-        assert self.cache
+        assert self.cache is not None
         rereads, name = (self.layer, ("rereads", module)), f"input {id(module)}"
         if rereads in self.cache.states:
             (inputs,) = self.append_to_cache(None, x[:, None], name=name)

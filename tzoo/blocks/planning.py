@@ -69,7 +69,7 @@ class CallPlan:
         """The pattern's part of the cache, with room for this call's tokens."""
         if (held := self._extended.get(pattern)) is not None:
             return held
-        assert self.cache
+        assert self.cache is not None
         if pattern in self.cache.histories:
             self.cache.histories[pattern].extend(self.tokens)
         else:

@@ -49,7 +49,8 @@ def at(tokens: Tokens, row: Tensor, head: Tensor, index: Tensor) -> Tokens:
     """The tokens at the places that FlexAttention asks about."""
 
     def pick(fact: Tensor) -> Tensor:
-        return fact[row if fact.shape[0] > 1 else 0, head if fact.shape[1] > 1 else 0, index]
+        rows, heads, _ = fact.shape  # a plain 0 would become a constant tensor in the kernel
+        return fact[row if rows > 1 else 0 * row, head if heads > 1 else 0 * head, index]
 
     return tokens.map(pick)
 

@@ -36,7 +36,7 @@ def refusal(q: Tensor, v: Tensor, plan: AttentionPlan, changes_scores: bool) -> 
 def compiles(q: Tensor, v: Tensor, plan: AttentionPlan) -> bool:
     """Whether it can be compiled for this card, type and width. If not, the user is told once."""
     kind = q.dtype, q.shape[-1], v.shape[-1], torch.is_grad_enabled()
-    return plan.derive(("compiles", *kind), lambda: compiling.eagerly(_compiles, q.device, *kind))
+    return plan.noted(("compiles", *kind), lambda: _compiles(q.device, *kind))
 
 
 def attend(
@@ -67,9 +67,10 @@ def attend(
         out, lse = run(q, k, v, change, mask, scale, sinks is not None)
         return out if sinks is None else out * share_of_keys(lse, sinks).to(out.dtype)
     # FlexAttention has no dropout. One pass attends to the pairs that are kept, and another, with
-    # the narrowest values, finds the denominator of all pairs, by which the first is rescaled.
+    # zeros for values, finds the denominator of all pairs, by which the first is rescaled.
     out, of_kept = run(q, k, v, _dropping(change, q, k, dropout), mask, scale, True)
-    _, lse = run(q, k, v[..., :_NARROWEST].detach(), change, mask, scale, True)
+    zeros, lse = run(q, k, v.new_zeros(*v.shape[:3], _NARROWEST), change, mask, scale, True)
+    lse = lse + zeros[..., :1]  # Inductor cannot compile the gradient of an unused output
     share = (of_kept - lse).exp() / (1 - dropout)
     return out * (share if sinks is None else share * share_of_keys(lse, sinks)).to(out.dtype)
 

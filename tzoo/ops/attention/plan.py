@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from tzoo.ops.compiling import eagerly
 from tzoo.ops.tokens import Tokens, readable
 
 T = TypeVar("T")
@@ -173,6 +174,12 @@ class AttentionPlan:
         if key not in self.derived:
             self.derived[key] = make()
         return self.derived[key]
+
+    def noted(self, key: Hashable, ask: Callable[[], T]) -> T:
+        """The result of `ask`, which a compiled graph cannot call. It gets the latest one."""
+        if not torch.compiler.is_compiling():
+            self.derived[key] = ask()
+        return self.derive(key, lambda: eagerly(ask))
 
     def _on_host(self) -> "AttentionPlan":
         keys = self.keys.host

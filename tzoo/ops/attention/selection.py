@@ -23,7 +23,7 @@ def narrowed(
 ) -> AttentionPlan:
     """The plan with only the pairs that its pattern `keeps`. It holds one byte for every pair."""
     pattern, (batch, heads, queries, _), keys = plan.pattern, q.shape, k.shape[2]
-    assert pattern
+    assert pattern is not None
     parts = [(q, plan)]
     if not torch.compiler.is_compiling() and batch * heads * queries * keys > _SCORES_AT_ONCE:
         step = max(_SCORES_AT_ONCE // (batch * heads * keys), 1)

@@ -13,7 +13,6 @@ from torch.nn import functional as F
 
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.attention.scores import Bias, ScoreMod
-from tzoo.ops.compiling import eagerly
 from tzoo.ops.host import upload
 
 _WIDEST_HEAD = 192  # wider ones have no backward pass on some cards
@@ -44,7 +43,7 @@ def refusal(q: Tensor, v: Tensor, plan: AttentionPlan, changes_scores: bool) -> 
         return "it takes no bias and no function of the scores"
     if not (flash_takes(q, q) and v.shape[-1] <= q.shape[-1]):
         return f"it needs an Ampere card or newer, and heads of up to {_WIDEST_HEAD} in 16 bits"
-    if not plan.derive("varlen fits", lambda: eagerly(_fits, plan)):
+    if not plan.noted("varlen fits", lambda: _fits(plan)):
         return "it needs whole documents, and all keys or a plain window"
     return None
 
@@ -60,7 +59,7 @@ def attend(
     score_mod: ScoreMod | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    assert plan.pattern
+    assert plan.pattern is not None
     (batch, _, length, width), value_width = q.shape, v.shape[-1]
     borders, longest, real = prepare(q, plan, bias)
     band = -1 if plan.pattern.allows_all else plan.pattern.band(plan.causal)
@@ -74,16 +73,17 @@ def attend(
 
 
 def prepare(q: Tensor, plan: AttentionPlan, bias: Bias | None) -> Sequences:
-    if not torch.compiler.is_compiling():  # a plan without padding serves batches of any size
-        plan.derived["varlen"] = plan.derive(("varlen", len(q)), lambda: _sequences(plan, len(q)))
-    return plan.derive("varlen", lambda: eagerly(_sequences, plan, q.shape[0]))
+    batch = q.shape[0]  # a plan without padding serves batches of any size
+    return plan.noted(
+        "varlen", lambda: plan.derive(("varlen", batch), lambda: _sequences(plan, batch))
+    )
 
 
 def _fits(plan: AttentionPlan) -> bool:
     pattern, backends = plan.pattern, torch.backends.cuda
     if pattern is None or not plan.is_square or plan.kept is not None or pattern.reads_content:
         return False
-    if plan.causal and pattern.lookahead(plan.queries) is not None:
+    if plan.causal and pattern.lookahead(plan.queries.last(0)) is not None:
         return False
     is_band = pattern.band(plan.causal) is not None and "is_global" not in plan.keys.marks
     is_on = backends.is_flash_attention_available() and backends.flash_sdp_enabled()
