@@ -26,6 +26,7 @@ from tzoo.models.metadata import Metadata
 from tzoo.models.quantization import to_int8
 from tzoo.ops import cross_entropy, onednn
 from tzoo.ops.compiling import Compiler
+from tzoo.ops.hardware import has_float64
 from tzoo.ops.host import on_host, upload
 from tzoo.ops.linear import linear
 from tzoo.ops.tokens import Tokens, readable
@@ -288,6 +289,11 @@ class Model(nn.Module, Metadata):
             return outputs
         mean, deviation = self.target_scale
         least = torch.float64 if abs(mean) > _FLOAT32_OFFSET * deviation else torch.float32
+        if least == torch.float64 and not has_float64(outputs.device):
+            raise TzooError(
+                f"targets of {mean:.6g} ± {deviation:.3g} need float64, which Apple's GPU lacks. "
+                "Use the CPU, as with train.accelerator=cpu."
+            )
         return outputs.to(torch.promote_types(outputs.dtype, least)) * deviation + mean
 
     def _read(self, tokens: Tokens, scored: Tensor | None) -> Tensor | None:
