@@ -21,6 +21,7 @@ NARROW = {
     "bigbird": {"block_size": 2, "global_blocks": 1, "random_blocks": 2},
     "lsh": {"window": 4, "buckets": 4},
     "neighbourhood": {"size": 3},
+    "shifted_window": {"size": 3, "shift": 1},
     "prefix": {"length": 5},
     "top_k": {"k": 3},
     "segment_memory": {"segment": 4, "memory": 3},

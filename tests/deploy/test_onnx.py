@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 
 import onnx
@@ -13,6 +14,7 @@ import torch
 import tzoo
 from tests.deploy.models import FAMILIES, example, registered, share, tiny
 from tzoo.core import registry
+from tzoo.core.options import choose
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer_types import Char
 from tzoo.deploy import tracing
@@ -234,7 +236,13 @@ def test_another_programs_file_is_not_replaced(name, content, tmp_path):
 
 @pytest.mark.parametrize(
     ("blocks", "named"),
-    [({"modifiers": ["conv"]}, "modifier 'conv'"), ({"attention": "cacheless"}, "'cacheless'")],
+    [
+        ({"modifiers": ["conv"]}, "modifier 'conv'"),
+        ({"modifiers": ["canon", "sinks"]}, "^modifier 'canon'"),
+        ({"attention": "cacheless"}, "'cacheless'"),
+        ({"attention": "gated_delta"}, "^attention 'gated_delta'"),
+        ({"attention": "mamba2"}, "^attention 'mamba2'"),
+    ],
 )
 def test_a_part_with_a_state_of_its_own_is_refused_a_cache(blocks, named, tmp_path):
     tzoo.add_registry(Path(__file__).parents[1] / "blocks/outside/registry.yaml")
@@ -268,8 +276,49 @@ def test_every_position_agrees_at_other_shapes(position, tmp_path):
     assert_agrees(model, family, tzoo.export(model, tmp_path / "model.onnx"))
 
 
+def with_all_parts(family, block, but=None, **options):
+    """With noise on the weights, since many of these parts start as if they were absent."""
+    names = (name for name in registered("modifier") if name not in ("softcap", but))
+    modifiers = [{"type": "softcap", "cap": 1}, *names]
+    model = tiny(family, depth=2, block=block, modifiers=modifiers, projection="latent", **options)
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    return model
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("attention", [it for it in registered("attention") if it != "linear"])
+@pytest.mark.parametrize(("block", "family"), list(zip(registered("block"), cycle(FAMILIES))))
+def test_every_block_agrees_with_all_modifiers_and_latent_attention(block, family, tmp_path):
+    model = with_all_parts(family, block)
+    assert_agrees(model, family, tzoo.export(model, tmp_path / "model.onnx"))
+
+
+@pytest.mark.slow
+def test_those_parts_and_capped_logits_continue_from_a_cache_in_int8(tmp_path):
+    head = {"type": "lm", "cap": 2}
+    small = tzoo.quantize(with_all_parts("decoder", "hyper_connections", but="canon", head=head))
+    assert_decodes(small, tzoo.export(small, tmp_path / "model.onnx", cache=True), 2e-2)
+
+
+@pytest.mark.slow
+def test_an_exported_latent_cache_is_compressed(tmp_path):
+    model = tiny("decoder", projection={"type": "latent", "rank": 3, "rotary_dim": 2})
+    assert_decodes(model, file := tzoo.export(model, tmp_path / "model.onnx", cache=True))
+    assert [it.shape[1::2] for it in no_past(opened(file), 1).values()] == [(1, 3), (1, 2)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pooling", ["attention", "cls_mean"])
+def test_registers_and_poolings_agree(pooling, tmp_path):
+    model = tiny("vit", registers=2, head={"type": "classifier", "pooling": pooling})
+    assert_agrees(model, "vit", tzoo.export(model, tmp_path / "model.onnx"))
+
+
+PATTERNS = [it for it in registered("attention") if choose("attention", it).attention_mask]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", PATTERNS)
 def test_every_pattern_continues_from_a_cache(attention, tmp_path):
     model = fitting("decoder", attention, registered("attention").index(attention))
     assert_decodes(model, tzoo.export(model, tmp_path / "model.onnx", cache=True))

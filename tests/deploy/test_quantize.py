@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 import tzoo
 from tests.deploy.models import FAMILIES, example, registered, share, tiny
+from tzoo.analysis.conformance.subjects import option_of
 from tzoo.ops.int8 import Int8Weight
 
 GENTLE = {"dim": 64, "depth": 2, "init": {"type": "normal", "std": 0.05}}
@@ -45,14 +46,15 @@ def test_a_saved_copy_is_small_and_loads_exactly(family, tmp_path):
     assert torch.equal(tzoo.load(tmp_path / "full", quantization="int8")(**inputs), small(**inputs))
 
 
-BLOCKS = [(k, n) for k in ("attention", "position", "feedforward", "stem") for n in registered(k)]
+KINDS = "attention", "projection", "modifier", "block", "position", "feedforward", "stem"
+BLOCKS = [(kind, name) for kind in KINDS for name in registered(kind)]
 
 
 @pytest.mark.parametrize(("kind", "name"), BLOCKS)
 def test_every_block_computes_with_its_rounded_weights(kind, name, tmp_path):
     for family in ("encoder", "vit", "decoder"):
         try:
-            small = tzoo.quantize(tiny(family, **{kind: name}))
+            small = tzoo.quantize(tiny(family, depth=2, **{option_of(kind): name}))
             break
         except tzoo.TzooError:
             continue

@@ -1,6 +1,10 @@
-"""A few dozen models in which every two settings that may go together do so at least once."""
+"""Models in which every two settings that may go together do so at least once.
+
+Most are needed only to pair each attention with each position scheme. Those are marked slow.
+"""
 
 from itertools import combinations
+from math import prod
 
 import pytest
 import torch
@@ -19,15 +23,29 @@ SIZES = {
     "bigbird": {"block_size": 4, "global_blocks": 1, "random_blocks": 2},
     "lsh": {"buckets": 4, "window": 6},
     "neighbourhood": {"size": 3},
+    "shifted_window": {"size": 3, "shift": 1},
+    "mamba2": {"state": 8, "head_dim": 8},
     "prefix": {"length": 5},
     "segment_memory": {"segment": 4, "memory": 6},
     "relative": {"buckets": 8, "max_distance": 20},
+    "rotary_yarn": {"original_length": 32},
+    "latent": {"query_rank": 6, "value_dim": 5},
+    "hyper_connections": {"streams": 2},
+    "softcap": {"cap": 2},
     "moe": {"experts": 3},
     "conv": {"width": 8},
 }
+# These differ from `rotary_yarn` in their frequencies alone, and each would add a dozen models.
+ALIKE = ("rotary_linear", "rotary_llama3")
+MODIFIERS = tuple(registry.entries("modifier"))
 FACTORS = {
     "type": FAMILIES,
-    **{kind: tuple(registry.entries(kind)) for kind in BLOCK_KINDS if kind != "model"},
+    **{
+        kind: tuple(name for name in registry.entries(kind) if name not in ALIKE)
+        for kind in BLOCK_KINDS
+        if kind not in ("model", "modifier")
+    },
+    **dict.fromkeys(MODIFIERS, (False, True)),  # any set of them may be listed
     "norm_position": ("pre", "post"),
     "kv_heads": (None, 1),
     "head_dim": (None, 12),
@@ -40,12 +58,19 @@ FACTORS = {
     "embedding_dim": (None, 8),
     "embedding_norm": (False, True),
     "target_vocab_size": (None, 40),
+    "registers": (0, 2),
 }
-TAKEN = {family: {"type", *type(choose("model", family)).model_fields} for family in FAMILIES}
+TAKEN = {family: {"type", *MODIFIERS, *choose("model", family).dump()} for family in FAMILIES}
+
+
+def sized(name):
+    return {"type": name, **SIZES.get(name, {})}
 
 
 def options_of(row):
-    blocks = {key: {"type": name, **SIZES[name]} for key, name in row.items() if name in SIZES}
+    blocks = {key: sized(name) for key, name in row.items() if name in SIZES}
+    blocks["modifiers"] = [sized(name) for name in MODIFIERS if row.get(name)]
+    row = {key: value for key, value in row.items() if key not in MODIFIERS}
     if row.get("attention") == "longformer" and row.get("head") == "classifier":
         # The head reads a global token, so the last layer's local projections would go unused.
         blocks["attention"]["global_projections"] = False
@@ -64,11 +89,15 @@ def pairs_in(row):
     return {frozenset(pair) for pair in combinations(row.items(), 2)}
 
 
+def is_slow(pair):
+    return {key for key, _ in pair} == {"attention", "position"}
+
+
 def cover():
     """Greedily: each row starts from a missing pair, and adds as many more as it can."""
     settings = [(key, value) for key, values in FACTORS.items() for value in values]
     wanted = [pair for pair in combinations(settings, 2) if pair[0][0] != pair[1][0]]
-    wanted.sort(key=lambda pair: -len(FACTORS[pair[0][0]]) * len(FACTORS[pair[1][0]]))
+    wanted.sort(key=lambda pair: (is_slow(pair), -prod(len(FACTORS[key]) for key, _ in pair)))
     rows, met, refusals = [], set(), []
 
     def extensions(row, key):
@@ -83,7 +112,7 @@ def cover():
             continue
         for key in FACTORS:
             row = next((each for each in extensions(row, key) if not refusal(each)), row)
-        rows.append(row)
+        rows.append(pytest.param(row, marks=[pytest.mark.slow] * is_slow(pair)))
         met |= pairs_in(row)
     return rows, refusals
 
@@ -94,7 +123,7 @@ ROWS, REFUSALS = cover()
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: "-".join(map(str, list(row.values())[:4])))
 def test_it_builds_trains_and_passes_the_checks(row):
     options = options_of(row)
-    skipped = ["compile", "cuda", "subquadratic"]  # each block has these to itself
+    skipped = ["compile", "cuda", "reach", "subquadratic"]  # each block has these to itself
     checks = cases(f"model/{options.pop('type')}", options=options, skip=skipped, length=LENGTH)
     report = Report([case.run() for case in checks])
     assert report.passed, str(report)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tzoo.blocks.cache import Cache, Memory
-from tzoo.blocks.options import StackOptions
+from tzoo.blocks.modifiers.base import module_name
 from tzoo.blocks.stack import Stack
 from tzoo.core.errors import TzooError
 from tzoo.ops.tokens import Tokens
@@ -42,7 +42,7 @@ class CacheLayout:
             layer, kind = key if isinstance(key, tuple) else (None, key)
             if layer is None or kind != "cross":
                 raise TzooError(
-                    f"{_suspects(stack.options, layer)} keeps a state that is no keys and values, "
+                    f"{_suspects(stack, layer, kind)} keeps a state that is no keys and values, "
                     "so it cannot be exported with a cache. Export it without one."
                 )
             self.crossing.append(layer)
@@ -94,11 +94,15 @@ class ExportedCache(Cache):
         return self.present[key]
 
 
-def _suspects(options: StackOptions, layer: int | None) -> str:
+def _suspects(stack: Stack, layer: int | None, key: object) -> str:
     """The parts that may have put a state into the cache at that layer, or at any."""
+    options = stack.options
+    # A module that keeps its state under itself is found by its path.
+    path = next((path for path, module in stack.named_modules() if module is key), "").split(".")
+    named = [it for it in options.modifiers if "modifiers" in path and module_name(it) in path]
     mixers = options.cycled(options.attention)
     mixers = mixers if layer is None else [mixers[options.block_of(layer)]]
-    parts = (*mixers, *options.modifiers)
+    parts = named or (*mixers, *options.modifiers)
     return " or ".join(dict.fromkeys(f"{part.kind} '{part.entry().name}'" for part in parts))
 
 
