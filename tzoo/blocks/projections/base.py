@@ -16,6 +16,12 @@ class Projection(Part, ABC):
 
     Its module's `project` then gives `(q, *latents)`, and `expand(*latents)` gives `(k, v)`.
     """
+    absorbs: ClassVar[bool] = False
+    """It `compresses`, and a step of decoding can attend to the latents without expanding them.
+
+    Its module's `absorb(q, *latents, context)` then gives a `(q, k, v)` with the same scores, and
+    `expand_heads(heads, context)` turns the averages of that `v` into the heads' output.
+    """
     is_plain: ClassVar[bool] = False
     """True for the fused linear projection, which a mixer may replace with its own."""
 

@@ -22,6 +22,7 @@ class Latent(Projection):
     """
 
     compresses: ClassVar[bool] = True
+    absorbs: ClassVar[bool] = True
 
     rank: Width | None = None
     """The width of the latent of keys and values; dim / 4 if unset."""
@@ -65,6 +66,8 @@ class LatentHeads(nn.Module):
 
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, and then the latent and the shared key, each as one head."""
+        if context.cache and self not in context.cache.constants:
+            context.cache.constants[self] = self._up_matrices(x)
         latent, shared = context.tokenwise(self.down, x)[:, None].split(self.down.sections, -1)
         if self.query_down and self.query_norm:
             x = self.query_norm(context.tokenwise(self.query_down, x))
@@ -75,3 +78,32 @@ class LatentHeads(nn.Module):
         heads = rearrange(self.up(latent), "b 1 n (h d) -> b h n d", d=sum(self.own_widths))
         own, v = heads.split(self.own_widths, -1)
         return torch.cat([shared.expand(-1, own.shape[1], -1, -1), own], -1), v
+
+    def absorb(
+        self, q: Tensor, latent: Tensor, shared: Tensor, context: Context
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Maps the new queries down, where `expand` would map all cached tokens up."""
+        rotary, own = q.split([shared.shape[-1], self.own_widths[0]], -1)
+        q = torch.cat([rotary, _by_group(own, self._maps(context)[0])], -1)
+        both = torch.cat([shared, latent], -1)
+        return q, both, both  # fused kernels want values as wide as keys
+
+    def expand_heads(self, heads: Tensor, context: Context) -> Tensor:
+        return _by_group(heads[..., -self.up.in_features :], self._maps(context)[1].mT)
+
+    def _maps(self, context: Context) -> tuple[Tensor, ...]:
+        assert context.cache
+        return context.cache.constants[self]
+
+    def _up_matrices(self, like: Tensor) -> tuple[Tensor, ...]:
+        """The maps to keys and to values, each of shape (key heads, width, rank)."""
+        # Read off a call, since the weight may be in int8 or have a LoRA update beside it.
+        matrix = self.up(torch.eye(self.up.in_features, dtype=like.dtype, device=like.device))
+        heads = rearrange(matrix, "r (h d) -> h d r", d=sum(self.own_widths))
+        return tuple(it.contiguous() for it in heads.split(self.own_widths, 1))
+
+
+def _by_group(heads: Tensor, matrices: Tensor) -> Tensor:
+    """Multiplies each head by the matrix of the key head that it shares."""
+    grouped = heads.unflatten(1, (matrices.shape[0], -1))
+    return torch.einsum("bgsnd,gde->bgsne", grouped, matrices.to(heads.dtype)).flatten(1, 2)
