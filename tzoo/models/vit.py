@@ -7,7 +7,6 @@ from typing import Annotated, ClassVar, Unpack
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.dropout import Dropout
@@ -179,12 +178,14 @@ class VitModel(Model):
 
 def _locate(rows: int, columns: int, leading: int, device: torch.device) -> Tokens:
     """The patches, after `leading` global tokens, which take the first patch's coordinates."""
-    patch = torch.arange(rows * columns, device=device).view(1, 1, -1)
-    run, before = Tokens.run(rows * columns + leading, device), (int(leading), 0)
-    tokens = run.marked(row=F.pad(patch // columns, before), column=F.pad(patch % columns, before))
-    if leading:
-        tokens = tokens.with_global(run.position < leading)
-    return replace(tokens, layout=(run.layout, columns, leading))
+
+    def on_grid(run: Tokens) -> Tokens:
+        patch = (run.position - int(leading)).clamp(min=0)
+        tokens = run.marked(row=patch // columns, column=patch % columns)
+        return tokens.with_global(run.position < leading) if leading else tokens
+
+    run = Tokens.run(rows * columns + leading, device)
+    return replace(run.through_host(on_grid), layout=(run.layout, columns, leading))
 
 
 def _inserted(x: Tensor, place: int, new: Tensor) -> Tensor:
