@@ -10,9 +10,12 @@ from tzoo.core.errors import TzooError, is_out_of_memory
 from tzoo.core.options import choose
 from tzoo.hub import sources
 from tzoo.tasks.base import Task
+from tzoo.tasks.benchmarks.suite import Suite
 from tzoo.tasks.intervals import influences
 from tzoo.tasks.records import StoredRecords, load_records, save_records
+from tzoo.training import benchmarking
 from tzoo.training.assessment import Assessment
+from tzoo.training.config import Run
 from tzoo.training.evaluation import assess, evaluation_setup
 from tzoo.training.folder import RunFolder
 from tzoo.training.record import data_hashes
@@ -40,6 +43,15 @@ def assess_trial(folder: Path, outcome: Outcome, lengths: list[int]) -> None:
             outcome.assessed.append(key)
             outcome.unscored.pop(key, None)
     outcome.write(folder)
+
+
+def benchmark_trial(folder: RunFolder, outcome: Outcome, run: Run, planned: str | None) -> None:
+    """Scores the model on the run's benchmarks, in place of any earlier ones."""
+    if (suite := Suite(run.benchmarks)).key != planned:
+        raise TzooError("since the comparison began, a benchmark has changed. Run it again.")
+    scores = benchmarking.add_to_run(folder, suite, run.train)
+    write_influences(folder.path, read_influences(folder.path) | scores.influences)
+    outcome.result = benchmarking.with_scores(outcome.result, suite, scores)
 
 
 def _assess_run(folder: Path, outcome: Outcome) -> None:

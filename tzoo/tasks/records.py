@@ -1,5 +1,6 @@
 """A split's per-example records on disk: one Parquet file, with a column for each key."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 
 from tzoo.core.errors import TzooError
 from tzoo.core.storage import replacing
+from tzoo.data.holdout import SPLITS
 
 FORMAT = 1
 SUFFIX = ".parquet"
@@ -21,6 +23,11 @@ class StoredRecords:
     """In the order of the split."""
     running_text: bool
     """The records are consecutive windows of one text, so neighbours are not independent."""
+
+
+def records_name(scored: str) -> str:
+    """The name in a run's `records` for a split or a benchmark's task, without the suffix."""
+    return scored if scored in SPLITS else "benchmarks/" + re.sub(r"[^\w-]", "_", scored)
 
 
 def save_records(path: Path, records: Sequence[dict[str, Any]], running_text: bool) -> None:

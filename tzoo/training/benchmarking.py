@@ -1,6 +1,5 @@
 """Scores a saved model on benchmarks. They decide no weight, so a finished run can gain them."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -9,10 +8,11 @@ import torch
 
 from tzoo.core.documents import read_yaml, to_yaml
 from tzoo.core.storage import hold, read_json, replacing, write_json
+from tzoo.data.holdout import SPLITS
 from tzoo.hub import sources
 from tzoo.tasks.benchmarks.scores import BenchmarkScores
-from tzoo.tasks.benchmarks.suite import SPLITS, Suite
-from tzoo.tasks.records import SUFFIX, save_records
+from tzoo.tasks.benchmarks.suite import Suite
+from tzoo.tasks.records import SUFFIX, records_name, save_records
 from tzoo.training.choices import pick_device
 from tzoo.training.failures import explained
 from tzoo.training.folder import FORMAT, RunFolder
@@ -59,22 +59,17 @@ def add_to_run(folder: RunFolder, suite: Suite, train: Train) -> BenchmarkScores
     return scores
 
 
-def records_name(task: str) -> str:
-    """Where in a run's `records` a task's are, without the suffix."""
-    return "benchmarks/" + re.sub(r"[^\w-]", "_", task)
-
-
 def with_scores(result: Mapping[str, Any], suite: Suite, scores: BenchmarkScores) -> dict[str, Any]:
     """A run's result with these scores in place of those of any earlier benchmarks."""
     changed = dict(result)
     for key in ("metrics", "intervals", "baselines"):
-        own = {name: it for name, it in result.get(key, {}).items() if not is_benchmark(name)}
+        own = {name: it for name, it in result.get(key, {}).items() if not _is_benchmark(name)}
         changed[key] = own | getattr(scores, key)
     notices = [it for it in result.get("notices", ()) if it["split"] in ("", *SPLITS)]
     about = {"key": suite.key, "harness": suite.version, "tasks": scores.tasks}
     return changed | {"notices": [*notices, *map(asdict, scores.notices)], "benchmarks": about}
 
 
-def is_benchmark(metric: str) -> bool:
+def _is_benchmark(metric: str) -> bool:
     """Whether a metric's full name begins with a task of the harness, and not with a split."""
     return metric.partition("/")[0] not in SPLITS

@@ -15,11 +15,11 @@ from tzoo.core.errors import TzooError, is_out_of_memory
 from tzoo.core.notices import Notice
 from tzoo.core.process import environment, preserved
 from tzoo.data.cache import key_of
+from tzoo.data.holdout import SPLITS
 from tzoo.models.base import Model
 from tzoo.tasks.benchmarks.options import Benchmark
 from tzoo.tasks.benchmarks.scores import BenchmarkScores, metric_name
 
-SPLITS = ("train", "val", "test")
 _SEED = 1234  # the harness's own, so that it draws the same examples
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from glob import glob
 from pathlib import Path
@@ -80,7 +81,7 @@ class TaskFile:
     def for_harness(self) -> dict[str, Any]:
         """The config with its functions imported, and with the paths of its data made absolute."""
         self.refuse_code()
-        config = load_yaml(self.path) if self._functions() else self.config
+        config = load_yaml(self.path) if self._functions() else deepcopy(self.config)
         for holder in [*_mappings(config)]:
             if isinstance(options := holder.get("dataset_kwargs"), dict):
                 for key in options.keys() & {"data_files", "data_dir"}:
