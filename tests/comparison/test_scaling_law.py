@@ -55,6 +55,8 @@ def test_the_intervals_of_few_runs_cover_the_truth(budgets):
         ((N[:5], D[:5], np.ones(5)), "5 runs are too few"),
         ((np.geomspace(1e6, 1e9, 8), np.geomspace(2e7, 2e10, 8), np.ones(8)), "told apart"),
         ((N[:8], D[:8], np.ones(8)), "too few numbers of tokens"),
+        ((N, D, N**0.1), "do not fall with parameters"),
+        ((N, D, 1 + 100 / N**0.3), "do not fall with tokens"),
         ((N, D, np.ones(3)), "three lists of one length"),
         ((N, D, np.full(12, np.nan)), r"losses: expected finite numbers above 0 \(got nan"),
         ((-N, D, np.ones(12)), "parameters: expected finite"),

@@ -17,6 +17,7 @@ EXPONENTS = 1e-3, 3.0
 FEWEST_RUNS = 6
 DISTINCT = 1.1
 """Sizes count as different from this ratio on."""
+_NO_EFFECT = 1e-5  # of the loss
 _STARTS = np.geomspace(0.03, 2, 12)
 
 
@@ -116,6 +117,9 @@ def scaling_law(
     if reason := why_inseparable(sizes):
         raise TzooError(f"scaling_law: {reason}.")
     law = PowerLaw.fit(sizes, observed, HUBER_DELTA)
+    for name, term in zip(("parameters", "tokens"), law.terms(sizes).T, strict=True):
+        if np.ptp(term) < _NO_EFFECT * observed.min():
+            raise TzooError(f"scaling_law: these losses do not fall with {name}, so no law fits.")
     values = np.r_[law.floor, np.log(law.factors), law.exponents]
     half = student(1 - confidence, len(sizes) - len(values)) * _errors(law, sizes, observed)
     table = np.stack([values, values - half, values + half], 1)

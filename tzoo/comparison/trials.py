@@ -176,14 +176,12 @@ class Search:
         if not plan.tuned_by:
             return cls([], [], variant.recipes[0], [])
         if variant.tuned_at:
-            place = variant.name, variant.tuned_at
-            found = cls.read(
-                out, plan, next(v for v in plan.variants if (v.name, v.scale) == place)
-            )
-            alike = (
-                it for it in variant.recipes if found.chosen and it.point == found.chosen.point
-            )
-            return cls([], [], next(alike, None), found.edges, found.widened)
+            rungs = (each for each in plan.variants if each.name == variant.name)
+            found = cls.read(out, plan, next(it for it in rungs if it.scale == variant.tuned_at))
+            for recipe in variant.recipes:
+                if found.chosen and recipe.point == found.chosen.point:
+                    return cls([], [], recipe, found.edges, found.widened)
+            return cls([], [], None, [])
         trials = [Trial.read(out, recipe, TUNING_SEED) for recipe in variant.recipes]
         scores = [t.outcome.metrics.get(f"val/{plan.tuned_by}") for t in trials]
         scored = {index: score for index, score in enumerate(scores) if score is not None}
