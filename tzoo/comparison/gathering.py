@@ -293,6 +293,8 @@ def _notices(results: Results) -> list[Notice]:
 def _obstacle(
     recipe: TrialRecipe, baseline: TrialRecipe, split: str, measure: MetricSpec
 ) -> str | None:
+    if measure.is_benchmark:  # it asks every model the same, whatever that was trained on
+        return None
     reasons = {"task": "other targets", split: "other held-out data"}
     if measure.per_token:
         reasons["tokenizer"] = "another tokenizer"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tzoo.comparison import deployment, identity
-from tzoo.comparison.assessing import assess_trial
+from tzoo.comparison.assessing import assess_trial, benchmark_trial
 from tzoo.comparison.devices import seconds_queued
 from tzoo.comparison.samples import draw_samples
 from tzoo.comparison.trials import Outcome
@@ -18,6 +18,7 @@ from tzoo.core import handover
 from tzoo.core.errors import TzooError
 from tzoo.core.storage import read_json
 from tzoo.training import runner
+from tzoo.training.benchmarking import stored_key
 from tzoo.training.choices import Choices
 from tzoo.training.config import Run, read_run
 from tzoo.training.failures import Diverged
@@ -42,6 +43,8 @@ class Job:
     shares_gpu: bool = False
     paced: bool = False
     """Only times a few steps of a trial that has finished."""
+    benchmarks: str | None = None
+    """The hash of the run's benchmarks, if this trial is scored on them."""
     steps: int | None = None
     inputs: dict[str, Any] = field(default_factory=dict)
     """Hashes of the planned data, models and code. The job fails if they have changed."""
@@ -66,6 +69,7 @@ class Job:
         outcome = self.outcome
         scored = {"", *map(str, self.lengths)} <= {*outcome.assessed, *outcome.unscored}
         scored = scored and bool(outcome.deployment or not self.timed)
+        scored = scored and self.benchmarks in (None, stored_key(outcome.result))
         whole = outcome.status == "finished" and scored and self.prompts in (None, outcome.prompts)
         return whole or outcome.status == "diverged"
 
@@ -100,7 +104,8 @@ class Job:
                 outcome.write(folder.path)
             began, queued = time.monotonic(), seconds_queued()
             siblings = sorted(folder.path.parent.glob(f"*-seed{run.train.seed}"))
-            runner.train(run, folder.path, progress=False, trunks=siblings)
+            unscored = run.model_copy(update={"benchmarks": ()})
+            runner.train(unscored, folder.path, progress=False, trunks=siblings)
             outcome.queued = (seconds_queued() - queued) / (time.monotonic() - began)
         # The run read its files itself, a moment after they were checked.
         if (trained := folder.record()) and not outcome.inherited and trained.library:
@@ -113,6 +118,8 @@ class Job:
             outcome.prompts, outcome.samples = self.prompts, self._samples(run)
         if self.timed and not outcome.deployment:
             outcome.deployment = deployment.measure(prepare(self._scoring(run)), folder.model)
+        if self.benchmarks not in (None, stored_key(outcome.result)):
+            benchmark_trial(folder, outcome, run, self.benchmarks)
         assess_trial(folder.path, outcome, self.lengths)
         if self.lengths:  # scoring at each length read the data again
             self._refuse_other_inputs(RunRecord.of(prepare(run)), outcome)

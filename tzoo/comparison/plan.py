@@ -135,6 +135,15 @@ class MetricSpec:
     higher_is_better: bool
     per_token: bool
 
+    @property
+    def is_benchmark(self) -> bool:
+        """A benchmark's metric begins with its task, and belongs to no split."""
+        return "/" in self.name
+
+    def on(self, split: str) -> str:
+        """Its name among a trial's metrics."""
+        return self.name if self.is_benchmark else f"{split}/{self.name}"
+
 
 @dataclass
 class Plan:
@@ -150,6 +159,8 @@ class Plan:
     measures: list[MetricSpec]
     """The metrics that every variant reports, the main one first."""
     variants: list[Variant]
+    benchmarks: str | None = None
+    """A hash of the benchmarks that every variant is scored on, if there are any."""
     shares: int = 0
     """Into how many parts this machine was divided, so that later trials are timed alike."""
     request: Request | None = None
@@ -245,7 +256,7 @@ class Plan:
         """The metric to judge by, and why, if it is not the one that was asked for."""
         known = {measure.name: measure for measure in self.measures}
         asked = (judging.metric or self.measures[0].name).removeprefix(f"{self.split}/")
-        name, at, length = asked.partition("@")
+        name, at, length = (asked, "", "") if "/" in asked else asked.partition("@")
         if name not in known:
             raise TzooError(f"metric: not every variant reports '{name}'. {suggest(name, known)}")
         if at and length not in map(str, self.eval_lengths):

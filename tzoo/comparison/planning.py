@@ -43,6 +43,7 @@ from tzoo.core.pages import as_png
 from tzoo.hub import sources
 from tzoo.models import storage
 from tzoo.ops.attention.plan import AttentionPlan
+from tzoo.tasks.benchmarks.suite import Suite
 from tzoo.training.adaptation import merge_lora
 from tzoo.training.choices import choose, count_devices, pick_device
 from tzoo.training.config import Pretrained, Run, overridden, read_run
@@ -101,6 +102,7 @@ class Planner:
         trained = any(recipe.trained for it in variants for recipe in it.recipes)
         if (experiment.adaptive or by_default) and not trained:  # each seed would score the same
             seeds = seeds[:1]
+        suite = self._suite(variants)
         plan = Plan(
             experiment=written,
             judging=experiment.model_dump(mode="json", include=set(Judging.model_fields)),
@@ -109,8 +111,9 @@ class Planner:
             tuned_by=None,
             eval_lengths=sorted(set(experiment.eval_lengths)),
             prompts=list(experiment.prompts),
-            measures=self._measures(variants),
+            measures=self._measures(variants, suite),
             variants=variants,
+            benchmarks=suite and suite.key,
             inherited=self.inherited if self.released else None,
         )
         if experiment.adaptive:
@@ -119,6 +122,8 @@ class Planner:
             for split in {plan.split, *["val"] * bool(tune)} - variant.recipes[0].scoring.keys():
                 raise TzooError(f"{variant.title}: data.{split}: a comparison needs it. Set it.")
         measure, _ = plan.measure(experiment)
+        if measure.is_benchmark:  # it is test data, so tuning goes by the task's main metric
+            measure, _ = plan.measure(Judging())
         plan.tuned_by = measure.name if tune else None
         return plan
 
@@ -294,7 +299,19 @@ class Planner:
             if length <= (limit or length):
                 prepare(read_run(run, {"data.length": length}))
 
-    def _measures(self, variants: list[Variant]) -> list[MetricSpec]:
+    def _suite(self, variants: list[Variant]) -> Suite | None:
+        setups = [self.setups[variant.recipes[0].stages[-1].name] for variant in variants]
+        asked = [variant.recipes[0].stages[-1].config["benchmarks"] for variant in variants]
+        if any(each != asked[0] for each in asked):
+            raise TzooError("benchmarks: all variants are scored on the same. Set them in base.")
+        if not asked[0]:
+            return None
+        suite = Suite(setups[0].run.benchmarks)
+        for setup in setups:
+            suite.check(setup.outline)
+        return suite
+
+    def _measures(self, variants: list[Variant], suite: Suite | None) -> list[MetricSpec]:
         tasks = [self.setups[variant.recipes[0].stages[-1].name].run.task for variant in variants]
         common = set.intersection(*({m.entry().name for m in task.metrics} for task in tasks))
         if not common:
@@ -303,7 +320,7 @@ class Planner:
             MetricSpec(name, metric.higher_is_better, metric.per_token and tasks[0].predicts_tokens)
             for metric in tasks[0].metrics
             if (name := metric.entry().name) in common
-        ]
+        ] + [MetricSpec(*each, False) for each in (suite.metrics() if suite else {}).items()]
 
 
 @contextmanager

@@ -204,10 +204,11 @@ class Results:
     def records(
         self, trial: Trial, split: str | None = None, length: int | None = None
     ) -> list[dict[str, Any]] | None:
-        """What evaluation kept of each held-out example, if the trial has it."""
-        from tzoo.tasks.records import load_records
+        """What evaluation kept of each example of a split or a benchmark's task, if anything."""
+        from tzoo.tasks.records import load_records, records_name
 
-        file = records_file(self.folder / trial.folder, split or self.plan.split, length)
+        name = records_name(split or self.plan.split)
+        file = records_file(self.folder / trial.folder, name, length)
         return load_records(file).records if file.exists() else None
 
     @property
@@ -216,7 +217,7 @@ class Results:
 
     @property
     def metric(self) -> str:
-        return f"{self.plan.split}/{self.measure.name}"
+        return self.measure.on(self.plan.split)
 
     @property
     def ranked(self) -> list[Row]:

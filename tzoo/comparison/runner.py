@@ -85,7 +85,7 @@ def compare(
         _keep_earlier(out, plan)
         plan.write(out)
         scheduling.forget_failures(plan, out)
-        with Progress(f"val/{plan.measure(rules)[0].name}" if progress else None) as shown:
+        with Progress(plan.measure(rules)[0].on("val") if progress else None) as shown:
             run = partial(scheduling.run_chains, launch=launch, progress=shown)
             variants, first, most = len(plan.variants), plan.asked.first, len(plan.seeds)
             seeds = f"{first} to {most}" if plan.adaptive else most

@@ -98,6 +98,7 @@ def _chain(
             devices=stage.devices,
             lengths=plan.eval_lengths if scored_further else [],
             prompts=plan.prompts if last and seed == plan.seeds[0] else None,
+            benchmarks=plan.benchmarks if last and not tuning else None,
             steps=stage.steps,
             inputs=stage.inputs,
             follows_a_stage=bool(chain),

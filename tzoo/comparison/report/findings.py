@@ -26,6 +26,8 @@ class Condition:
 
 def metric_in_words(metric: str) -> str:
     """`val/bits_per_byte@256` as `validation bits per byte at length 256`."""
+    if metric.partition("/")[0] not in ("train", "val", "test"):  # a benchmark's own name
+        return metric.replace("/", " ")
     words = metric.replace("val/", "validation ").replace("train/", "training ")
     return words.replace("/", " ").replace("_", " ").replace("@", " at length ")
 
@@ -195,7 +197,7 @@ def cautions(results: Results) -> list[str]:
             f"Other programs held the cores for up to {max(waits):.0%} of a trial's time, "
             "so timings are unreliable."
         )
-    if results.plan.tune and results.plan.split == "val":
+    if results.plan.tune and results.metric.startswith("val/"):
         found.append("Tuning and scoring use the same validation data; add data.test to part them.")
     return found
 

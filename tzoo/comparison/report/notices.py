@@ -30,7 +30,7 @@ def gather(results: Results) -> list[GroupedNotice]:
     for row in results.rows:
         for trial in row.finished:
             for notice in _of_trial(trial):
-                if notice.kind == "trivial" and notice.split != results.plan.split:
+                if notice.kind == "trivial" and notice.split != _judged_data(results):
                     continue  # the report shows no such score
                 # A notice about a score quotes it, so each trial's is another.
                 key = notice.kind, notice.split, "" if notice.kind == "trivial" else notice.text
@@ -57,7 +57,8 @@ def gather(results: Results) -> list[GroupedNotice]:
 def kinds_of_score(results: Results, shared: list[GroupedNotice], row: Row) -> list[str]:
     """The kinds of notice that affect the row's score, without the other held-out split's."""
     own = (it.notice for it in shared if row.name in it.seeds)
-    return [*dict.fromkeys(it.kind for it in own if it.split in ("", "train", results.plan.split))]
+    judged = _judged_data(results)
+    return [*dict.fromkeys(it.kind for it in own if it.split in ("", "train", judged))]
 
 
 def trivial_score(results: Results, row: Row) -> float | None:
@@ -66,6 +67,11 @@ def trivial_score(results: Results, row: Row) -> float | None:
     values = [trial.outcome.result.get("baselines", {}).get(metric) for trial in row.finished]
     known = [value for value in values if value is not None]
     return sum(known) / len(known) if known else None
+
+
+def _judged_data(results: Results) -> str:
+    """The split, or the benchmark's task, that the judged metric is of."""
+    return results.metric.partition("/")[0]
 
 
 def _of_trial(trial: Trial) -> list[Notice]:
