@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import socket
+import traceback
 
 import torch
 
@@ -27,7 +28,7 @@ class Child:
         self.process.start()
         end.close()
 
-    def outcome(self, seconds=140):
+    def outcome(self, seconds=300):
         """What the function returned or raised; None if the process died."""
         try:
             assert self.pipe.poll(seconds), "the process hangs"
@@ -45,6 +46,7 @@ def _call(pipe, variables, function, arguments):
     try:
         outcome = function(*arguments)
     except BaseException as error:
+        error.add_note(traceback.format_exc())
         outcome = error
     pipe.send_bytes(pickle.dumps(outcome))
 
@@ -67,7 +69,6 @@ def start_job(count, function, *arguments):
 def on_ranks(count, function, *arguments):
     """Rank 0's result."""
     outcomes = [child.outcome() for child in start_job(count, function, *arguments)]
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException):
-            raise outcome
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+        raise min(errors, key=lambda error: "lost contact" in str(error))  # the cause comes first
     return outcomes[0]

@@ -12,7 +12,8 @@ from lightning.pytorch import Callback
 from PIL import Image
 from safetensors.torch import load_file
 
-from tzoo.training import ranks, runner, shards
+from tzoo.ops import shards
+from tzoo.training import ranks, runner
 from tzoo.training.config import read_run
 
 HELD_OUT = 13  # a prime, so that no number of devices divides it

@@ -19,7 +19,7 @@ from torch import nn
 import tzoo
 from tests.training.processes import on_ranks
 from tests.training.runs import After, log, scores, tiny, train, weights
-from tzoo.training import shards
+from tzoo.ops import shards
 from tzoo.training.failures import Diverged
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -20,7 +20,8 @@ from safetensors.torch import load_file
 from tests.training.processes import Child, on_ranks
 from tests.training.runs import After, assert_same_run, log, terminate, tiny, train, train_until
 from tzoo.core.errors import TzooError
-from tzoo.training import checkpoints, choices, shards
+from tzoo.ops import shards
+from tzoo.training import checkpoints, choices
 from tzoo.training.setup import prepare
 
 NOISY = {"task": "masked_lm", "model__dropout": 0.2, "steps": 14, "eval_every": 4}

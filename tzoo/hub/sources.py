@@ -21,10 +21,11 @@ def load(
     dtype: torch.dtype | str | None = None,
     *,
     new_output: bool = False,
+    mesh: Any = None,
     **overrides: Any,
 ) -> Model:
     """The model in eval mode. `overrides` swap blocks and keep the weights."""
-    return _open(source, overrides).load(overrides, dtype, new_output)
+    return _open(source, overrides).load(overrides, dtype, new_output, mesh)
 
 
 def options_of(source: str | Path, /, **overrides: Any) -> Family:

@@ -1,80 +1,66 @@
-"""Stored tensors that are read one at a time, so that a model is never whole in memory."""
+"""Weights that are read, converted and written one at a time, so that none wait in memory."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
-from tzoo.core.errors import TzooError
+from tzoo.ops.shards import whole
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LazyTensor:
-    outline: Tensor
-    """Its shape and type, on the meta device."""
-    read: Callable[[], Tensor]
+    """What `make` gives for `parts`, which are mapped from a file, sharded, or lazy themselves."""
+
+    make: Callable[..., Tensor]
+    parts: tuple["Tensor | LazyTensor", ...]
+
+    @cached_property
+    def _outline(self) -> Tensor:
+        return self.make(*(torch.empty(p.shape, dtype=p.dtype, device="meta") for p in self.parts))
 
     @property
     def shape(self) -> torch.Size:
-        return self.outline.shape
+        return self._outline.shape
 
-    @classmethod
-    def holding(cls, tensor: Tensor) -> Self:
-        return cls(_outline(tensor), lambda: tensor)
-
-    @classmethod
-    def of(cls, make: Callable[..., Tensor], *parts: "LazyTensor") -> Self:
-        """What `make` gives for the values of `parts`."""
-        outline = make(*(part.outline for part in parts))
-        return cls(outline, lambda: make(*(part.read() for part in parts)))
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._outline.dtype
 
 
-def open_file(file: Path) -> dict[str, LazyTensor]:
-    """The tensors of a safetensors file. Each is mapped on its own, and unmapped when dropped."""
-    with _opened(file) as stored:
-        return {
-            name: LazyTensor(_outline(stored.get_tensor(name)), partial(_read, file, name))
-            for name in stored.keys()  # noqa: SIM118
-        }
+Weight = Tensor | LazyTensor
 
 
-def open_shards(files: list[Path]) -> dict[str, LazyTensor]:
-    """The tensors that torch.distributed.checkpoint wrote, with each rank's rows joined."""
-    pieces: dict[str, dict[tuple[int, ...], LazyTensor]] = {}
-    for file in files:
-        with _opened(file) as stored:
-            places = json.loads(stored.metadata()["DCP_SHARDING_INFO"])
-        for name, piece in open_file(file).items():
-            if piece.shape.numel() or name not in pieces:
-                pieces.setdefault(name, {})[tuple(places[name]["saved_offsets"])] = piece
-    ordered = {name: [rows[start] for start in sorted(rows)] for name, rows in pieces.items()}
-    return {name: LazyTensor.of(_joined, *rows) for name, rows in ordered.items()}
+def values_of(weight: Weight) -> Tensor:
+    """The whole tensor. If a part is sharded, all ranks must call this together."""
+    if isinstance(weight, LazyTensor):
+        return weight.make(*map(values_of, weight.parts))
+    return whole(weight)
 
 
-def _joined(*rows: Tensor) -> Tensor:
-    return torch.cat(rows) if len(rows) > 1 else rows[0]
+def write_in_turn(weights: Mapping[str, Weight], values: Iterable[Tensor], file: Path) -> None:
+    """Writes a safetensors file from `values`, in the order of `weights`.
+
+    The library's own writer needs all tensors at once.
+    """
+    entries, end = {}, 0
+    for name, weight in weights.items():
+        start, end = end, end + weight.shape.numel() * weight.dtype.itemsize
+        place = {"shape": weight.shape, "data_offsets": (start, end)}
+        entries[name] = {"dtype": _type_name(weight.dtype), **place}
+    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    header += b" " * (-len(header) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+        for value in values:
+            stream.write(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
 
 
-def _outline(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-
-def _read(file: Path, name: str) -> Tensor:
-    with _opened(file) as stored:
-        return stored.get_tensor(name)
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    try:
-        with safe_open(file, "pt") as stored:
-            yield stored
-    except (OSError, SafetensorError, KeyError, TypeError) as error:
-        raise TzooError(f"{file}: unreadable ({error}). Restore it from a copy.") from None
+@cache
+def _type_name(dtype: torch.dtype) -> str:
+    return json.loads(save({"": torch.empty(0, dtype=dtype)})[8:])[""]["dtype"]

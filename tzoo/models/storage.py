@@ -1,6 +1,9 @@
 """A model folder: `config.json`, `model.safetensors` and any tokenizers."""
 
-from collections.abc import Mapping
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -8,7 +11,7 @@ from typing import Any
 
 import torch
 from pydantic import PositiveInt
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -21,10 +24,11 @@ from tzoo.data.layout import Layout
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.models.base import Family, Model
-from tzoo.models.lazy import LazyTensor, open_shards
+from tzoo.models.lazy import LazyTensor, Weight, values_of, write_in_turn
 from tzoo.models.metadata import Metadata, Origin, SpecialIds, TrainingData
 from tzoo.models.migration import from_format_1
 from tzoo.models.transfer import Trained, Weights
+from tzoo.ops.shards import is_sharded
 
 FORMAT = 2
 CONFIG = "config.json"
@@ -80,15 +84,38 @@ def save(model: Model, folder: str | Path) -> Path:
     """Writes `model`, all or nothing. It replaces an earlier saved model, and nothing else."""
     folder = Path(folder).expanduser()
     SAVED_MODEL.check(folder)
-    write(model, folder)
+    meshes = [weight.device_mesh for weight in model.parameters() if is_sharded(weight)]  # type: ignore[attr-defined]
+    write(model, folder, writes=not meshes or meshes[0].get_rank() == 0)
     return folder
 
 
-def write(model: Model, folder: Path) -> None:
-    """Saves into a place that the caller owns, as a run does in its own folder."""
+def write(model: Model, folder: Path, writes: bool = True) -> None:
+    """Saves into a place that the caller owns, as a run does in its own folder.
+
+    All ranks of a sharded model call this together, and one of them `writes`.
+    """
+    if not any(map(is_sharded, model.parameters())):
+        if writes:
+            with _draft(model, folder) as draft:
+                write_weights(plain_weights(model), draft / WEIGHTS, folder)
+        return
+    plain = _plain(model.state_dict(), _lora_scales(model))
+    # The widest types first, so that every tensor is aligned in the file.
+    weights = dict(sorted(plain.items(), key=lambda item: -item[1].dtype.itemsize))
+    values = map(values_of, weights.values())
+    try:
+        if writes:
+            with _draft(model, folder) as draft:
+                write_in_turn(weights, values, draft / WEIGHTS)
+    finally:
+        deque(values, maxlen=0)  # every rank takes part in every gather, even if the disk fails
+
+
+@contextmanager
+def _draft(model: Model, folder: Path) -> Iterator[Path]:
     with replacing(folder) as draft:
         draft.mkdir()
-        write_weights(plain_weights(model), draft / WEIGHTS, folder)
+        yield draft
         _describe(model, draft, folder)
 
 
@@ -99,7 +126,7 @@ def describe_checkpoint(model: Model, folder: Path, files: list[str]) -> None:
     layout = {
         "files": files,
         "tied": {name: stored for name, stored in names.items() if name != stored},
-        "lora_scales": {name: module.lora.scale for name, module in _with_lora(model)},
+        "lora_scales": _lora_scales(model),
     }
     _describe(model, folder, folder, checkpoint=layout)
 
@@ -149,16 +176,38 @@ def read(folder: str | Path) -> Trained:
 def _weights(folder: Path, stored: _Stored, _: Family) -> Weights:
     if not (layout := stored.checkpoint):
         return Weights(read_weights(folder / WEIGHTS))
-    held = open_shards([folder / Path(name).name for name in layout.files])
-    state = {k.removeprefix("model/"): v for k, v in held.items() if k.startswith("model/")}
     try:
+        held = _read_shards([folder / Path(name).name for name in layout.files])
+        state = {k.removeprefix("model/"): v for k, v in held.items() if k.startswith("model/")}
         state |= {name: state[first] for name, first in layout.tied.items()}
-        for name, scale in layout.lora_scales.items():
-            parts = (state.pop(f"{name}.{key}") for key in ("weight", "lora.a", "lora.b"))
-            state[f"{name}.weight"] = LazyTensor.of(partial(merged_lora, scale=scale), *parts)
+        return Weights(_plain(state, layout.lora_scales))
     except KeyError as error:
-        raise TzooError(f"{folder}: lacks the weight {error}. Restore it from a copy.") from None
-    return Weights({k: v.read() for k, v in state.items() if not k.startswith("scaffold.")})
+        raise TzooError(f"{folder}: its files lack {error}. Restore it from a copy.") from None
+
+
+def _read_shards(files: list[Path]) -> dict[str, Weight]:
+    """The tensors that torch.distributed.checkpoint wrote, with each rank's rows joined."""
+    pieces: dict[str, dict[tuple[int, ...], Tensor]] = defaultdict(dict)
+    for file in files:
+        tensors = read_weights(file)
+        with safe_open(file, "pt") as opened:
+            places = json.loads((opened.metadata() or {})["DCP_SHARDING_INFO"])
+        for name, piece in tensors.items():
+            pieces[name][*places[name]["saved_offsets"], piece.numel()] = piece
+    ordered = {name: tuple(rows[start] for start in sorted(rows)) for name, rows in pieces.items()}
+    return {
+        name: LazyTensor(lambda *parts: torch.cat(parts), rows) if rows[1:] else rows[0]
+        for name, rows in ordered.items()
+    }
+
+
+def _plain(state: Mapping[str, Weight], lora_scales: Mapping[str, float]) -> dict[str, Weight]:
+    """Without what only training needs, and with LoRA's updates merged into copies."""
+    plain = {name: weight for name, weight in state.items() if not name.startswith("scaffold.")}
+    for name, scale in lora_scales.items():
+        parts = tuple(plain.pop(f"{name}.{key}") for key in ("weight", "lora.a", "lora.b"))
+        plain[f"{name}.weight"] = LazyTensor(partial(merged_lora, scale=scale), parts)
+    return plain
 
 
 @torch.no_grad()
@@ -175,16 +224,15 @@ def load(folder: str | Path, dtype: torch.dtype | str | None = None, **overrides
 
 def plain_weights(model: Model) -> dict[str, Tensor]:
     """Its state without what only training needs, with LoRA's updates merged into copies."""
-    state = {k: v for k, v in model.state_dict().items() if not k.startswith("scaffold.")}
-    for name, module in _with_lora(model):
-        weight, a, b = (state.pop(f"{name}.{key}") for key in ("weight", "lora.a", "lora.b"))
-        state[f"{name}.weight"] = merged_lora(weight, a, b, module.lora.scale).to(weight.dtype)
-    return state
+    state = model.state_dict()
+    plain = _plain(state, _lora_scales(model))
+    return {name: values_of(weight).to(state[name].dtype) for name, weight in plain.items()}
 
 
-def _with_lora(model: Model) -> list[tuple[str, Any]]:
+def _lora_scales(model: Model) -> dict[str, float]:
     modules = model.named_modules(remove_duplicate=False)
-    return [(name, it) for name, it in modules if getattr(it, "lora", None) is not None]
+    updates = ((name, getattr(module, "lora", None)) for name, module in modules)
+    return {name: update.scale for name, update in updates if update is not None}
 
 
 def read_weights(file: Path) -> dict[str, Tensor]:

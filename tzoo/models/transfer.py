@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -17,9 +18,12 @@ from tzoo.blocks.stems.backbone import restoring
 from tzoo.core.documents import merge
 from tzoo.core.errors import TzooError
 from tzoo.data.preprocess import Preprocess
+from tzoo.models import layerwise
 from tzoo.models.base import Family, Model
+from tzoo.models.lazy import LazyTensor, Weight, values_of
 from tzoo.models.metadata import Metadata
 from tzoo.models.quantization import to_float, to_int8
+from tzoo.ops.shards import sharded
 
 log = logging.getLogger("tzoo")
 
@@ -54,9 +58,9 @@ _PARTS_OF = {
 
 
 class Weights(NamedTuple):
-    own: Mapping[str, Tensor]
+    own: Mapping[str, Weight]
     """Exactly the weights of the model as it was trained."""
-    spare: Mapping[str, Tensor] = {}
+    spare: Mapping[str, Weight] = {}
     """Trained weights for the head that replaces its own, such as BERT's pooler."""
     unused: tuple[str, ...] = ()
     """The names of other heads' weights that the source holds."""
@@ -101,10 +105,15 @@ class Trained:
         overrides: Mapping[str, Any],
         dtype: torch.dtype | str | None = None,
         new_output: bool = False,
+        mesh: Any = None,
     ) -> Model:
-        """`new_output` draws a classifier's output layer anew, as other labels need."""
+        """`new_output` draws a classifier's output layer anew, as other labels need.
+
+        With a `mesh`, each rank keeps its own rows of the layers' weights.
+        """
         options, dtype = self.changed(overrides), _floating(dtype)
-        model = restore(self.options, self.read_weights(options), self.source, options, new_output)
+        weights = self.read_weights(options)
+        model = restore(self.options, weights, self.source, options, new_output, mesh)
         return self._equip(model.to(dtype).eval(), new_output)
 
     def outline(self, overrides: Mapping[str, Any], new_output: bool = False) -> Model:
@@ -145,13 +154,20 @@ def _resized(preprocess: Preprocess, shape: tuple[int, int]) -> Preprocess | Non
 
 
 def restore(
-    trained: Family, weights: Weights, source: object, options: Family, new_output: bool = False
+    trained: Family,
+    weights: Weights,
+    source: object,
+    options: Family,
+    new_output: bool = False,
+    mesh: Any = None,
 ) -> Model:
     """A model with `options`, from `weights` that fit the options `trained`.
 
     A module can derive a weight that it lacks with a method `inherit(name, weights, source)`,
     whose docstring says how. `model.changes` lists every weight that was not simply copied.
     """
+    if mesh is None or trained.quantization:
+        weights = weights._replace(own={name: values_of(it) for name, it in weights.own.items()})
     if (options != trained or new_output) and (options.quantization or trained.quantization):
         return _through_floats(trained, weights, source, options, new_output)
     original = skeleton(trained)
@@ -162,8 +178,14 @@ def restore(
     complete = state.keys() == model.state_dict().keys() >= dict(model.named_buffers()).keys()
     if not complete or options.users_parts:
         with restoring(state):
-            model = options.build()
-    model.load_state_dict(_tied_as_in(model, state), strict=False, assign=True)
+            model = layerwise.build(options, mesh)
+    held = model.state_dict(keep_vars=True)
+    layered = set() if mesh is None else layerwise.in_layers(model)
+    values = {
+        name: sharded(values_of(it), mesh) if held[name] in layered else values_of(it)
+        for name, it in state.items()
+    }
+    model.load_state_dict(_tied_as_in(model, values), strict=False, assign=True)
     model.changes = changes | dict.fromkeys(weights.unused, "unused: it belongs to another head")
     if changes:
         listed = _listed(model.changes)
@@ -216,7 +238,7 @@ def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
     return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
 
-def _require_exact(model: Model, weights: Mapping[str, Tensor], source: object) -> None:
+def _require_exact(model: Model, weights: Mapping[str, Weight], source: object) -> None:
     wanted = model.state_dict()
     faults = dict.fromkeys(sorted(wanted.keys() - weights.keys()), "is missing")
     faults |= dict.fromkeys(sorted(weights.keys() - wanted.keys()), "has no place in the model")
@@ -233,7 +255,7 @@ def refuse_misfits(source: object, faults: Mapping[str, str]) -> None:
 
 def _fit(
     model: Model, original: Model, held: Weights, source: object, new_output: bool
-) -> tuple[dict[str, Tensor], dict[str, str]]:
+) -> tuple[dict[str, Weight], dict[str, str]]:
     weights = held.own
     changed = _changed_options(original.options, model.options)
     replaceable = [_PARTS_OF[key] for key in changed if key in _PARTS_OF]
@@ -281,23 +303,26 @@ def _changed_options(old: Family, new: Family) -> list[str]:
 
 
 def _inherit(
-    name: str, empty: Tensor, model: Model, original: Model, weights: Mapping[str, Tensor]
-) -> tuple[Tensor, str] | None:
+    name: str, empty: Tensor, model: Model, original: Model, weights: Mapping[str, Weight]
+) -> tuple[Weight, str] | None:
     path, sources = name, dict(original.named_modules())
     while path := path.rpartition(".")[0]:
         module: Any = model.get_submodule(path)
         if hasattr(module, "inherit") and isinstance(sources.get(path), nn.Module):
             start = len(path) + 1
-            own = {
-                key[start:]: value for key, value in weights.items() if key[:start] == f"{path}."
-            }
-            made = module.inherit(name[start:], own, sources[path])
-            if made is not None and made.shape == empty.shape:
-                return made.clone(memory_format=torch.contiguous_format), module.inherit.__doc__
+            own = {k[start:]: it for k, it in weights.items() if k[:start] == f"{path}."}
+            make = partial(_inherited, module, name[start:], own, sources[path])
+            if (made := make()) is not None and made.shape == empty.shape:
+                return LazyTensor(make, ()), module.inherit.__doc__  # made again, not kept waiting
     return None
 
 
-def _misfit(given: Tensor, wanted: Tensor) -> str:
+def _inherited(module: Any, name: str, weights: Mapping[str, Weight], source: nn.Module) -> Any:
+    made = module.inherit(name, {key: values_of(it) for key, it in weights.items()}, source)
+    return None if made is None else made.clone(memory_format=torch.contiguous_format)
+
+
+def _misfit(given: Weight, wanted: Tensor) -> str:
     return f"has shape {tuple(given.shape)}, not {tuple(wanted.shape)}"
 
 

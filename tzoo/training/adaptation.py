@@ -16,6 +16,7 @@ from tzoo.blocks.hooks import tokenwise_hook
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Options
 from tzoo.models.storage import merged_lora
+from tzoo.ops.shards import is_sharded, local, whole
 
 if TYPE_CHECKING:
     from tzoo.models.base import Model
@@ -43,8 +44,10 @@ class LowRank(nn.Module):
         super().__init__()
         weight, (rows, columns) = linear.weight, linear.weight.shape
         bound = columns**-0.5
-        self.a = nn.Parameter(weight.new_empty(options.rank, columns).uniform_(-bound, bound))
-        self.b = nn.Parameter(weight.new_zeros(rows, options.rank))
+        # On the CPU for a sharded weight, so that it starts as it would on one device.
+        like = torch.empty(0, dtype=weight.dtype) if is_sharded(weight) else weight
+        self.a = nn.Parameter(like.new_empty(options.rank, columns).uniform_(-bound, bound))
+        self.b = nn.Parameter(like.new_zeros(rows, options.rank))
         self.scale = options.alpha / options.rank
         self.hook = linear.register_forward_hook(_add_update)
 
@@ -79,8 +82,8 @@ def merge_lora(model: nn.Module) -> None:
     """Folds each update into its weight, which leaves a plain model."""
     for module in list(model.modules()):
         if isinstance(update := getattr(module, "lora", None), LowRank):
-            weight = module.get_parameter("weight").detach()
-            weight.copy_(merged_lora(weight, update.a, update.b, update.scale))
+            weight = local(module.get_parameter("weight").detach())
+            weight.copy_(merged_lora(weight, whole(update.a), local(update.b), update.scale))
             update.hook.remove()
             del module.lora
 

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from tzoo.training import shards
+from tzoo.ops import shards
 
 # For each parameter of a checkpoint: its `raw` weights, the `count` of updates, and the `exact`
 # average if the parameter's own type would round it.

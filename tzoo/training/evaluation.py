@@ -30,8 +30,9 @@ from tzoo.training.runner import on_devices
 from tzoo.training.scoring import Scores, score
 from tzoo.training.settings import Train
 from tzoo.training.setup import Setup, prepare
+from tzoo.training.sharding import mesh_for
 
-_KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate")
+_KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate", "strategy")
 # The seed settles the weights of a block that is swapped in.
 _READ = (*_KEPT, "accelerator", "devices", "precision", "seed")
 _READ_BY_BENCHMARKS = ("accelerator", "precision", "seed")
@@ -246,6 +247,7 @@ def _implied_data(model: Model, task: str, asked: Any) -> dict[str, Any]:
 
 def _score_all(setup: Setup) -> dict[str, Scores]:
     device = pick_device(setup.run.train)
-    model, precision = setup.build_model().to(device), choose(setup, device).precision
+    model = setup.build_model(mesh_for(setup, device)).to(device)
+    precision = choose(setup, device).precision
     splits = (split for split in ("val", "test") if split in setup.data.splits)
     return {split: score(model, setup, split, precision) for split in splits}

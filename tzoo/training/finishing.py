@@ -69,7 +69,7 @@ def finish(
     model.scaffold = None
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     merge_lora(model)
-    ranks.on_first(partial(storage.write, model, folder.model))
+    ranks.together(partial(storage.write, model, folder.model, writes=ranks.rank() == 0))
 
     scores = {"val": validated} if validated else {}
     for split in ("val", "test"):

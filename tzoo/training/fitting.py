@@ -33,7 +33,7 @@ from tzoo.training.strategies import placement
 class Fitted(NamedTuple):
     progress: Progress
     model: Model
-    """A whole model, to load the chosen checkpoint into."""
+    """A model without FSDP's hooks, to load the chosen checkpoint into."""
     validated: Scores | None
     """The validation of that checkpoint, if it is known to be true of the model that is saved."""
 
@@ -81,7 +81,7 @@ def fit(
             enable_checkpointing=any(isinstance(c, pl.callbacks.Checkpoint) for c in callbacks),
             enable_progress_bar=any(isinstance(c, pl.callbacks.ProgressBar) for c in callbacks),
             enable_model_summary=False,
-            **placement(train.strategy, device, RunCheckpointIO(folder.checkpoints, module)),
+            **placement(train.shards, device, RunCheckpointIO(folder.checkpoints, module)),
         )
         check_callbacks(callbacks, setup, trainer)
         checkpoint = folder.checkpoints.path(start) if start else None
@@ -98,7 +98,7 @@ def fit(
     progress = module.progress
     # A callback may change weights after a validation, and merging LoRA changes their rounding.
     validated = None if callbacks or train.lora else module.validated.get(progress.kept_step(train))
-    return Fitted(progress, module.unsharded, validated)
+    return Fitted(progress, module.scored, validated)
 
 
 @contextmanager

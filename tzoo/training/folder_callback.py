@@ -51,7 +51,7 @@ class RunFolderCallback(Callback):
         self._saved_at = time.monotonic()
         # Only now: a checkpoint that is being read is mapped, which would count against the cap.
         self.while_training.enter_context(capped(module.device))
-        if ranks.totals(module.device, len(self.signals))[0]:
+        if ranks.totals(len(self.signals))[0]:
             self._stop(module)
 
     def on_before_backward(self, trainer: Trainer, module: Any, loss: Any) -> None:
@@ -85,7 +85,7 @@ class RunFolderCallback(Callback):
         overdue = not every and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
         # Clocks, signals and disks differ between ranks, which must all act alike.
         overdue, signalled, failed = map(
-            bool, ranks.totals(module.device, overdue, len(self.signals), bool(failure))
+            bool, ranks.totals(overdue, len(self.signals), bool(failure))
         )
         if failed:
             raise next(error for error in ranks.gathered(failure) if error)

@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,6 +30,8 @@ from tzoo.training.failures import RESUME, Interrupted, explained, noting_signal
 T = TypeVar("T")
 
 _GRACE_SECONDS = 2.0
+# Ranks wait while the first one hashes a saved model, which can outlast NCCL's ten minutes.
+_PATIENCE = timedelta(hours=1)
 
 
 def outside_job() -> dict[str, str] | None:
@@ -67,7 +70,9 @@ def join(accelerator: str, rendezvous: str = "env://") -> None:
         torch.cuda.set_device(device)
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     backend = "nccl" if device else "gloo"
-    dist.init_process_group(backend, rendezvous, rank=rank, world_size=size, device_id=device)
+    dist.init_process_group(
+        backend, rendezvous, rank=rank, world_size=size, device_id=device, timeout=_PATIENCE
+    )
 
 
 def launch(function: Callable[[], T], count: int, accelerator: str = "cpu") -> T:

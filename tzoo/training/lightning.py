@@ -1,6 +1,5 @@
 """The LightningModule of a run. It is exact under any `lightning.Trainer`."""
 
-import copy
 import math
 import sys
 import time
@@ -17,8 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tzoo.core.errors import TzooError
 from tzoo.models.base import Model
+from tzoo.ops import shards
 from tzoo.ops.host import download
-from tzoo.training import ranks, shards
+from tzoo.training import ranks, sharding
 from tzoo.training.adaptation import recompute_blocks
 from tzoo.training.averaging import WeightAverage, restore_raw_weights
 from tzoo.training.budget import Progress
@@ -50,7 +50,8 @@ class RunModule(LightningModule):
         super().__init__()
         self.prepared, self.settings, self.compiles = setup, setup.run.train, compiles
         self.average, self._callbacks = average, callbacks
-        self.model: Model = setup.build_model()
+        # A model that is to be sharded is built in `setup`, once the ranks have met.
+        self.model: Model = setup.outline if self.settings.shards else setup.build_model()
         self.progress = Progress()
         self.row: dict[str, float] = {}
         """What was measured at the latest step."""
@@ -60,16 +61,16 @@ class RunModule(LightningModule):
         """False without loggers or callbacks: logging takes as long as a small optimizer step."""
         self.gathers_average = True
         """Saves the average whole, since Lightning shards only weights and optimizer state."""
-        self._gathered: list[Model] = []  # in a list, so that it is no submodule
+        self._fsdp: sharding.FullySharded | None = None
         self._configured, self._format = False, setup.run.format
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
     @property
-    def unsharded(self) -> Model:
-        """The model, or if it is sharded a whole copy as of the latest evaluation."""
-        return self._gathered[0] if self._gathered else self.model
+    def scored(self) -> Model:
+        """The model as a `Scorer` takes it: with the same weights, but without FSDP's hooks."""
+        return self._fsdp.plain() if self._fsdp else self.model
 
     # Setting up
 
@@ -81,21 +82,27 @@ class RunModule(LightningModule):
             check_trainers_average(trainer, self.average is not None, sharded)
         return self._callbacks
 
-    def configure_model(self) -> None:
-        # Lightning would convert it only after loading a checkpoint, which would round float64.
-        self.trainer.precision_plugin.convert_module(self.model)
-        if self._configured:
-            return
-        self._configured = True
+    def setup(self, stage: str) -> None:
+        self._mesh = None
         if isinstance(self.trainer.strategy, ModelParallelStrategy):
             if self.device_mesh["tensor_parallel"].size() > 1:  # type: ignore[index]
                 raise TzooError(
                     "tzoo shards by data, not by tensor. Pass ModelParallelStrategy("
                     "data_parallel_size=<all devices>, tensor_parallel_size=1)."
                 )
-            # Ranks evaluate at their own pace, so each needs all the weights.
-            self._gathered = [copy.deepcopy(self.model).eval()]
-            shards.shard(self.model, self.device_mesh["data_parallel"])  # type: ignore[index]
+            self._mesh = sharding.mesh(self.settings, self.device, self.trainer.num_devices)
+        # Not in `configure_model`, where Lightning's default type would change the first values.
+        if self.settings.shards and not self._configured:
+            self.model = self.prepared.build_model(self._mesh)
+
+    def configure_model(self) -> None:
+        # Lightning would convert it only after loading a checkpoint, which would round float64.
+        self.trainer.precision_plugin.convert_module(self.model)
+        if self._configured:
+            return
+        self._configured = True
+        if self._mesh is not None:
+            self._fsdp = sharding.FullySharded(self.model, self._mesh, self.trainer.precision)
         if self.settings.activation_checkpointing:
             recompute_blocks(self.model)
         if self.compiles:
@@ -104,6 +111,8 @@ class RunModule(LightningModule):
     def configure_optimizers(self) -> Any:
         options = self.settings.optimizer
         optimizer = (options.as_format_1() if self._format == 1 else options).build(self.model)
+        if hasattr(optimizer, "share_work"):  # every rank has the same gradients
+            optimizer.share_work()
         decoupled = [group.pop("decoupled", None) for group in optimizer.param_groups]
         self._compensation = None
         if self.trainer.precision == "bf16-true":
@@ -150,9 +159,7 @@ class RunModule(LightningModule):
 
     def training_step(self, micro_batch: MicroBatch, index: int) -> Tensor:
         if micro_batch.opens_step:
-            self._count, self._tokens = ranks.totals(
-                self.device, micro_batch.count, micro_batch.tokens
-            )
+            self._count, self._tokens = ranks.totals(micro_batch.count, micro_batch.tokens)
             self._losses: list[Tensor] = []
             self._after_step: dict[Callable[[Tensor], None], Tensor] = {}
             self._in_step = True
@@ -202,7 +209,7 @@ class RunModule(LightningModule):
         norm, *losses = self._measured().tolist()
         seconds = (_time_without_compilation() - self._clock) / self.trainer.world_size
         self.restart_clock()
-        loss, seconds = ranks.totals(self.device, sum(losses), seconds)
+        loss, seconds = ranks.totals(sum(losses), seconds)
         self._advance(loss, norm, seconds)
         self._in_step = False
         lr = optimizer.param_groups[0]["lr"]
@@ -278,11 +285,7 @@ class RunModule(LightningModule):
         self._start_scoring("test", final=True)
 
     def _start_scoring(self, split: str, final: bool) -> None:
-        for gathered in self._gathered:
-            copies = gathered.to(self.device).state_dict()
-            for name, value in self.model.state_dict().items():
-                copies[name].copy_(shards.whole(value))
-        self._scorer = Scorer(self.unsharded, self.prepared, split, self.trainer.precision, final)
+        self._scorer = Scorer(self.scored, self.prepared, split, self.trainer.precision, final)
 
     def validation_step(self, micro_batch: MicroBatch, index: int) -> None:
         self._scorer.add(micro_batch)
@@ -298,8 +301,6 @@ class RunModule(LightningModule):
             if self.average:
                 self.average.swap_out()
         del self._scorer
-        for gathered in self._gathered:
-            gathered.cpu()
         self._log(named)
         self.restart_clock()
 

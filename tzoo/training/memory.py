@@ -43,12 +43,15 @@ def refuse_if_too_big(
             copies += 2 if train.precision == "bf16-true" else 1  # it is kept in float32
         values += copies * sum(p.numel() for p in trainable(model))
         values += train.optimizer.state_size(model)
-    if train.strategy == "fsdp":  # evaluation gathers a whole copy beside the shards
-        values = values / ranks + weights
+    whole = weights
+    if train.shards:  # what is outside the layers is gathered throughout, and the layers in turn
+        layers = [sum(p.numel() for p in layer.parameters()) for layer in model.blocks()]
+        whole = weights - sum(layers) + max(layers)
+        values = values / (local_ranks if train.strategy == "hsdp" else ranks) + whole
     needed = values * _BYTES.get(train.precision, 4)
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
-        demands = [(needed, memory, "a GPU"), (4 * weights * local_ranks, host_limit(), "the host")]
+        demands = [(needed, memory, "a GPU"), (4 * whole * local_ranks, host_limit(), "the host")]
     else:
         demands = [(needed * local_ranks, host_limit(), "this machine")]
     if trains and _least_activations(setup) / ranks > demands[0][1]:

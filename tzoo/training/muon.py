@@ -1,7 +1,11 @@
-"""Muon (Jordan et al., 2024), with matrices of one shape orthogonalized together."""
+"""Muon (Jordan et al., 2024), with matrices of one shape orthogonalized together.
+
+With several ranks, each matrix is orthogonalized by one of them.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +13,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from tzoo.ops.hardware import has_fast_bf16
-from tzoo.training.shards import local, own_part, whole
+from tzoo.ops.shards import is_sharded, local
+from tzoo.training import dealing, ranks
 
 # A quintic with the steepest slope at zero that keeps singular values near one.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -29,12 +34,33 @@ def orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
     return x
 
 
+def _orthogonal_sections(sections: tuple[int, ...], iterations: int, updates: Tensor) -> Tensor:
+    """Orthogonalizes, in place, each of the maps whose rows the stacked matrices fuse."""
+    if not updates.numel():
+        return updates
+    equal, columns = len(set(sections)) == 1, updates.shape[-1]
+    for part in [updates] if equal else updates.split(sections, dim=-2):
+        rows = sections[0] if equal else part.shape[-2]
+        matrices = part.reshape(-1, rows, columns)
+        if rows > columns:
+            turned = orthogonalize(matrices.mT, iterations).mT
+            part.copy_(turned.reshape(part.shape)).mul_((rows / columns) ** 0.5)
+        else:
+            part.copy_(orthogonalize(matrices, iterations).reshape(part.shape))
+    return updates
+
+
 class MuonWithAdamW(torch.optim.Optimizer):
     """One optimizer, as Lightning wants: Muon for groups with `sections`, AdamW for the others."""
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         # With `fused`, load_state_dict puts step counts on the device, where the kernel reads them.
         super().__init__(groups, {"fused": True})
+        self._replicas = 1
+
+    def share_work(self) -> None:
+        """Says that all ranks step together, with equal gradients for what is not sharded."""
+        self._replicas = ranks.size()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -50,33 +76,34 @@ class MuonWithAdamW(torch.optim.Optimizer):
             if parameter.grad is not None:
                 alike[parameter.shape, tuple(sections)].append(parameter)
         for (shape, sections), parameters in alike.items():
-            count = max(1, _STACK_VALUES // shape.numel())
+            count = max(self._replicas, _STACK_VALUES // shape.numel())
             for start in range(0, len(parameters), count):
                 self._update(parameters[start : start + count], sections, group)
 
     def _update(self, alike: list[Any], sections: tuple[int, ...], group: dict[str, Any]) -> None:
-        momentum, columns = group["momentum"], alike[0].shape[-1]
-        ahead = []
+        momentum, ahead = group["momentum"], []
         for parameter in alike:
             state = self.state[parameter]
             if not state:
                 state["momentum"] = torch.zeros_like(parameter)
-            state["momentum"].lerp_(parameter.grad, 1 - momentum)
-            ahead.append(whole(parameter.grad.lerp(state["momentum"], momentum)))
-        updates = torch.stack(ahead)
-        equal = len(set(sections)) == 1
-        for part in [updates] if equal else updates.split(sections, dim=-2):
-            rows = sections[0] if equal else part.shape[-2]
-            matrices = part.reshape(-1, rows, columns)
-            if rows > columns:
-                turned = orthogonalize(matrices.mT, group["iterations"]).mT
-                part.copy_(turned.reshape(part.shape)).mul_((rows / columns) ** 0.5)
-            else:
-                part.copy_(orthogonalize(matrices, group["iterations"]).reshape(part.shape))
+            gradient, mean = local(parameter.grad), local(state["momentum"])
+            ahead.append(gradient.lerp(mean.lerp_(gradient, 1 - momentum), momentum))
+        work = partial(_orthogonal_sections, sections, group["iterations"])
+        updates = self._dealt(work, alike[0])(torch.stack(ahead))
         for parameter, update in zip(alike, updates, strict=True):
             if group["weight_decay"]:
-                parameter.mul_(1 - group["lr"] * group["weight_decay"])
-            local(parameter).sub_(own_part(parameter, update), alpha=group["lr"])
+                local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
+            local(parameter).sub_(update, alpha=group["lr"])
+
+    def _dealt(self, work: dealing.Work, like: Any) -> dealing.Work:
+        """`work` for this rank's part of parameters like this one, shared with the other ranks."""
+        if not is_sharded(like):
+            return partial(dealing.among_replicas, work, None) if self._replicas > 1 else work
+        *replicas, shards = like.device_mesh.get_all_groups()
+        for group in replicas:
+            work = partial(dealing.among_replicas, work, group)
+        # The rows of a parameter with more axes, such as experts, are whole matrices already.
+        return partial(dealing.among_shards, work, shards, len(like)) if like.ndim == 2 else work
 
     def _adamw(self, group: dict[str, Any]) -> None:
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]

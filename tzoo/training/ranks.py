@@ -1,5 +1,6 @@
 """What the processes of one job share. Everything here also works in a lone process."""
 
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
+from tzoo.ops.host import summed_over_ranks
 
 T = TypeVar("T")
 
@@ -24,6 +26,11 @@ def size() -> int:
     return dist.get_world_size() if joined() else 1
 
 
+def local_size() -> int:
+    """The ranks on each node."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", size()))
+
+
 def summed(tensor: Tensor) -> Tensor:
     """The sum over all ranks, outside autograd."""
     total = tensor.detach().clone()
@@ -32,11 +39,11 @@ def summed(tensor: Tensor) -> Tensor:
     return total
 
 
-def totals(device: torch.device, *values: float) -> list[float]:
-    """Each value summed over all ranks."""
+def totals(*values: float) -> list[float]:
+    """Each value summed over all ranks, on the host, so that no device is waited for."""
     if size() == 1:
         return list(values)
-    return summed(torch.tensor(values, dtype=torch.float64, device=device)).tolist()
+    return summed_over_ranks(torch.tensor(values, dtype=torch.float64)).tolist()
 
 
 def gathered(value: T) -> list[T]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
-from tzoo.training import shards
+from tzoo.ops import shards
 
 _KEY = "rounding_error"
 _UNIT = 2.0**-23  # of the weight; rounding it to bfloat16 errs by at most 2**15 of these

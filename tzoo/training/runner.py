@@ -33,6 +33,7 @@ from tzoo.training.folder import RunFolder
 from tzoo.training.memory import PeakMemory, refuse_if_too_big
 from tzoo.training.relocation import relocated
 from tzoo.training.setup import Setup, prepare
+from tzoo.training.sharding import mesh_for
 
 T = TypeVar("T")
 
@@ -101,7 +102,7 @@ def on_devices(setup: Setup, work: Callable[[Setup], T]) -> T:
         if job:
             os.environ.update(job)
             launch.join(device.type)
-        elif count > 1 or train.strategy == "fsdp":
+        elif count > 1 or (train.shards and train.steps != 0):
             return launch.launch(
                 partial(_prepared, setup.run, setup.notices, work), count, device.type
             )
@@ -154,7 +155,7 @@ def _train(
                     setup, device, choices, folder, progress.step, memory, shown, loggers, callbacks
                 )
             else:
-                model, validated = setup.build_model(), None
+                model, validated = setup.build_model(mesh_for(setup, device)), None
             finish(setup, folder, progress, choices, model, memory, validated)
     finally:
         for lock in locks:

@@ -12,6 +12,7 @@ from tzoo.tasks.base import Record
 from tzoo.training import ranks
 from tzoo.training.loaders import EvaluationLoader, MicroBatch
 from tzoo.training.setup import Setup
+from tzoo.training.sharding import streamed
 
 DTYPES = {"32": torch.float32, "64": torch.float64, "bf16": torch.bfloat16, "16": torch.float16}
 
@@ -40,8 +41,12 @@ class Scorer:
     records: dict[int, Record] = field(default_factory=dict)
 
     def add(self, micro_batch: MicroBatch) -> None:
-        if not len(micro_batch.rows):
-            return
+        """All ranks call this equally often, some with a micro-batch that has no rows."""
+        with streamed(self.model):
+            if len(micro_batch.rows):
+                self._add(micro_batch)
+
+    def _add(self, micro_batch: MicroBatch) -> None:
         bits, mode = self.precision.split("-")
         device = next(self.model.parameters()).device.type
         mixed = (

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 import torch
 
+from tzoo.blocks.declarations import overrides
 from tzoo.core.documents import merge
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.notices import Notice
@@ -15,9 +17,11 @@ from tzoo.data.batching import TrainingBatches
 from tzoo.data.class_names import distinct
 from tzoo.data.history import SeenData
 from tzoo.hub import sources
+from tzoo.models import layerwise
 from tzoo.models.base import Family, Model
 from tzoo.models.metadata import Metadata, SpecialIds
 from tzoo.models.transfer import skeleton
+from tzoo.tasks.base import Task
 from tzoo.tasks.regression import Regression
 from tzoo.training import provenance
 from tzoo.training.adaptation import adapt
@@ -118,20 +122,27 @@ class Setup:
         self._take_from_data(model)
         return adapt(model, self.run.train.freeze, self.run.train.lora)
 
-    def build_model(self) -> Model:
-        """The model at step 0, on the CPU. The caller's random state is left alone."""
+    def build_model(self, mesh: Any = None) -> Model:
+        """The model at step 0, on the CPU. The caller's random state is left alone.
+
+        With a `mesh` its layers are sharded, and all ranks must call this together.
+        """
         train, start = self.run.train, self.run.model
+        if mesh is not None and self._task_needs_whole_layers:
+            return layerwise.shard_layers(self.build_model(), mesh)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(train.seed)
             if isinstance(start, Pretrained):
                 relabelled = self.has_new_labels and train.steps != 0 and self.run.format > 1
-                model = sources.load(start.source, new_output=relabelled, **start.changes)
+                model = sources.load(
+                    start.source, new_output=relabelled, mesh=mesh, **start.changes
+                )
                 if relabelled and self.start and self.start.labels:
                     _zero_output_layer(model)
                 for name in ("history", "trained_on", "training_splits"):  # they may be recovered
                     setattr(model, name, getattr(self.start or model, name))
             else:
-                model = start.build()
+                model = layerwise.build(start, mesh)
                 model.special = _special_ids(self.data)
             adapt(model, train.freeze, train.lora)
             anew = train.steps != 0 or not isinstance(start, Pretrained)
@@ -141,7 +152,15 @@ class Setup:
         self._take_from_data(model)
         model.task = self.run.task.scored.dump()
         provenance.note_data(model, self.run.data, self.data, train.steps != 0, anew)
-        return model.train()
+        return (model if mesh is None else layerwise.shard_layers(model, mesh)).train()
+
+    @property
+    def _task_needs_whole_layers(self) -> bool:
+        """It sets the layers' first values, or is a user's task that may."""
+        task = self.run.task
+        own = [part for part in task.parts() if isinstance(part, Task) and not part.is_built_in]
+        sets = (overrides(part, Task, hook) for part in own for hook in ("equip", "calibrate"))
+        return task.copies_weights(self.options) or any(sets)
 
     def _take_from_data(self, model: Model) -> None:
         for name in ("tokenizer", "target_tokenizer", "preprocess", "labels"):

@@ -1,6 +1,5 @@
 """Lightning's strategies, with checkpoints that every rank helps to write and to read."""
 
-import os
 from typing import Any
 
 import torch
@@ -49,12 +48,12 @@ class Fsdp(_WithRunCheckpoints, ModelParallelStrategy):
     pass
 
 
-def placement(strategy: str, device: torch.device, io: RunCheckpointIO) -> dict[str, Any]:
+def placement(shards: bool, device: torch.device, io: RunCheckpointIO) -> dict[str, Any]:
     """The arguments of a trainer for this process, alone or as a rank of the job it has joined."""
     if not ranks.joined():
         plugins = [io, LightningEnvironment()]
         return {"devices": 1, "strategy": SingleDevice(device), "plugins": plugins}
-    local = int(os.environ["LOCAL_WORLD_SIZE"])
+    local = ranks.local_size()
     return {
         "devices": local,
         "num_nodes": ranks.size() // local,
@@ -62,6 +61,6 @@ def placement(strategy: str, device: torch.device, io: RunCheckpointIO) -> dict[
         # A batch may leave parameters unused. Looking for them also keeps DDP from reordering its
         # sums after a process's first step, which would make a resumed run differ in rounding.
         "strategy": Fsdp(data_parallel_size=ranks.size(), tensor_parallel_size=1)
-        if strategy == "fsdp"
+        if shards
         else Ddp(find_unused_parameters=True),
     }

@@ -15,9 +15,11 @@ import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from torch import Tensor
 
-from tzoo.training import ranks, shards
+from tzoo.ops import shards
+from tzoo.training import ranks
 
-_FILE_BYTES = 2**28  # a file is assembled in memory before it is written
+# A file is assembled in memory before it is written, so each holds only a small part.
+_FILES, _LEAST_BYTES, _MOST_BYTES = 16, 2**24, 2**28
 
 
 class StoredTensors(NamedTuple):
@@ -29,9 +31,10 @@ class StoredTensors(NamedTuple):
 
 def write(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     """All ranks call this together. If one fails, all raise its error."""
-    files, written = {}, 0
+    total = sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    files, written, limit = {}, 0, min(max(total // _FILES, _LEAST_BYTES), _MOST_BYTES)
     for name, tensor in tensors.items():
-        files[name] = 1 + written // _FILE_BYTES
+        files[name] = 1 + written // limit
         written += tensor.numel() * tensor.element_size()
     with _plain_errors():
         dcp.save(
