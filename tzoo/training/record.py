@@ -163,7 +163,7 @@ def _library_hash() -> str:
 
 def _deciding(run: Mapping[str, Any]) -> dict[str, Any]:
     """The config without paths, whose content is hashed instead, and without the free settings."""
-    config = without_paths(run)
+    config = without_paths({key: it for key, it in run.items() if key != "benchmarks"})
     train = config["train"] = {k: v for k, v in config["train"].items() if k not in _FREE}
     train["callbacks"] = [
         each

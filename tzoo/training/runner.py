@@ -16,7 +16,8 @@ from tzoo.core.streams import SafeStream
 from tzoo.models.base import Family
 from tzoo.models.storage import require_storable
 from tzoo.ops.hardware import forked_rng
-from tzoo.training import continuing, launch, ranks
+from tzoo.tasks.benchmarks.suite import Suite
+from tzoo.training import benchmarking, continuing, launch, ranks
 from tzoo.training.assessment import announce
 from tzoo.training.budget import Progress
 from tzoo.training.choices import (
@@ -55,7 +56,10 @@ def train(
     """
     folder = RunFolder(Path(out).absolute())
     try:
+        suite = Suite(run.benchmarks) if run.benchmarks else None
         setup = _prepared_in(folder, read_run(run, folder=folder.path))
+        if suite:
+            suite.check(setup.outline)
         if _checked(folder, setup) or not folder.result.exists():
             require_storable(setup.outline.state_dict(), setup.run.train.precision == "64-true")
             if check:
@@ -72,6 +76,8 @@ def train(
         raise (
             KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
         ) from None
+    if suite and not ranks.rank() and not benchmarking.has_scores(folder, suite):
+        benchmarking.add_to_run(folder, suite, setup.run.train)
     return Result.read(Path(out))
 
 
