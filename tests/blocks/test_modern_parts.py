@@ -9,6 +9,7 @@ from torch.nn import functional as F
 import tzoo
 from tzoo.blocks.cache import Cache
 from tzoo.ops.tokens import Tokens
+from tzoo.training.adaptation import Lora, adapt
 
 LENGTH, DIM, HEADS, WIDTH = 13, 16, 2, 8
 IDS = torch.randint(11, (2, LENGTH), generator=torch.Generator().manual_seed(0))
@@ -174,6 +175,21 @@ def test_a_latent_cache_holds_the_latent_and_the_shared_key_alone():
     steps = [model(ids, cache=cache) for ids in IDS.split([9, 1, 1, 2], 1)]
     torch.testing.assert_close(torch.cat(steps, 1), model(IDS))
     assert cache.nbytes == 3 * IDS.numel() * (5 + 4) * 8  # layers, tokens, widths, bytes
+
+
+@pytest.mark.parametrize("lora", [None, Lora(rank=2)])
+@pytest.mark.parametrize("kv_heads", [2, 4])
+@torch.no_grad()
+def test_a_step_of_decoding_expands_no_latent(kv_heads, lora):
+    options = {"projection": LATENT, "position": "rotary_yarn", "heads": 4, "head_dim": 6}
+    model = adapt(build(kv_heads=kv_heads, modifiers=["sinks"], **options), None, lora)
+    for weight in model.parameters():
+        weight += 0.1 * torch.randn_like(weight)
+    wanted, cache, calls = model(IDS)[:, -1:], Cache(), []
+    model(IDS[:, :-1], cache=cache)
+    model.stack.blocks[0].attention.qkv.up.register_forward_hook(lambda *it: calls.append(it))
+    torch.testing.assert_close(model(IDS[:, -1:], cache=cache), wanted)
+    assert not calls
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """Models in which every two settings that may go together do so at least once.
 
-Most are needed only to pair each attention with each position scheme. Those are marked slow.
+Many are needed only to pair each attention and position scheme with each other, with each stem and
+with a second vocabulary. Those are marked slow.
 """
 
+from collections import Counter
 from itertools import combinations
 from math import prod
 
@@ -19,7 +21,7 @@ from tzoo.core.options import choose
 LENGTH = 67  # past a chunk of linear attention, and several times any window below
 SIZES = {
     "sliding_window": {"window": 9},
-    "longformer": {"window": 6, "dilation": 2, "global_projections": True},
+    "longformer": {"window": 6, "dilation": 2, "global_tokens": 2, "global_projections": True},
     "bigbird": {"block_size": 4, "global_blocks": 1, "random_blocks": 2},
     "lsh": {"buckets": 4, "window": 6},
     "neighbourhood": {"size": 3},
@@ -90,7 +92,7 @@ def pairs_in(row):
 
 
 def is_slow(pair):
-    return {key for key, _ in pair} == {"attention", "position"}
+    return {key for key, _ in pair} <= {"attention", "position", "stem", "target_vocab_size"}
 
 
 def cover():
@@ -98,12 +100,13 @@ def cover():
     settings = [(key, value) for key, values in FACTORS.items() for value in values]
     wanted = [pair for pair in combinations(settings, 2) if pair[0][0] != pair[1][0]]
     wanted.sort(key=lambda pair: (is_slow(pair), -prod(len(FACTORS[key]) for key, _ in pair)))
-    rows, met, refusals = [], set(), []
+    rows, met, uses, refusals = [], set(), Counter(), []
 
     def extensions(row, key):
+        # Of settings that add equally many pairs, the one that has been in the fewest comes first.
         longer = [row | {key: value} for value in ([row[key]] if key in row else FACTORS[key])]
         longer = [each for each in longer if each.keys() <= TAKEN[each["type"]]]
-        return sorted(longer, key=lambda each: -len(pairs_in(each) - met))
+        return sorted(longer, key=lambda each: (-len(pairs_in(each) - met), uses[key, each[key]]))
 
     for pair in (pair for pair in wanted if frozenset(pair) not in met):
         starts = extensions(dict(pair), "type")
@@ -114,6 +117,7 @@ def cover():
             row = next((each for each in extensions(row, key) if not refusal(each)), row)
         rows.append(pytest.param(row, marks=[pytest.mark.slow] * is_slow(pair)))
         met |= pairs_in(row)
+        uses.update(row.items())
     return rows, refusals
 
 
