@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+import stat
 import subprocess
 import threading
 import time
@@ -81,6 +82,19 @@ def test_checkpoints_follow_the_umask(data, tmp_path):
         os.umask(before)
     modes = [file.stat().st_mode & 0o777 for file in tmp_path.glob("checkpoints/*/*")]
     assert modes == [0o640] * len(modes) != []
+
+
+def test_only_files_open_for_writing_are_synced_as_windows_demands(data, tmp_path, monkeypatch):
+    fcntl, synced = pytest.importorskip("fcntl"), []
+
+    def sync(descriptor):
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            synced.append(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE)
+
+    monkeypatch.setattr(os, "fsync", sync)
+    for steps in (1, 2):
+        train(tiny(data, steps=steps, schedule="constant"), tmp_path)
+    assert synced and os.O_RDONLY not in synced
 
 
 def test_ctrl_c_saves_and_gives_the_handler_back(data, tmp_path, unbroken):

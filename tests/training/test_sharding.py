@@ -16,10 +16,15 @@ from torch import nn
 import tzoo
 from tests.training.processes import Child, on_ranks
 from tests.training.runs import log, scores, tiny, train, weights
+from tzoo.analysis.conformance.subjects import BLOCK_KINDS
+from tzoo.core import registry
+from tzoo.core.errors import TzooError
 from tzoo.ops import shards
 from tzoo.training import launch, muon, ranks, sharding
 from tzoo.training.config import read_run
 from tzoo.training.evaluation import evaluate
+from tzoo.training.loaders import MicroBatch
+from tzoo.training.scoring import score
 from tzoo.training.settings import Train
 from tzoo.training.setup import prepare
 
@@ -63,7 +68,12 @@ class Gathered(Callback):
 def outcome(run, out):
     result = train(run, out, gathered := Gathered())
     curve = torch.tensor([[row["train/loss"], row["train/grad_norm"]] for row in log(out)])
-    return weights(out), curve, scores(result.metrics), vars(gathered)
+    return (
+        weights(out),
+        curve,
+        scores(result.metrics),
+        {"types": gathered.types, "rows": gathered.rows},
+    )
 
 
 def starting_from(data, source, **changes):
@@ -104,7 +114,7 @@ def every_case(data, folder, strategy):
 def muon_steps(strategy):
     """The weights after two steps on given gradients, and the matrices that this rank worked on."""
     torch.manual_seed(0)
-    shapes = [(9, 5)] * 8 + [(3, 7)] * 3 + [(5, 4, 6)] * 2
+    shapes = [(9, 5)] * 8 + [(3, 7)] * 3 + [(5, 4, 6)] * 2 + [(1, 4)]
     values, counted = [torch.randn(3, *shape) for shape in shapes], []
     if strategy in ("fsdp", "hsdp"):
         settings = Train(strategy=strategy)
@@ -248,6 +258,52 @@ def assert_same_in_less_memory(one, four, alone, shared):
     print(f"state {state / 1e6:.0f} MB, alone {alone / 1e6:.0f} MB, ranks {shared}")
     assert state / 4 < min(shared) and max(shared) < 0.4 * min(state, alone)
     torch.testing.assert_close(weights(four / "large"), expected, rtol=0, atol=1e-5)
+
+
+def each_block(data):
+    """The names of the blocks that give another loss, gradient or score once they are sharded."""
+    launch.join("cpu")
+    tried, faults = 0, {}
+    for kind in set(BLOCK_KINDS) - {"model"}:
+        for name in registry.entries(kind):
+            key = "model__modifiers" if kind == "modifier" else f"model__{kind}"
+            options = {"type": name} | ({"length": 2} if name == "prefix" else {})
+            for task in ("causal_lm", "masked_lm", "images"):
+                try:
+                    run = tiny(data, task, strategy="fsdp", model__dim=16, **{key: options})
+                    setup = prepare(run)
+                except TzooError:  # it is for another family
+                    continue
+                try:
+                    found = pass_of(setup, sharding.mesh_for(setup, torch.device("cpu")))
+                    torch.testing.assert_close(found, pass_of(setup, None), rtol=0.02, atol=1e-3)
+                except Exception as error:
+                    faults[name] = repr(error)
+                tried += 1
+                break
+    return tried, faults
+
+
+def pass_of(setup, mesh):
+    model = setup.build_model(mesh)
+    fsdp = mesh and sharding.FullySharded(model, mesh, "bf16-mixed")
+    batch = setup.batch("train", *setup.batches[0])
+    batch = MicroBatch(batch, []).to(torch.device("cpu"), torch.float32).batch
+    torch.manual_seed(0)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = setup.run.task.loss(model, batch, []) / setup.run.task.count(batch)
+    loss.backward()
+    named = model.named_parameters()
+    gradients = {name: shards.whole(it.grad) for name, it in named if it.grad is not None}
+    with torch.inference_mode():  # as a trainer's `validate` has it on a GPU
+        scored = score((fsdp.plain() if fsdp else model), setup, "test")
+    return loss, gradients, scored.values
+
+
+@pytest.mark.slow
+def test_every_block_trains_with_bf16_gathers_and_is_scored_as_when_whole(data):
+    tried, faults = on_ranks(1, each_block, data)
+    assert not faults and tried > 40
 
 
 @pytest.mark.slow

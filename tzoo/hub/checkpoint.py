@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from torch import Tensor
@@ -104,7 +105,7 @@ def _read(file: Path) -> dict[str, Tensor]:
     if file.suffix == ".safetensors":
         return read_weights(file)
     try:
-        content = torch.load(file, "cpu", weights_only=True)
+        content = torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file))
     except pickle.UnpicklingError:
         content = None
     except Exception as error:  # a damaged archive fails in many ways

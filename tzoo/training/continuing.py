@@ -28,8 +28,10 @@ class Fork(NamedTuple):
 
 def extension(folder: RunFolder, setup: Setup) -> Fork | None:
     """Where the folder's run goes on from, if `setup` is that run with another budget."""
-    stored, now = folder.record(), RunRecord.of(setup)
-    if not stored or stored.without_budget().changes(now.without_budget()):
+    if not (stored := folder.record()):
+        return None
+    now = RunRecord.of(setup)
+    if stored.without_budget().changes(now.without_budget()):
         return None
     earlier, train = _as_recorded(setup, stored), setup.run.train
     same_budget = all(getattr(earlier.run.train, key) == getattr(train, key) for key in BUDGETS)
@@ -48,8 +50,10 @@ def extension(folder: RunFolder, setup: Setup) -> Fork | None:
 
 def branch(trunks: Iterable[Path], setup: Setup) -> Fork | None:
     """The latest checkpoint in these run folders that `setup` would pass through itself."""
+    if not setup.run.train.schedule.continues:
+        return None
     now, forks = RunRecord.of(setup), []
-    for folder in map(RunFolder, trunks if now.trunk_key else ()):
+    for folder in map(RunFolder, trunks):
         with suppress(TzooError, OSError):  # a damaged run is only one that cannot help
             if (stored := folder.record()) and stored.is_sibling(now):
                 earlier = _as_recorded(setup, stored)

@@ -14,6 +14,8 @@ Work = Callable[[Tensor], Tensor]
 
 def among_replicas(work: Work, group: Any, stack: Tensor) -> Tensor:
     """`work(stack)`, for a stack that every rank of `group` holds alike."""
+    if not stack.numel():
+        return stack
     size, count = dist.get_world_size(group), len(stack)
     each = -(-count // size)
     start = each * dist.get_rank(group)

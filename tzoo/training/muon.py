@@ -53,10 +53,11 @@ def _orthogonal_sections(sections: tuple[int, ...], iterations: int, updates: Te
 class MuonWithAdamW(torch.optim.Optimizer):
     """One optimizer, as Lightning wants: Muon for groups with `sections`, AdamW for the others."""
 
+    _replicas = 1
+
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         # With `fused`, load_state_dict puts step counts on the device, where the kernel reads them.
         super().__init__(groups, {"fused": True})
-        self._replicas = 1
 
     def share_work(self) -> None:
         """Says that all ranks step together, with equal gradients for what is not sharded."""

@@ -76,6 +76,7 @@ class FullySharded:
             if weight.requires_grad:
                 weight.register_hook(_averaged)
 
+    @torch.inference_mode(False)
     def plain(self) -> Model:
         """A model without FSDP's hooks that shares the weights as they are now."""
         held, plain = dict(self._model.named_parameters()), self._plain
@@ -87,9 +88,9 @@ class FullySharded:
 
 
 def _without_weights(model: Model) -> Model:
-    """A copy on the meta device, in eval mode and without what only training needs."""
+    """A copy in eval mode, with its parameters on the meta device."""
     replaced: dict[int, Any] = {id(old): new for old, new in stand_ins(model.parameters()).items()}
-    return copy.deepcopy(model, replaced | {id(model.scaffold): None}).eval()
+    return copy.deepcopy(model, replaced).eval()
 
 
 def _averaged(gradient: Tensor) -> Tensor:
