@@ -164,7 +164,7 @@ def peaks(data, folder, strategy, source):
     # So that freed tensors go back to the system at once, and are not counted as if they lived.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     ctypes.CDLL(None).mallopt(-3, 65536)
-    settings = {"steps": 2, "batch_size": 4, "eval_batch_size": 4, "strategy": strategy}
+    settings = {"steps": 2, "batch_size": 4, "eval_batch_size": 64, "strategy": strategy}
     settings |= {"optimizer": {"type": "adamw", "eps": 1e-4}, "data__length": 4}
     train(tiny(data, **settings), folder / "warm")
     run = tiny(data, **settings, model__dim=384, model__depth=12)
