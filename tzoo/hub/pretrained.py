@@ -17,6 +17,7 @@ from tzoo.hub.checkpoint import Checkpoint
 from tzoo.hub.image_processors import read_preprocess
 from tzoo.hub.tokenizer_files import read_tokenizer
 from tzoo.models.base import Family, Model
+from tzoo.models.lazy import LazyTensor, Weight
 from tzoo.models.metadata import Metadata, Origin, SpecialIds
 from tzoo.models.transfer import Trained, Weights, refuse_misfits, skeleton
 
@@ -177,16 +178,19 @@ def _weights(
     unused = {name for name in spelt if not re.fullmatch(architecture.inert, name)}
     faults: dict[str, str] = {}
 
-    def take(ours: str, theirs: tuple[str, ...]) -> Tensor:
+    def take(ours: str, theirs: tuple[str, ...]) -> Weight:
         unused.difference_update(theirs)
+        return LazyTensor(partial(join, ours, theirs), tuple(held[name] for name in theirs))
+
+    def join(ours: str, theirs: tuple[str, ...], *parts: Tensor) -> Tensor:
         try:
             # A copy: a tensor that is mapped from the file is unaligned, and changes with the file.
-            return architecture.joined(ours, [held[name] for name in theirs], config)
+            return architecture.joined(ours, parts, config)
         except (ValueError, RuntimeError, IndexError):
             refuse_misfits(checkpoint, dict.fromkeys(theirs, "has the wrong shape"))
             raise
 
-    own, head = {}, options.head.entry().name
+    own, head = dict[str, Weight](), options.head.entry().name
     for ours, empty in skeleton(options).state_dict().items():
         theirs = architecture.names(ours, head, config)
         if theirs[0] not in held and re.fullmatch(architecture.optional, theirs[0]):
