@@ -9,8 +9,9 @@ _HIGHEST = 1e-3
 _FROM_SCRATCH = {"pre": (320, 1), "post": (256, 2)}
 _FINE_TUNING = 0.12  # over the width and the root of the depth
 _FINE_TUNING_AT_ANY_SIZE = 2.3e-4  # that rule at muP's base sizes
-# These start with larger weights than BERT, so that the same step changes them less.
-_LARGE_WEIGHTS = {"t5": 5, "gpt2": 1.5}
+# T5 and GPT-2 start with larger weights than BERT, so that the same step changes them less.
+# Pythia and DINOv2 are damaged by steps that suit other checkpoints of their size.
+_BY_ARCHITECTURE = {"t5": 5, "gpt2": 1.5, "gpt_neox": 0.2, "dinov2": 0.05}
 _SHORT_RUN = 100  # steps
 _MOST_HASTE = 4
 
@@ -41,7 +42,8 @@ def fine_tuning_rate(
     if model.options.parametrization.transfers_rates:
         return _FINE_TUNING_AT_ANY_SIZE
     stack = model.options.stacks[0]
-    rate = _FINE_TUNING / (stack.dim * math.sqrt(stack.depth)) * _LARGE_WEIGHTS.get(origin or "", 1)
+    rate = _FINE_TUNING / (stack.dim * math.sqrt(stack.depth))
+    rate *= _BY_ARCHITECTURE.get(origin or "", 1)
     # A new output layer with many classes has far to go, and a short run gives it little time.
     haste = math.sqrt(new_classes / 2 * min(1, _SHORT_RUN / (steps or math.inf)))
     return _rounded(rate * min(max(haste, 1), _MOST_HASTE))
