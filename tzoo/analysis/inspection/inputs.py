@@ -74,7 +74,8 @@ def read_input(model: Model, given: Any, target: str | None) -> InspectedInput:
         shown.arguments["token_type_ids"] = torch.tensor([row.types])
     if options.interface == "seq2seq":
         writer, start = model.target_tokenizer or tokenizer, model.special.start or 0
-        ids = _target(model, writer, shown, target) if writes else [start, start]
+        read = row.ids if getattr(options, "decoder_reads_source", False) else [start]
+        ids = _target(model, writer, shown, target) if writes else [start, *read]
         _refuse_long(model, len(ids) - 1, "target")
         shown.arguments["decoder_input_ids"] = torch.tensor([ids[:-1]])
         if options.prefix_length is not None:
