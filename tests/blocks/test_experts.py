@@ -124,6 +124,9 @@ def test_each_way_to_route_follows_its_formula(options, static):
     wanted = torch.stack([by_formula(layer, token) for token in x[mask]])
     ours = layer(x, context)[mask]
     torch.testing.assert_close(with_gradients(ours, leaves), with_gradients(wanted, leaves))
+    with torch.no_grad():
+        for _ in range(2):  # the second call reads the weights that the first has stacked
+            torch.testing.assert_close(layer(x, context)[mask], wanted)
     assert bool(cache.constants) == static
 
 
@@ -141,10 +144,19 @@ def test_grouped_products_equal_a_product_for_each_row(groups, count, fused):
     groups, shapes = torch.tensor(groups), [(len(groups), 8), (count, 16, 8), (count, 16)]
     x, weights, biases = leaves = [torch.randn(it, requires_grad=True) for it in shapes]
     tiles = grouped.tiled(groups, count, fused)
-    y = grouped.grouped_linear(x[tiles.sources].view(-1, tiles.size, 8), weights, biases, tiles)
+    y = grouped.grouped_linear(x[tiles.sources].view(-1, tiles.size, 8), [*weights], biases, tiles)
     wanted = (weights[groups] @ x[..., None])[..., 0] + biases[groups]
     results = [with_gradients(it, leaves) for it in (y.flatten(0, 1)[tiles.places], wanted)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_grouped_products_keep_no_copy_of_the_weights_for_the_backward_pass():
+    weights, kept = [torch.randn(64, 8, requires_grad=True) for _ in range(3)], []
+    tiles = grouped.tiled(torch.arange(12) % 3, 3, fused=False)
+    x = torch.randn(len(tiles.groups), tiles.size, 8, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda it: it):
+        grouped.grouped_linear(x, weights, None, tiles)
+    assert {id(it) for it in kept if it.is_floating_point()} == set(map(id, [x, *weights]))
 
 
 @pytest.mark.simulated

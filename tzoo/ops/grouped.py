@@ -5,13 +5,14 @@ shapes alone, so the host never waits and the compiler sees one graph.
 """
 
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 _ALIGNMENT = 16  # rows; the fused kernel needs groups that start at multiples of 16 bytes
+_MOST_GROUPS = 1024
 
 
 class Tiles(NamedTuple):
@@ -27,14 +28,13 @@ class Tiles(NamedTuple):
     """The row after each group's last, for the fused kernel."""
 
 
-def has_fused_kernel(weights: Tensor) -> bool:
-    """Whether `grouped_mm` has a kernel for these. Otherwise it reads its sizes on the host."""
-    aligned = weights.shape[1] % 8 == weights.shape[2] % 8 == 0
-    if not (weights.is_cuda and weights.dtype == torch.bfloat16 and aligned):
-        return False
+def has_fused_kernel(x: Tensor, count: int, widths: tuple[int, ...]) -> bool:
+    """Whether `grouped_mm` has a kernel for this. Otherwise it reads its sizes on the host."""
+    fits = count < _MOST_GROUPS and all(width % 8 == 0 for width in widths)
     built = sys.platform == "linux" and torch.version.hip is None
-    takes = weights.shape[0] < 1024 and torch.cuda.get_device_properties(weights.device).major
-    return built and takes in (9, 10)  # Hopper, and Blackwell's cards for data centres
+    if not (x.is_cuda and x.dtype == torch.bfloat16 and fits and built):
+        return False
+    return torch.cuda.get_device_properties(x.device).major in (9, 10)  # Hopper, B200
 
 
 def group_sizes(groups: Tensor, count: int, counted: Tensor | None = None) -> Tensor:
@@ -71,10 +71,59 @@ def tiled(groups: Tensor, count: int, fused: bool) -> Tiles:
     return Tiles(size, owners, sources, places, (ends * size).int() if fused else None)
 
 
-def grouped_linear(x: Tensor, weights: Tensor, biases: Tensor | None, tiles: Tiles) -> Tensor:
-    """From (tiles, size, inputs) to (tiles, size, outputs), by (groups, outputs, inputs)."""
-    if tiles.ends is None:
-        y = x @ weights.index_select(0, tiles.groups).mT
+def grouped_linear(
+    x: Tensor, weights: Tensor | list[Tensor], biases: Tensor | None, tiles: Tiles
+) -> Tensor:
+    """From (tiles, size, inputs) to (tiles, size, outputs), by (groups, outputs, inputs).
+
+    A list of weights is stacked for each product anew. A stack that was kept for the backward pass
+    would hold every layer's experts whole, also where FSDP shards them.
+    """
+    if isinstance(weights, Tensor):
+        y = _multiply(x, weights.mT, tiles.groups, tiles.ends)
     else:
-        y = F.grouped_mm(x.flatten(0, 1), weights.mT, offs=tiles.ends).unflatten(0, x.shape[:2])
+        y = _product(x, weights, tiles.groups, tiles.ends, True)
     return y if biases is None else y + biases.index_select(0, tiles.groups)[:, None].to(y.dtype)
+
+
+def _multiply(x: Tensor, matrices: Tensor, groups: Tensor, ends: Tensor | None) -> Tensor:
+    if ends is not None:
+        return F.grouped_mm(x.flatten(0, 1), matrices, offs=ends).unflatten(0, x.shape[:2])
+    if matrices.is_contiguous():
+        return x @ matrices.index_select(0, groups)
+    return x @ matrices.mT.index_select(0, groups).mT  # a copy that transposes is slow
+
+
+@torch.library.custom_op("tzoo::grouped_product", mutates_args=())
+def _product(
+    x: Tensor, weights: list[Tensor], groups: Tensor, ends: Tensor | None, transposed: bool
+) -> Tensor:
+    stacked = torch.stack(weights).to(x.dtype)
+    return _multiply(x.contiguous(), stacked.mT if transposed else stacked, groups, ends)
+
+
+@_product.register_fake
+def _(x: Tensor, weights: list[Tensor], groups: Tensor, ends: Any, transposed: bool) -> Tensor:
+    return x.new_empty(*x.shape[:2], weights[0].shape[0 if transposed else 1])
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weights, groups, ends, ctx.transposed = inputs
+    ctx.save_for_backward(x, groups, ends, *weights)
+    ctx.trains = any(weight.requires_grad for weight in weights)
+
+
+def _gradients(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
+    x, groups, ends, *weights = ctx.saved_tensors
+    d_y, d_weights = d_y.contiguous(), [None] * len(weights)
+    left, right = (d_y, x) if ctx.transposed else (x, d_y)
+    if ctx.trains and ends is not None:
+        sums = F.grouped_mm(left.flatten(0, 1).T, right.flatten(0, 1), offs=ends)
+        d_weights = [*sums.to(weights[0].dtype)]
+    elif ctx.trains:
+        sums = weights[0].new_zeros(len(weights), *weights[0].shape)
+        d_weights = [*sums.index_add_(0, groups, (left.mT @ right).to(sums.dtype))]
+    return _product(d_y, weights, groups, ends, not ctx.transposed), d_weights, None, None, None
+
+
+_product.register_autograd(_gradients, setup_context=_keep)

@@ -10,9 +10,6 @@ from tzoo.blocks.declarations import declares
 from tzoo.ops import grouped
 from tzoo.ops.hardware import compute_dtype
 
-Stacked = tuple[Tensor, Tensor | None]
-"""One map's weights and biases, of all experts."""
-
 
 class ExpertList(nn.ModuleList):
     """Each expert is a module of its own, so LoRA, Muon and int8 treat it as any feed-forward."""
@@ -60,22 +57,31 @@ class ExpertList(nn.ModuleList):
         return _weighted_sum(torch.cat([*outputs, torch.zeros_like(padding)]), places, gates)
 
     def _grouped(self, rows: Tensor, chosen: Tensor, gates: Tensor, context: Context) -> Tensor:
-        up, down = self._weights(compute_dtype(rows), context)
-        fused = grouped.has_fused_kernel(up[0]) and grouped.has_fused_kernel(down[0])
-        tiles = grouped.tiled(chosen.flatten(), len(self), fused)
-        x = rows.to(up[0].dtype).index_select(0, tiles.sources // chosen.shape[1])
         first: Any = self[0]
-        x = first.inner(grouped.grouped_linear(x.unflatten(0, (-1, tiles.size)), *up, tiles))
-        x = grouped.grouped_linear(x.to(down[0].dtype), *down, tiles).flatten(0, 1)
+        x = rows.to(compute_dtype(rows))
+        widths = x.shape[1], first.down.in_features
+        fused = grouped.has_fused_kernel(x, len(self), widths)
+        tiles = grouped.tiled(chosen.flatten(), len(self), fused)
+        up, down = (self._maps(name, x.dtype, context) for name in ("up", "down"))
+        x = x.index_select(0, tiles.sources // chosen.shape[1]).unflatten(0, (-1, tiles.size))
+        inner = first.inner(grouped.grouped_linear(x, *up, tiles)).to(x.dtype)
+        x = grouped.grouped_linear(inner, *down, tiles).flatten(0, 1)
         return _weighted_sum(x, tiles.places, gates)
 
-    def _weights(self, dtype: torch.dtype, context: Context) -> list[Stacked]:
-        """In training this copy stands in for autocast's. In decoding it is made only once."""
-        made = context.cache.constants if context.cache else {}
-        maps = "up", "down"
-        if (key := (context.layer, "experts") if context.cache else None) not in made:
-            made[key] = [_stacked([getattr(it, name) for it in self], dtype) for name in maps]
-        return made[key]
+    def _maps(
+        self, name: str, dtype: torch.dtype, context: Context
+    ) -> tuple[Tensor | list[Tensor], Tensor | None]:
+        """All experts' weights and biases of one name. Decoding stacks them only once."""
+        if context.cache and (context.layer, name) in context.cache.constants:
+            return context.cache.constants[context.layer, name]
+        maps = [getattr(expert, name) for expert in self]
+        # An int8 weight gives its floats when it is indexed.
+        weights = [it.weight if isinstance(it.weight, Tensor) else it.weight[:] for it in maps]
+        biases = None if maps[0].bias is None else torch.stack([it.bias for it in maps])
+        if not context.cache or torch.is_grad_enabled():
+            return weights, biases
+        context.cache.constants[context.layer, name] = made = torch.stack(weights).to(dtype), biases
+        return made
 
     def _all_on_all(self, rows: Tensor, chosen: Tensor, gates: Tensor, context: Context) -> Tensor:
         """Every expert reads every token, with a weight of 0 if it was not chosen."""
@@ -93,10 +99,3 @@ def _rounded_up(rows: int) -> int:
 def _weighted_sum(outputs: Tensor, places: Tensor, gates: Tensor) -> Tensor:
     own = outputs.index_select(0, places).unflatten(0, gates.shape)
     return (own * gates[..., None]).sum(1).to(gates.dtype)
-
-
-def _stacked(maps: list[nn.Linear], dtype: torch.dtype) -> Stacked:
-    # An int8 weight gives its floats when it is indexed.
-    weights = [it.weight if isinstance(it.weight, Tensor) else it.weight[:] for it in maps]
-    biases = None if maps[0].bias is None else torch.stack([it.bias for it in maps])
-    return torch.stack([it.to(dtype) for it in weights]), biases

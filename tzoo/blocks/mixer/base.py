@@ -17,6 +17,8 @@ class Mixer(Part, ABC):
     """Which of the modifiers' points `qkv`, `scores` and `heads` its module has."""
     takes_projection: ClassVar[bool] = False
     """Its module makes queries, keys and values by the stack's `projection`."""
+    is_attention: ClassVar[bool] = True
+    """It may read the options of attention, such as `kv_heads` and `qk_norm`."""
     needs_grid: ClassVar[bool] = False
     """It reads the rows and columns of image patches."""
 

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,8 @@ _RATES, _STEPS = (1.0, 16.0), (0.001, 0.1)
 class Recurrent(Mixer):
     """A mixer that keeps a state of a fixed size in place of keys and values."""
 
+    is_attention: ClassVar[bool] = False
+
     conv: Few = 4
     """Tokens that the short convolution before the recurrence covers."""
 
@@ -34,8 +37,10 @@ class Recurrent(Mixer):
         return True
 
     def conflict(self, stack: LayerOptions, causal: bool) -> str | None:
-        if not all(isinstance(mixer, Recurrent) for mixer in stack.attention):
+        if any(mixer.is_attention for mixer in stack.attention):
             return None
+        if stack.position.biases_scores:
+            return "no layer has scores to add a position bias to; use position: none"
         of_attention = {
             "kv_heads": stack.key_heads != stack.heads,
             "qk_norm": stack.qk_norm,
@@ -43,10 +48,9 @@ class Recurrent(Mixer):
             "attention_dropout": stack.attention_dropout,
             "kernel": stack.kernel != "auto",
         }
-        if unread := [name for name, is_set in of_attention.items() if is_set]:
+        unread = [name for name, is_set in of_attention.items() if is_set]
+        if unread and not stack.cross:
             return f"no layer has attention, so nothing reads {unread[0]}; leave it out"
-        if stack.position.biases_scores:
-            return "no layer has scores to add a position bias to; use position: none"
         return None
 
 

@@ -1,22 +1,29 @@
 """The Triton kernels of flash-linear-attention, which `pip install 'tzoo[fla]'` brings."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from tzoo.ops.recurrence.definition import Recurrence
 
-INSTALLED = find_spec("fla") is not None
+_INSTALLED = all(map(find_spec, ("fla", "triton")))
+# Earlier releases of Triton miscompile the backward pass for Hopper, and the library refuses them.
+_RUNS_ON_HOPPER = _INSTALLED and TorchVersion(version("triton")) >= "3.7.1"
 _WIDEST_KEYS = 256
 # Its own way to part documents needs their lengths on the host. A decay to 1e-13 does not.
 _FORGET = -30.0
 
 
 def takes(inputs: Recurrence) -> bool:
-    """The kernels are written for 16 bits, and would round float32 products to TF32."""
+    """The kernels are written for 16 bits on Ampere or later. They would round float32 to TF32."""
     narrow = inputs.v.dtype in (torch.bfloat16, torch.float16)
-    return INSTALLED and inputs.v.is_cuda and narrow and inputs.k.shape[-1] <= _WIDEST_KEYS
+    if not (_INSTALLED and inputs.v.is_cuda and narrow and inputs.k.shape[-1] <= _WIDEST_KEYS):
+        return False
+    major = torch.cuda.get_device_properties(inputs.v.device).major
+    return major >= 8 and (major != 9 or _RUNS_ON_HOPPER)
 
 
 def scan(inputs: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
