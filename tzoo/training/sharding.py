@@ -124,13 +124,18 @@ def streamed(model: Model) -> Iterator[None]:
                 present.enter_context(swapped(layers[index], weights))
                 break
 
+    @tokenwise_hook
+    def drop(layer: nn.Module, inputs: tuple[Any, ...], output: object) -> None:
+        present.close()
+        if cache := inputs[1].cache:  # it may hold copies of the weights, such as stacked experts
+            cache.constants.clear()
+
     with ExitStack() as undo:
         undo.enter_context(swapped(model, absent | _gathered(rest)))
         undo.push(present)
         for index, layer in enumerate(layers):
             fetch = tokenwise_hook(partial(lambda index, *_: serve(index), index))
             undo.enter_context(layer.register_forward_pre_hook(fetch, prepend=True))
-            drop = tokenwise_hook(lambda *_: present.close())
             undo.enter_context(layer.register_forward_hook(drop, always_call=True))
         yield
         serve(None)
