@@ -217,3 +217,5 @@ def test_auto_does_without_flex_where_it_cannot_compile(card, cause, monkeypatch
     assert_near(found, expected, 1e-4)
     assert (used, dict(seen.syncs)) == (["tiled"], {})
     assert [cause in notice.getMessage() for notice in notices] == [True]
+    with pytest.raises(tzoo.TzooError, match=f"{cause}.*Use kernel: auto"):
+        step(build(kernel="flex").to(CUDA), given)

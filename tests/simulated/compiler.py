@@ -99,7 +99,7 @@ def install(card, limit):
     # These run operators on the device, or time them.
     inductor.joint_graph_constant_folding = inductor.pattern_matcher = False
     joint_graph.lazy_init = lambda *_: None
-    flex._compiles = lambda *_: True
+    flex._fault = lambda *_: None
     return kernels
 
 

@@ -81,11 +81,10 @@ class Stack(nn.Module):
         x = through(hooks, "embedding", x)
         state: dict[str, Tensor] = {}
         for block, context in zip(self._block_of, contexts, strict=True):
-            if state or aux_losses is not None:
-                # A list of its own, so that a checkpointed layer's second run adds nothing.
-                context = context.replace(
-                    state=state, aux_losses=None if aux_losses is None else []
-                )
+            if state:
+                context = context.replace(state=state)
+            if aux_losses is not None:  # or a checkpointed layer would add its losses twice
+                context = context.replace(aux_losses=[])
             x = blocks[block](x, context)
             x = through(context.hooks, "hidden", x)
             if context.passed:

@@ -14,7 +14,7 @@ from tzoo.ops.attention import dense, flex, reference, tiled, varlen
 from tzoo.ops.attention.block_mask import BLOCK
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.attention.scores import Bias, ScoreMod
-from tzoo.ops.compiling import eagerly
+from tzoo.ops.compiling import eagerly, notice
 
 KernelName = Literal["auto", "reference", "dense", "tiled", "flex"]
 """What a config may ask for. `varlen` cannot decode, so only `auto` picks it."""
@@ -104,7 +104,10 @@ def _choose(call: AttentionCall, compiled: bool = False) -> str:
     if q.is_meta:
         return "reference"
     if asked != "auto":
-        if reason := _refusal(asked, call):
+        reason = _refusal(asked, call)
+        if asked == "flex" and q.is_cuda:
+            reason = reason or flex.fault(q, call.v, call.plan)
+        if reason:
             raise TzooError(f"kernel '{asked}' cannot run this model: {reason}. Use kernel: auto.")
         return asked
     if q.shape[2] <= FEW_QUERIES and not (call.dropout or q.requires_grad):
@@ -134,21 +137,27 @@ def _for_gpu(call: AttentionCall) -> str:
     q, plan = call.q, call.plan
     if not (call.bias or call.score_mod or call.sinks is not None or plan.needs_mask):
         return "dense"  # flash attention
-    queries, keys = q.shape[2], call.v.shape[2]
-    large = queries * keys > LARGEST_MASK**2
+    large = q.shape[2] * call.v.shape[2] > LARGEST_MASK**2
     if plan.kept is not None or (plan.traced and not large):  # the host knows nothing of the pairs
         return "dense"
     if not _refusal("varlen", call):
         return "varlen"
-    if q.is_cuda and not _refusal("flex", call):
-        # Triton uses no matrix units before Ampere, and dropout takes a second pass.
-        slow = torch.cuda.get_device_properties(q.device).major < 8 or (
-            call.dropout and not plan.sparse
-        )
-        repays = large or (queries > BLOCK and keys > SHORT and not slow)
-        if repays and flex.compiles(q, call.v, plan):
+    if q.is_cuda and not _refusal("flex", call) and (large or _flex_repays(call)):
+        if not (fault := flex.fault(q, call.v, plan)):
             return "flex"
+        if not torch.compiler.is_compiling():
+            notice("FlexAttention", fault)
     return "tiled" if large else "dense"
+
+
+def _flex_repays(call: AttentionCall) -> bool:
+    """Whether it beats a mask that is small enough to hold, by enough to be worth compiling."""
+    if not (torch.is_grad_enabled() and call.q.shape[2] > BLOCK and call.v.shape[2] > SHORT):
+        return False
+    if call.dropout and not call.plan.sparse:  # for which it takes a second pass
+        return False
+    # On older cards Triton uses no matrix units.
+    return torch.cuda.get_device_properties(call.q.device).major >= 8
 
 
 def _refusal(name: str, call: AttentionCall) -> str | None:

@@ -11,7 +11,7 @@ from tzoo.core.errors import is_out_of_memory
 from tzoo.ops import compiling
 from tzoo.ops.attention.block_mask import BLOCK, at, block_mask
 from tzoo.ops.attention.plan import AttentionPlan
-from tzoo.ops.attention.scores import Bias, ScoreMod, share_of_keys
+from tzoo.ops.attention.scores import Bias, ScoreMod, outside_checkpoints, share_of_keys
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -33,10 +33,10 @@ def refusal(q: Tensor, v: Tensor, plan: AttentionPlan, changes_scores: bool) -> 
     return None
 
 
-def compiles(q: Tensor, v: Tensor, plan: AttentionPlan) -> bool:
-    """Whether it can be compiled for this card, type and width. If not, the user is told once."""
+def fault(q: Tensor, v: Tensor, plan: AttentionPlan) -> str | None:
+    """Why it cannot be compiled for this card, type and width, if so."""
     kind = q.dtype, q.shape[-1], v.shape[-1], torch.is_grad_enabled()
-    return plan.noted(("compiles", *kind), lambda: _compiles(q.device, *kind))
+    return plan.noted(("flex fault", *kind), lambda: _fault(q.device, *kind))
 
 
 def attend(
@@ -125,29 +125,25 @@ def _dropping(change: Change | None, q: Tensor, k: Tensor, rate: float) -> Chang
 
 
 @cache
-def _compiles(
+def _fault(
     device: torch.device, dtype: torch.dtype, width: int, value_width: int, trains: bool
-) -> bool:
+) -> str | None:
     """Tries a small call. A failure in a real backward pass could no longer be undone."""
-    reason = compiling.missing_tool(device)
+    if missing := compiling.missing_tool(device):
+        return missing
+    q, k, v = (
+        torch.zeros(1, 1, BLOCK, each, dtype=dtype, device=device, requires_grad=trains)
+        for each in (width, width, value_width)
+    )
     try:
-        if not reason:
-            q, k, v = (
-                torch.zeros(1, 1, BLOCK, each, dtype=dtype, device=device, requires_grad=trains)
-                for each in (width, width, value_width)
-            )
-            # Activation checkpointing must not count what this call saves.
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-                out = compiling.compiled(_trial, fullgraph=True)(q, k, v)
-            if trains:
-                torch.autograd.grad(out.sum(), (q, k, v))
+        out = outside_checkpoints(lambda: compiling.compiled(_trial, fullgraph=True)(q, k, v))
+        if trains:
+            torch.autograd.grad(out.sum(), (q, k, v))
     except Exception as error:  # Triton, its C compiler and the driver each raise their own
         if is_out_of_memory(error):
             raise
-        reason = compiling.cause(error)
-    if reason:
-        compiling.notice("FlexAttention", reason)
-    return not reason
+        return compiling.cause(error)
+    return None
 
 
 def _trial(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

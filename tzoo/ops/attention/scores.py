@@ -54,18 +54,18 @@ class Bias:
         for known, known_name, term in self._of_plans:
             if known is plan and known_name == name:
                 return term
-        self._of_plans.append((plan, name, term := _outside_checkpoints(make)))
+        self._of_plans.append((plan, name, term := outside_checkpoints(make)))
         return term
 
     def of_tiles(self, tiles: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """`shared`, for one of many batches of tiles."""
         if tiles not in self._of_tiles:
-            self._of_tiles[tiles] = _outside_checkpoints(make)
+            self._of_tiles[tiles] = outside_checkpoints(make)
         return self._of_tiles[tiles]
 
 
-def _outside_checkpoints(make: Callable[[], Tensor]) -> Tensor:
-    """Other layers use the result too, so activation checkpointing must not own its graph."""
+def outside_checkpoints(make: Callable[[], Tensor]) -> Tensor:
+    """For what a layer computes only once. Activation checkpointing must not own its graph."""
     if torch.compiler.is_compiling():
         return make()
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):

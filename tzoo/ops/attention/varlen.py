@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.attention.scores import Bias, ScoreMod
+from tzoo.ops.compiling import eagerly
 from tzoo.ops.host import upload
 
 _WIDEST_HEAD = 192  # wider ones have no backward pass on some cards
@@ -73,10 +74,11 @@ def attend(
 
 
 def prepare(q: Tensor, plan: AttentionPlan, bias: Bias | None) -> Sequences:
-    batch = q.shape[0]  # a plan without padding serves batches of any size
-    return plan.noted(
-        "varlen", lambda: plan.derive(("varlen", batch), lambda: _sequences(plan, batch))
-    )
+    batch, _, length, _ = q.shape
+    if plan.unpadded:  # such a plan serves batches of any size
+        borders = torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=q.device)
+        return Sequences(borders, length, None)
+    return plan.derive("varlen", lambda: eagerly(_sequences, plan, batch))
 
 
 def _fits(plan: AttentionPlan) -> bool:
