@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from einops import rearrange
 from torch import Tensor, nn
 
 from tzoo.blocks.context import Context
+from tzoo.blocks.declarations import overrides
 from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.linear import Linear
 from tzoo.blocks.modifiers.base import ATTENTION_POINTS, attach_modifiers
@@ -32,9 +34,16 @@ class SelfAttention(Attention):
         self.compresses = qkv is None and stack.projection.compresses
         # Keys that a modifier has changed can no longer be made from the latents.
         self.caches_latents = self.compresses and not self.modifiers_at["qkv"]
+        reads_keys = stack.qk_norm or getattr(mixer, "reads_content", False)
+        own_heads = overrides(self, SelfAttention, "attend")
+        self.absorbs = (
+            self.caches_latents and stack.projection.absorbs and not (reads_keys or own_heads)
+        )
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """`x` is (batch, length, dim). With a cache, `k` and `v` grow longer than `q`."""
+        if self.absorbs and context.cache and not torch.compiler.is_exporting() and x.shape[1] == 1:
+            return self._merge_modified(self._absorbed_heads(x, context), x, context)
         q, k, v = self.project(x, context, self.qkv, self.modifiers_at["qkv"], self.caches_latents)
         q = context.rotate(q)
         if self.caches_latents:  # then `k` and `v` cover the earlier tokens already
@@ -42,9 +51,7 @@ class SelfAttention(Attention):
         else:
             k, v = context.append_to_cache(self.mixer, context.rotate(k), v)
         heads = self.attend(q, k, v, x, context)  # softmax(q k^T * scale + bias) v, under the mask
-        for modifier in self.modifiers_at["heads"]:
-            heads = modifier(heads, x, context)
-        return self.merge(heads, context)
+        return self._merge_modified(heads, x, context)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, context: Context) -> Tensor:
         """A subclass may compute the heads otherwise, and from the layer's input `x`."""
@@ -76,6 +83,18 @@ class SelfAttention(Attention):
         if self.query_norm and self.key_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         return q, k, v
+
+    def _merge_modified(self, heads: Tensor, x: Tensor, context: Context) -> Tensor:
+        for modifier in self.modifiers_at["heads"]:
+            heads = modifier(heads, x, context)
+        return self.merge(heads, context)
+
+    def _absorbed_heads(self, x: Tensor, context: Context) -> Tensor:
+        """One new token attends to the cached latents as they are."""
+        q, *latents = self.qkv.project(x, context)
+        q, k, v = self.qkv.absorb(q, *context.append_to_cache(self.mixer, *latents), context)
+        q, k = context.rotate(q), context.rotate_cached(self.mixer, k)
+        return self.qkv.expand_heads(self.attend(q, k, v, x, context), context)
 
 
 class CrossAttention(Attention):

@@ -69,9 +69,7 @@ class Kernelized(SelfAttention):
         q, k = (F.elu(part.to(wide)) + 1 for part in (q, k))
         rotated = context.rotate(q), context.rotate(k)
         heads = self.average(*rotated, q, k, v.to(wide), context).to(v.dtype)
-        for modifier in self.modifiers_at["heads"]:
-            heads = modifier(heads, x, context)
-        return self.merge(heads, context)
+        return self._merge_modified(heads, x, context)
 
     def plan_call(self, x: Tensor, context: Context) -> None:
         self._refuse_global_tokens(context.tokens)
