@@ -6,6 +6,8 @@ import pytest
 
 from tzoo.core.errors import TzooError
 from tzoo.data import files
+from tzoo.data.examples import Example, hashed
+from tzoo.data.hashes import Hashes
 
 
 @pytest.fixture
@@ -85,3 +87,15 @@ def test_a_folder_that_cannot_be_entered_is_named(write, monkeypatch):
     for path in (folder, folder / "*.txt", folder.parent / "**/*.txt"):
         with pytest.raises(TzooError, match="closed: cannot be read: Permission denied"):
             files.expand(path)
+
+
+def test_many_long_rows_are_hashed_once_for_all_processes(monkeypatch):
+    texts = [(f"row {n}", "long. " * 150) for n in range(500)]
+    rows = {"train": [Example(each[: 1 + n % 2], f"answer\n{n}") for n, each in enumerate(texts)]}
+    expected = [Hashes.of(row.texts, row.answer) for row in rows["train"]]
+    assert [row.hashes for row in hashed(rows, "pairs")["train"]] == expected
+    with monkeypatch.context() as patch:
+        patch.setattr(Hashes, "of", None)
+        assert [row.hashes for row in hashed(rows, "pairs")["train"]] == expected
+    rows["train"][7] = Example(("changed",), "answer")
+    assert hashed(rows, "pairs")["train"][7].hashes == Hashes.of(["changed"], "answer")

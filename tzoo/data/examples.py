@@ -1,12 +1,13 @@
 """Data made of separate texts, each with what is to be predicted from it."""
 
 from abc import abstractmethod
+from contextlib import suppress
 from typing import Annotated
 
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Choice
 from tzoo.data.base import Data, DataSource, Form, Length, Needs, ReadBy
-from tzoo.data.cache import key_of
+from tzoo.data.cache import cached_json, key_of
 from tzoo.data.corpus import Stream, refuse_other, settle
 from tzoo.data.encoding import Encoder, Example, Examples
 from tzoo.data.hashes import Hashes
@@ -15,6 +16,9 @@ from tzoo.data.tokenizer_types import TokenizerType
 from tzoo.data.windows import prepare_windows
 
 __all__ = ["Example", "ExampleSource", "Examples", "PooledSource", "hashed"]
+
+# A short row is hashed as quickly as its hashes are read back.
+_CACHED_ROWS, _CACHED_CHARACTERS = 500, 400
 
 
 class ExampleSource(DataSource):
@@ -89,8 +93,24 @@ class PooledSource(ExampleSource):
 
 
 def hashed(examples: Examples, form: Form) -> Examples:
-    def with_hashes(row: Example) -> Example:
-        target = row.answer if form in ("pairs", "text") else None
-        return row if row.hashes else row._replace(hashes=Hashes.of(row.texts, target or ""))
+    def with_hashes(rows: list[Example]) -> list[Example]:
+        answered = form in ("pairs", "text")
+        due = [(row.texts, row.answer or "" if answered else "") for row in rows if not row.hashes]
+        found = iter(_hashes_of(due))
+        return [row if row.hashes else Example(*row[:3], next(found)) for row in rows]
 
-    return {name: [*map(with_hashes, rows)] for name, rows in examples.items()}
+    return {name: with_hashes(rows) for name, rows in examples.items()}
+
+
+def _hashes_of(rows: list[tuple[tuple[str, ...], str]]) -> list[Hashes]:
+    """Of many long rows they are computed once, for all ranks, trials and later runs."""
+
+    def compute() -> list[Hashes]:
+        return [Hashes.of(*row) for row in rows]
+
+    characters = sum(len(text) for texts, answer in rows for text in (*texts, answer))
+    if len(rows) >= _CACHED_ROWS and characters >= _CACHED_CHARACTERS * len(rows):
+        with suppress(TzooError):  # a cache that cannot be written only costs time here
+            stored = cached_json("hashes", rows, compute)
+            return [Hashes(key, (*parts,), (*answer,), one) for key, parts, answer, one in stored]
+    return compute()

@@ -8,7 +8,6 @@ from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
 from tzoo.data.base import Form, Needs, ReadBy
 from tzoo.data.examples import Example, PooledSource, hashed
-from tzoo.data.hashes import Hashes
 from tzoo.data.holdout import UserFiles, files_by_split
 from tzoo.data.label_column import LABELLED, LabelColumn
 from tzoo.data.layout import Layout
@@ -71,7 +70,13 @@ class Table(LabelColumn, UserFiles, PooledSource):
             _refuse_single_words(splits)
         if form == "text" and label == "label" and self.text[1:] != (label,):
             notices.append(_DEFAULT_ANSWERS)
-        return Pool(hashed(splits, form), self.fractions(), "rows", (layout,), tuple(notices))
+        splits = hashed(splits, form)
+        if form in ("text", "pairs"):  # only now, as rows are known by what the file says
+            splits = {
+                name: [row._replace(texts=(layout.joined(row.texts),)) for row in each]
+                for name, each in splits.items()
+            }
+        return Pool(splits, self.fractions(), "rows", (layout,), tuple(notices))
 
     def _has_classes_beside_text(
         self, texts: tuple[str, ...], files: dict[str, list[Path]], needs: Needs
@@ -113,7 +118,7 @@ class Table(LabelColumn, UserFiles, PooledSource):
         target = (
             row.text(-1) if form == "text" and not self.label_names else self.named(row.text(-1))
         )
-        return Example((layout.joined(texts),), target, row.place, Hashes.of(texts, target))
+        return Example(texts, target, row.place)
 
     def _tagged(self, row: Row, needs: Needs) -> Example:
         words, tags = row.items(0), row.items(1)

@@ -7,7 +7,7 @@ import numpy as np
 from tzoo.core.errors import TzooError
 from tzoo.data.augment import Augment
 from tzoo.data.base import Data, Form, Needs
-from tzoo.data.cache import cache_folder, locked
+from tzoo.data.cache import cache_folder, cached_json, locked
 from tzoo.data.downloads import local
 from tzoo.data.hashes import Hashes
 from tzoo.data.holdout import Fraction
@@ -37,11 +37,10 @@ class VisionSet(PictureSource):
             stores.append(np.ascontiguousarray(pixels))
             classes = tuple(label.partition(" - ")[0] for label in dataset.classes)  # "0 - zero"
             targets = np.asarray(dataset.targets).tolist()
+            known = _digests_and_keys(stores[-1])
             splits[name] = [
-                ImageExample(
-                    store, row, classes[target], digest_of(image), place, Hashes(hash_pixels(image))
-                )
-                for row, (target, image) in enumerate(zip(targets, stores[-1], strict=True))
+                ImageExample(store, row, classes[target], digest, place, Hashes(key))
+                for row, (target, (digest, key)) in enumerate(zip(targets, known, strict=True))
             ]
         pool = Pool(splits, {"val": self.val} if self.val else {}, "images").drawn(needs)
         placed = {"test": [(label, place) for label in classes]}
@@ -64,6 +63,15 @@ class VisionSet(PictureSource):
                     f"({' '.join(str(error).split())[:200]}). Try again, or point TZOO_DATA at a "
                     f"folder that holds torchvision's {self.folder}."
                 ) from None
+
+
+def _digests_and_keys(images: np.ndarray) -> list[tuple[str, int]]:
+    """They are computed once, for all ranks, trials and later runs."""
+    return cached_json(
+        "hashes",
+        [images.shape, digest_of(images)],
+        lambda: [(digest_of(image), hash_pixels(image)) for image in images],
+    )
 
 
 class Mnist(VisionSet):
