@@ -47,6 +47,7 @@ def test_a_card_runs_the_code_of_its_generation_and_earlier_ptx(
         ((7, 5), {}, "t5", "32-true"),
         ((7, 5), {"strategy": "fsdp"}, None, "32-true"),
         ((8, 0), {}, "t5", "bf16-mixed"),
+        ((8, 0), {}, "gpt_neox", "16-mixed"),
     ],
 )
 def test_float16_is_chosen_only_where_it_is_fast_and_safe(

@@ -23,6 +23,8 @@ _GPU_SPEED = 1e14  # rough sustained FLOP/s in bf16; float32 gives a third of it
 _LEAST_SECONDS_PER_BLOCK = 1e-3
 # These checkpoints were trained in bfloat16, and their activations pass float16's largest number.
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "gemma")
+# These were trained in float16, and bfloat16 is too coarse: Pythia-70M's loss rises by 1.7 or more.
+_NEED_FINER_THAN_BF16 = ("gpt_neox",)
 
 
 class Choices(NamedTuple):
@@ -105,7 +107,7 @@ def _fastest_precision(setup: Setup, device: torch.device) -> str:
     train, origin = setup.run.train, setup.start and setup.start.origin
     if train.steps == 0:  # evaluation alone gives the exact figure of the weights as stored
         return "32-true"
-    if has_fast_bf16(device):
+    if has_fast_bf16(device) and not (origin and origin.model_type in _NEED_FINER_THAN_BF16):
         return "bf16-mixed"
     overflows = origin and origin.model_type.startswith(_OVERFLOW_IN_FP16)
     safe = train.strategy == "ddp" and not overflows  # sharded gradients have no loss scaler
