@@ -59,7 +59,7 @@ def image_needs(needs: Needs, model: Any) -> Needs:
 def head_outputs(model: Model, inputs: Batch, aux_losses: list[AuxLoss] | None = None) -> Tensor:
     """What the head makes of a batch of texts or images, in any family."""
     inputs, options = dict(inputs), model.options
-    if options.interface == "seq2seq":
+    if options.interface == "seq2seq" and not getattr(options, "decoder_reads_source", False):
         # The head reads the decoder's first step, which attends to the whole input.
         start = model.special.start or 0
         inputs["decoder_input_ids"] = torch.full_like(inputs["input_ids"][:, :1], start)
