@@ -1,7 +1,7 @@
 """From token ids to more token ids."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -65,7 +65,9 @@ class Decoding:
 
     def __init__(self, model: Model) -> None:
         self.training = [module for module in model.modules() if module.training]
-        self.packed_weights = PackedWeights()
+        # A sharded model's layers are on the meta device between calls, and must not be kept.
+        streams = any(weight.is_meta for weight in model.parameters())
+        self.packed = nullcontext if streams else PackedWeights().applied
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -73,7 +75,7 @@ class Decoding:
         try:
             for module in self.training:
                 module.training = False
-            with torch.inference_mode(), self.packed_weights.applied():
+            with torch.inference_mode(), self.packed():
                 yield
         finally:
             for module in self.training:
