@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Annotated, Any, ClassVar, Self, Unpack
 
+import torch
 from pydantic import Field, ValidationError
 from torch import Tensor
 
@@ -32,6 +33,8 @@ class Seq2Seq(TextFamily):
     """Gives the decoder a vocabulary of its own. If unset, both sides share one embedding."""
     target_embedding_norm: bool = False
     """The decoder has a norm of its own on the shared embedding, as in BART."""
+    decoder_reads_source: bool = False
+    """Without a target, as in a classifier, the decoder reads the source one place late (BART)."""
     encoder: dict[str, Any] = Field(default_factory=dict)
     """Options of the stack, such as `depth` or `attention`, that differ in the encoder."""
     decoder: dict[str, Any] = Field(default_factory=dict)
@@ -138,6 +141,15 @@ class Seq2SeqModel(Model):
         **read_out: Unpack[ReadOut],
     ) -> Tensor:
         """A cache keeps the encoded source, so later calls may leave `input_ids` as None."""
+        if (
+            decoder_input_ids is None
+            and input_ids is not None
+            and self.options.decoder_reads_source
+        ):
+            first = locate(self.encoder, input_ids, attention_mask, segment_ids).position[:, 0] == 0
+            late = torch.cat([input_ids[:, :1], input_ids[:, :-1]], 1)
+            decoder_input_ids = late.masked_fill(first, self.special.start or 0)
+            decoder_attention_mask, decoder_segment_ids = attention_mask, segment_ids
         if decoder_input_ids is None:
             raise TzooError("pass decoder_input_ids: the start token, then the target so far.")
         if (segment_ids is None) != (decoder_segment_ids is None):
