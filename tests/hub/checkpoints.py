@@ -136,7 +136,9 @@ def inputs_for(model):
     inputs = {"input_ids": torch.randint(3, VOCABULARY, (2, 19))}
     if model.options.token_types > 1:
         inputs["token_type_ids"] = torch.randint(2, (2, 19))
-    if len(model.options.stacks) > 1:
+    if len(model.options.stacks) > 1 and model.options.num_classes:
+        inputs["input_ids"][:, [13, 18]] = 2  # BART's classifier reads the last end token
+    elif len(model.options.stacks) > 1:
         inputs["decoder_input_ids"] = torch.randint(3, VOCABULARY, (2, 13))
     return inputs
 

@@ -44,6 +44,7 @@ TINY = {
     "Mamba2ForCausalLM": {},
     "ModernBertForMaskedLM": {},
     "BartForConditionalGeneration": {},
+    "BartForSequenceClassification": {},
 }
 PUBLISHED = [
     "distilbert/distilgpt2",

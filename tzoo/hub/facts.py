@@ -39,6 +39,8 @@ def flat_options(model: Model) -> FlatOptions:
     facts |= _dotted("head", options.head.dump())
     if isinstance(model.head, ClassReadout):
         facts |= {"head.pooling": model.head.pooling, "head.dropout": model.head.dropout.p}
+    if not options.num_classes:  # any other head is given its target
+        facts.pop("decoder_reads_source", None)
     if isinstance(options, Vit):
         height, width = options.image_shape
         return facts | {

@@ -69,7 +69,12 @@ class Bart(Architecture):
     defaults = {
         **{"max_position_embeddings": 1024, "activation_function": "gelu", "init_std": 0.02},
         **{"dropout": 0.1, "attention_dropout": 0.0, "activation_dropout": 0.0},
-        **{"scale_embedding": False, "tie_word_embeddings": True},
+        **{
+            "classifier_dropout": 0.0,
+            "_num_labels": 3,
+            "scale_embedding": False,
+            "tie_word_embeddings": True,
+        },
         **{"pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2},
         "forced_eos_token_id": 2,
     }
@@ -93,6 +98,15 @@ class Bart(Architecture):
             "BartForConditionalGeneration", {"head.bias": "final_logits_bias"}, {"bias": True}
         ),
         "none": HeadLayout("BartModel"),
+        "classifier": HeadLayout(
+            "BartForSequenceClassification",
+            {
+                "head.transform": "classification_head.dense",
+                "head.output": "classification_head.out_proj",
+            },
+            {"transform": "tanh"},
+            "classifier_dropout",
+        ),
     }
     aliases = dict.fromkeys(
         (*each("*.embed_tokens.weight", "encoder", "decoder"), "lm_head.weight"), "shared.weight"
@@ -109,7 +123,8 @@ class Bart(Architecture):
         for ours, theirs in _DECODER_FIELDS.items():
             if config[theirs] != options[ours.removeprefix("decoder.")]:
                 options[ours] = config[theirs]
-        return options | {"init.std": config["init_std"], "init.scale_by_depth": False}
+        init = {"init.std": config["init_std"], "init.scale_by_depth": False}
+        return options | init | {"decoder_reads_source": True}
 
     def config(self, facts: FlatOptions) -> dict[str, Any]:
         sizes = {theirs: first_of(facts, ours) or 1 for ours, theirs in _DECODER_FIELDS.items()}
