@@ -1,0 +1,157 @@
+"""Faulty benchmarks are refused early, and no task file runs code unless it is trusted."""
+
+import pytest
+import yaml
+
+import tzoo
+from tests.tasks.benchmarks.conftest import CHOICE, write_task
+from tzoo.tasks.benchmarks import catalogue
+from tzoo.tasks.benchmarks.options import Benchmark
+from tzoo.tasks.benchmarks.suite import Suite
+from tzoo.tasks.benchmarks.task_files import TRUST
+
+
+@pytest.fixture
+def few_shipped(monkeypatch):
+    """Stands in for the index of the harness's own tasks, which takes a while to make."""
+    monkeypatch.setattr(catalogue, "_shipped_index", lambda: {"hellaswag": ["TASK", None, []]})
+
+
+def suite(*benchmarks):
+    return Suite([Benchmark.model_validate(each) for each in benchmarks])
+
+
+def test_a_misspelt_task_is_refused_before_training(run, tmp_path, few_shipped):
+    file = tmp_path / "run.yaml"
+    file.write_text("benchmarks: [helaswag]\n" + yaml.safe_dump(run))
+    with pytest.raises(tzoo.TzooError, match=r"run.yaml:1: .*'helaswag'. Did you mean 'hellaswag'"):
+        tzoo.train(file, tmp_path / "out", {"train.steps": 5})
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"doc_to_text": "{{qestion}}"}, {}, "cannot run .*'qestion' is undefined"),
+        ({"dataset_kwargs": {"data_files": "/no/such.jsonl"}}, {}, "cannot run .*such.jsonl"),
+        ({"metric_lst": []}, {}, "metric_lst"),
+        ({"task": "val"}, {}, "is a split's name"),
+        ({}, {"num_fewshot": 6}, "cannot run"),
+        ({"num_fewshot": 0}, {"num_fewshot": 2}, "is defined without examples"),
+        ({"output_type": "generate_until", "generation_kwargs": {"top_q": 1}}, {}, "top_q"),
+        ({"include": "faulty.yaml"}, {}, "include each other"),
+        ({}, {"limit": 0}, "benchmarks.0.limit: expected greater than 0"),
+    ],
+)
+def test_a_faulty_task_is_refused_before_training(run, tasks, changes, options, message):
+    path = write_task(tasks, "faulty", **CHOICE | changes)
+    with pytest.raises(tzoo.TzooError, match=message):
+        tzoo.train(run, tasks / "out", {"benchmarks": [{"path": path} | options]})
+    assert not (tasks / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [(["quiz", "shorts"], "'shorts', which the group 'all' lists"), (["all"], "holds itself")],
+)
+def test_a_faulty_group_is_refused(tasks, members, message, few_shipped):
+    (tasks / "all.yaml").write_text(yaml.safe_dump({"group": "all", "task": members}))
+    with pytest.raises(tzoo.TzooError, match=message):
+        suite(tasks / "all.yaml")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model.head": "none"}, "they score a decoder with the head 'lm'"),
+        ({"model.position": "learned", "benchmarks.0.max_length": 5000}, "positions end at"),
+        ({"train.batch_size": 2}, "benchmarks would not read it"),
+        ({"benchmarks.1": "missing.yaml"}, "missing.yaml: cannot be read"),
+        ({}, "'quiz' is listed twice"),
+    ],
+)
+def test_a_request_that_cannot_be_honoured_is_refused(saved, tasks, overrides, message):
+    asked = [{"path": tasks / name} for name in ("quiz.yaml", "quizzes.yaml")]
+    with pytest.raises(tzoo.TzooError, match=message):
+        tzoo.evaluate(saved, {"benchmarks": asked} | overrides)
+
+
+@pytest.fixture
+def with_code(tasks):
+    """A task whose function's module leaves the file `ran` when it is imported."""
+    code = f"open({str(tasks / 'ran')!r}, 'w').close()\ndef ask(doc):\n    return doc['question']\n"
+    (tasks / "own.py").write_text(code)
+    (tasks / "template").write_text("\ndoc_to_text: !function own.ask\n")
+    own = {key: value for key, value in CHOICE.items() if key != "doc_to_text"}
+    return write_task(tasks, "coded", **own, include="template")
+
+
+def test_a_function_runs_only_if_the_environment_trusts_it(saved, tasks, with_code, monkeypatch):
+    plain = tzoo.evaluate(saved, {"benchmarks": {"name": "quiz", "path": tasks}})
+    with pytest.raises(tzoo.TzooError, match=f"template:2: !function own.ask .*{TRUST}=1"):
+        tzoo.evaluate(saved, {"benchmarks": with_code})
+    assert not (tasks / "ran").exists()
+    monkeypatch.setenv(TRUST, "1")
+    assert tzoo.evaluate(saved, {"benchmarks": with_code}).records["coded"] == plain.records["quiz"]
+    before = suite(with_code).key
+    (tasks / "own.py").write_text("def ask(doc):\n    return 'Why?'\n")
+    assert suite(with_code).key != before
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"unsafe_code": True},
+        {"dataset_path": "pandas"},
+        {"dataset_kwargs": {"trust_remote_code": True}},
+        {"use_prompt": "prompts.yaml:first"},
+        {"metric_list": [{"metric": "./own_script"}]},
+        {"metric_list": [{"metric": "./own_script"}], "process_results": None},
+        {"metric_list": [{"metric": "acc", "hf_evaluate": True}]},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("in_group", [False, True])
+def test_other_ways_to_run_code_are_refused(tasks, changes, in_group):
+    path = write_task(tasks, "risky", **CHOICE | changes)
+    if in_group:
+        path.write_text(yaml.safe_dump({"group": "risky", "task": [{"task": "quiz"} | changes]}))
+    with pytest.raises(tzoo.TzooError, match=TRUST):
+        suite(path)
+
+
+def test_a_python_tag_is_no_valid_yaml(tasks):
+    (tasks / "tagged.yaml").write_text("task: tagged\ndoc_to_text: !!python/name:builtins.print\n")
+    with pytest.raises(tzoo.TzooError, match=r"no valid task file: .*line 2"):
+        suite(tasks / "tagged.yaml")
+
+
+@pytest.mark.parametrize("key", ["doc_to_text", "description"])
+def test_a_template_cannot_reach_python(saved, tasks, key):
+    from lm_eval import utils
+
+    usual, template = utils.env, "{{ lipsum['__glob' ~ 'als__'] | length }}"
+    with pytest.raises(tzoo.TzooError, match="SecurityError"):
+        tzoo.evaluate(saved, {"benchmarks": write_task(tasks, "risky", **CHOICE | {key: template})})
+    assert utils.env is usual
+
+
+def test_the_key_follows_content_and_not_place(tasks):
+    loaded = suite(tasks)
+    before = loaded.loaded and loaded.key
+    moved = tasks.rename(tasks.with_name("moved"))
+    assert suite(moved).key == before != suite({"path": moved, "limit": 3}).key
+    with (moved / "test.jsonl").open("a") as file:
+        file.write("\n")
+    assert suite(moved).key != before
+
+
+@pytest.mark.slow
+def test_the_harness_own_tasks_are_found_without_their_data(tasks):
+    assert len(suite("mmlu").selections[0].entries) > 57
+    (tasks / "mixed.yaml").write_text("group: mixed\ntask: [quiz, arc_easy]")
+    assert suite(tasks / "mixed.yaml").selections[0].entries.keys() == {"mixed", "quiz", "arc_easy"}
+    with pytest.raises(tzoo.TzooError, match="Did you mean 'hellaswag'"):
+        suite("helaswag")
+    with pytest.raises(tzoo.TzooError, match=f"runs the code that the model writes.*{TRUST}"):
+        suite("humaneval")
