@@ -139,6 +139,8 @@ def _decoder(model: Any, cache: bool) -> list[Graph]:
 
 def _seq2seq(model: Any, cache: bool) -> list[Graph]:
     source = {"input_ids": _TEXT, "attention_mask": _TEXT}
+    if model.options.decoder_reads_source and model.options.num_classes:
+        return [_whole(model, source, "sequence")]
     if not cache:
         return [_whole(model, source | {"decoder_input_ids": _TARGET}, "target")]
     stack = model.decoder
