@@ -90,7 +90,7 @@ def test_checkpointed_blocks_are_charged_once_and_get_the_same_gradients():
     torch.testing.assert_close(gradients(), plain)
 
 
-def by_formula(layer, token):
+def by_formula(layer, token, context=None):
     """Equations 12 to 16 of DeepSeek-V3's report, with its groups, for one token."""
     options, logits = layer.options, layer.router(token)
     scores = logits.sigmoid() if options.score == "sigmoid" else logits.softmax(0)
@@ -100,10 +100,10 @@ def by_formula(layer, token):
     allowed = [it for group in groups[: options.top_groups] for it in group]
     chosen = sorted(allowed, key=lambda it: -ranks[it])[: options.top_k]
     gates = scores[chosen] / (1 if options.normalize is False else scores[chosen].sum())
-    total = options.scale * gates @ torch.stack([layer.experts[it](token, None) for it in chosen])
+    total = options.scale * gates @ torch.stack([layer.experts[it](token, context) for it in chosen])
     if options.shared:
         gate = layer.shared_gate(token).sigmoid() if options.shared_gate else 1
-        total = total + gate * layer.shared(token, None)
+        total = total + gate * layer.shared(token, context)
     return total
 
 
@@ -178,6 +178,26 @@ def test_experts_never_wait_for_a_gpu_and_use_its_fused_kernel_if_it_has_one(car
     assert any("grouped_mm" in str(name) for name in seen.operators) == (card == "H100")
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
     assert (logits.cpu()[mask] - wanted).abs().median() < 0.02 * wanted.abs().median()
+
+
+class Bent(torch.nn.Linear):
+    tokenwise = True
+
+    def __init__(self, dim):
+        super().__init__(dim, dim)
+
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_plain_module_serves_as_a_routed_and_as_a_shared_expert(static):
+    tzoo.register("feedforward", "bent", Bent)
+    model, x, cache = build(expert="bent", shared="bent"), torch.randn(1, 9, 16), Cache()
+    layer, cache.static = model.stack.blocks[0].feedforward, static
+    context = model.stack.plan(x, Tokens.of(x[..., 0]))[0]
+    wanted = torch.stack([by_formula(layer, token, context) for token in x[0]])
+    torch.testing.assert_close(layer(x, context.replace(cache=cache))[0], wanted)
 
 
 @torch.no_grad()
