@@ -100,7 +100,9 @@ def by_formula(layer, token, context=None):
     allowed = [it for group in groups[: options.top_groups] for it in group]
     chosen = sorted(allowed, key=lambda it: -ranks[it])[: options.top_k]
     gates = scores[chosen] / (1 if options.normalize is False else scores[chosen].sum())
-    total = options.scale * gates @ torch.stack([layer.experts[it](token, context) for it in chosen])
+    total = (
+        options.scale * gates @ torch.stack([layer.experts[it](token, context) for it in chosen])
+    )
     if options.shared:
         gate = layer.shared_gate(token).sigmoid() if options.shared_gate else 1
         total = total + gate * layer.shared(token, context)
