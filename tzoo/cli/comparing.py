@@ -32,7 +32,7 @@ def compare(
         Path | None, typer.Option(metavar="DIR", help="The comparison folder. [default: runs/NAME]")
     ] = None,
     jobs: Annotated[
-        int | None, typer.Option(metavar="N", help="Trials at once. [default: one a GPU or core]")
+        int | None, typer.Option(metavar="N", help="Trials at once. [default: as many as fit]")
     ] = None,
     launcher: Annotated[
         str, typer.Option(metavar="local|slurm", help="Where trials run.")
