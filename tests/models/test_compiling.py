@@ -1,5 +1,6 @@
 """What compiles as one graph, and how often. Graphs are traced, but no code is generated."""
 
+import copy
 import logging
 
 import pytest
@@ -11,6 +12,7 @@ from tzoo.blocks import skipping
 from tzoo.core import registry
 from tzoo.core.options import choose
 from tzoo.ops import compiling
+from tzoo.training.adaptation import recompute_blocks
 
 SIZES = {"dim": 16, "depth": 2, "heads": 2}
 SMALL = {
@@ -155,6 +157,18 @@ def test_what_cannot_be_traced_runs_between_graphs(options):
     torch.testing.assert_close(model(**given), expected)
 
 
+@pytest.mark.slow
+def test_a_compiled_layer_runs_again_alike_under_checkpointing():
+    options = {"attention": ["top_k", "dense"], "modifiers": "softcap", "position": "relative"}
+    model = tzoo.build("decoder", vocab_size=11, **SIZES, **options).train()
+    plain, given = copy.deepcopy(model), inputs("decoder", 9, padded=False, packed=False)
+    recompute_blocks(model)
+    model.compile_blocks()
+    with torch.compiler.set_stance("default", force_backend="aot_eager"):
+        found = gradients(model, lambda **more: model(**given, **more))
+    torch.testing.assert_close(found, gradients(plain, lambda **more: plain(**given, **more)))
+
+
 def test_a_failure_to_compile_is_an_error_or_one_notice(caplog):
     def broken(graph, examples):
         raise RuntimeError("no compiler\nat all")
@@ -169,6 +183,6 @@ def test_a_failure_to_compile_is_an_error_or_one_notice(caplog):
         model.compile_blocks(fallback=True)
         with caplog.at_level(logging.WARNING, "tzoo"):
             torch.testing.assert_close([model(**given), model(**given)], [expected] * 2)
-    [notice] = {record: record.getMessage() for record in caplog.records}.values()
+    [notice] = [it.getMessage() for it in caplog.records if it.name == "tzoo"]
     assert "layers could not be compiled" in notice
     assert notice.endswith("RuntimeError: no compiler.")

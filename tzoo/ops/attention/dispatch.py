@@ -32,6 +32,7 @@ REFUSALS: dict[str, Callable[[Tensor, Tensor, AttentionPlan, bool], str | None]]
 }
 """For each kernel that cannot take every call: why not, given `(q, v, plan, changes_scores)`."""
 PREPARATIONS: dict[str, Callable[[Tensor, AttentionPlan, Bias | None], object]] = {
+    "reference": lambda q, plan, bias: plan.mask,
     "dense": dense.prepare,
     "flex": flex.prepare,
     "varlen": varlen.prepare,
@@ -80,9 +81,11 @@ def attend(call: AttentionCall) -> Tensor:
 def prepare(call: AttentionCall) -> None:
     """Does on the host all that such a call would stop a compiled graph for. It reads no values."""
     name = _choose(call, compiled=True)
+    _announce(name)
+    if name == "dense" and (call.score_mod or call.sinks is not None):
+        name = "reference"  # to which it hands such calls
     if name in PREPARATIONS:
         PREPARATIONS[name](call.q, call.plan, call.bias)
-    _announce(name)
 
 
 def choose(

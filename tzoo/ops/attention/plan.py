@@ -171,9 +171,18 @@ class AttentionPlan:
         return replace(self, queries=some, aligned=False)
 
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self.derived:
-            self.derived[key] = make()
-        return self.derived[key]
+        """The result of `make`, which only the first layer to ask for `key` computes."""
+        if key in self.derived:
+            return self.derived[key]
+        made = make()
+        if self.keeps_results:
+            self.derived[key] = made
+        return made
+
+    @property
+    def keeps_results(self) -> bool:
+        """False inside a compiled layer, whose second run under checkpointing must be the same."""
+        return self.traced or not torch.compiler.is_compiling()
 
     def noted(self, key: Hashable, ask: Callable[[], T]) -> T:
         """The result of `ask`, which a compiled graph cannot call. It gets the latest one."""

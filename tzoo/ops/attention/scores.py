@@ -54,7 +54,9 @@ class Bias:
         for known, known_name, term in self._of_plans:
             if known is plan and known_name == name:
                 return term
-        self._of_plans.append((plan, name, term := outside_checkpoints(make)))
+        term = outside_checkpoints(make)
+        if plan.keeps_results:
+            self._of_plans.append((plan, name, term))
         return term
 
     def of_tiles(self, tiles: Hashable, make: Callable[[], Tensor]) -> Tensor:
