@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypedDict, get_args
 
 import torch
@@ -35,6 +36,11 @@ Interface = Literal["encoder", "decoder", "seq2seq", "vit", "dual_encoder"]
 
 # If the mean exceeds this many deviations, float32's resolution exceeds 1e-4 of a deviation.
 _FLOAT32_OFFSET = 2**10
+
+initializer: ContextVar[Callable[["Family", "Model"], None] | None] = ContextVar(
+    "initializer", default=None
+)
+"""Stands in for `Family.initialize` while a model is built in shards."""
 
 
 class ReadOut(TypedDict, total=False):
@@ -138,7 +144,9 @@ class Family(Part, StackOptions, ABC):
     def build(self) -> "Model":
         with seeded("model"):
             model = with_authors_marked(self.assemble) if self.users_parts else self.assemble()
-            if not any(weight.is_meta for weight in model.parameters()):
+            if initialize := initializer.get():
+                initialize(self, model)
+            elif not any(weight.is_meta for weight in model.parameters()):
                 self.initialize(model)
         return to_int8(model) if self.quantization else model
 
