@@ -4,7 +4,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import tzoo
+from tests.simulated import CUDA, watch
 from tzoo.blocks import skipping
+from tzoo.ops.host import upload
 from tzoo.ops.tokens import Tokens
 
 SIZES = {"image_size": (16, 24), "patch_size": 4, "dim": 16, "heads": 2, "depth": 2}
@@ -89,3 +91,25 @@ def test_attention_pooling_equals_torchs_attention_over_the_real_tokens():
     torch.testing.assert_close(
         found, model.head.output(x + pool.down(F.gelu(pool.up(pool.norm(x)))))
     )
+
+
+WITH_ALL = {"registers": 2, "num_classes": 3, "attention": {"type": "shifted_window", "size": 2}}
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("pooling", ["attention", "cls_mean"])
+def test_no_vision_part_waits_for_a_device(pooling):
+    model = build(head={"type": "classifier", "pooling": pooling}, **WITH_ALL).float().cuda()
+    pixels, targets = upload(PIXELS.float(), CUDA), upload(torch.tensor([0, 2]), CUDA)
+    with watch() as seen, torch.autocast("cuda", torch.bfloat16):
+        model(pixels, targets=targets).backward()
+    assert not seen.syncs
+
+
+@pytest.mark.slow
+def test_the_vision_parts_are_one_graph_and_pass_the_checks():
+    options = WITH_ALL | {"head": {"type": "classifier", "pooling": "attention"}}
+    model = build(**options)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(PIXELS), model(PIXELS))
+    assert tzoo.check("model/vit", options=options, skip=["compile", "cuda"]).having("passed")

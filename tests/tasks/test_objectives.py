@@ -1,11 +1,14 @@
 """The z-loss, capped logits and multi-token prediction."""
 
+import pytest
 import torch
 from torch.nn import functional as F
 
 import tzoo
+from tests.simulated import CUDA, watch
 from tzoo.core.options import choose
 from tzoo.data.base import IGNORED
+from tzoo.ops.host import upload
 from tzoo.ops.tokens import Tokens
 
 SEGMENTS = torch.tensor([[1] * 5 + [2] * 2 + [3] * 4, [1] * 7 + [0] * 4])
@@ -64,3 +67,14 @@ def test_sampling_draws_from_the_capped_logits():
     model.embedding.table.weight.data *= 100  # without the cap, one token would always win
     drawn = tzoo.generate(model, IDS[:1, :3].expand(200, -1), max_new_tokens=2, do_sample=True)
     assert drawn[:, -1].bincount(minlength=11).min() > 3
+
+
+@pytest.mark.simulated
+def test_none_of_them_waits_for_a_device():
+    model = build(head={"type": "lm", "cap": 30})
+    task = choose("task", {"type": "causal_lm", "z_loss": 1e-4, "multi_token": {"tokens": 2}})
+    task.equip(model, None)
+    model, batch = model.float().cuda(), {key: upload(it, CUDA) for key, it in BATCH.items()}
+    with watch() as seen, torch.autocast("cuda", torch.bfloat16):
+        task.loss(model, batch, []).backward()
+    assert not seen.syncs and all(weight.grad is not None for weight in model.parameters())

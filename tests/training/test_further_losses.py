@@ -2,7 +2,9 @@ import pytest
 import torch
 
 import tzoo
+from tests.training.processes import on_ranks
 from tests.training.runs import assert_same_run, log, tiny, train, train_until, weights
+from tests.training.test_exactness import assert_alike, outcome
 from tzoo.analysis.cost.counting import run_cost
 from tzoo.core.options import choose
 from tzoo.training.setup import prepare
@@ -49,3 +51,15 @@ def test_a_student_refuses_multi_token_prediction(data):
     inner = {"type": "causal_lm", "multi_token": {}}
     with pytest.raises(tzoo.TzooError, match="multi_token"):
         choose("task", {"type": "distillation", "teacher": str(data), "task": inner})
+
+
+def outcomes(data, folder, *strategies):
+    changes = FURTHER | {"model__block": "hyper_connections", "steps": 4, "eval_every": 2}
+    return [outcome(data, folder / it, "causal_lm", strategy=it, **changes) for it in strategies]
+
+
+@pytest.mark.slow
+def test_two_devices_equal_one_whether_they_shard_or_not(data, tmp_path):
+    (expected,) = outcomes(data, tmp_path / "one", "ddp")
+    for found in on_ranks(2, outcomes, data, tmp_path / "two", "ddp", "fsdp"):
+        assert_alike(found, expected)
