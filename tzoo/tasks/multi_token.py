@@ -1,6 +1,7 @@
 """Multi-token prediction, as a part of the training loss (DeepSeek-AI, 2024)."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tzoo.blocks.context import AuxLoss
+from tzoo.blocks.initialization.authored import with_authors_marked
 from tzoo.blocks.layers import StandardBlock
 from tzoo.blocks.limits import Few
 from tzoo.blocks.linear import Linear
@@ -32,7 +34,8 @@ class MultiToken(Options):
 
     def build(self, model: TextFamily) -> "MultiTokenLayers":
         with seeded("multi_token"):
-            layers = MultiTokenLayers(self, model)
+            make = partial(MultiTokenLayers, self, model)
+            layers = with_authors_marked(make) if model.users_parts else make()
             if not any(weight.is_meta for weight in layers.parameters()):
                 model.initialize(layers)  # type: ignore[arg-type]
         return layers
