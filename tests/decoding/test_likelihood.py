@@ -74,3 +74,10 @@ def test_shared_text_is_read_once():
     )
     likelihoods(model, PAIRS, 99)
     assert sum(read) == len(START) + (5 + 10) + 3 * (1 + 3 + 6)
+
+
+@pytest.mark.simulated
+def test_a_device_scores_as_a_cpu_does():
+    model = build(attention=["dense", {"type": "sliding_window", "window": 3}], kv_heads=1)
+    expected = [token_by_token(model, *pair, 99) for pair in PAIRS]
+    assert likelihoods(model.cuda(), PAIRS, 99) == expected

@@ -3,7 +3,8 @@
 
 def declares(module: object, capability: str) -> bool:
     """Whether its own class sets the flag. It is not inherited: a subclass may mix tokens."""
-    return bool(vars(type(module)).get(capability, False))
+    # Not `vars(...).get`, which torch.compile cannot trace once any dict has been changed.
+    return capability in vars(type(module)) and bool(getattr(type(module), capability))
 
 
 def overrides(part: object, base: type, method: str) -> bool:

@@ -1,7 +1,8 @@
 """Scores a saved model on benchmarks. They decide no weight, so a finished run can gain them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from tzoo.core.documents import read_yaml, to_yaml
 from tzoo.core.storage import hold, read_json, replacing, write_json
 from tzoo.data.holdout import SPLITS
 from tzoo.hub import sources
+from tzoo.models.layerwise import shard_layers
+from tzoo.tasks.benchmarks.options import Benchmark
 from tzoo.tasks.benchmarks.scores import BenchmarkScores
 from tzoo.tasks.benchmarks.suite import Suite
 from tzoo.tasks.records import SUFFIX, records_name, save_records
-from tzoo.training.choices import pick_device
+from tzoo.training import launch, ranks, sharding
+from tzoo.training.choices import count_devices, pick_device
 from tzoo.training.failures import explained
 from tzoo.training.folder import FORMAT, RunFolder
 from tzoo.training.scoring import DTYPES
@@ -21,14 +25,34 @@ from tzoo.training.settings import Train
 
 
 def score(suite: Suite, source: str, train: Train, changes: Mapping[str, Any]) -> BenchmarkScores:
-    """On one device, and in float32 unless `train` names a precision."""
+    """In float32 unless `train` names a precision, and on one device unless it shards the model."""
+    count = count_devices(train)[0] if train.shards and not launch.outside_job() else 1
+    with explained():
+        if count == 1:
+            return _score(suite, source, train, changes)
+        work = partial(_score_sharded, suite.benchmarks, source, train, changes)
+        return launch.launch(work, count, pick_device(train).type)
+
+
+def _score_sharded(
+    benchmarks: Sequence[Benchmark], source: str, train: Train, changes: Mapping[str, Any]
+) -> BenchmarkScores:
+    """Every rank answers every request, since each holds only a part of each layer."""
+    mesh = sharding.mesh(train, pick_device(train), ranks.local_size())
+    return _score(Suite(benchmarks), source, train, changes, mesh)
+
+
+def _score(
+    suite: Suite, source: str, train: Train, changes: Mapping[str, Any], mesh: Any = None
+) -> BenchmarkScores:
     device = pick_device(train)
     bits, mode = train.precision.replace("auto", "32-true").split("-")
-    with torch.random.fork_rng(devices=[]), explained():
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(train.seed)  # for a block that is swapped in
-        model = sources.load(source, dtype=DTYPES[bits if mode == "true" else "32"], **changes)
-        with torch.autocast(device.type, DTYPES[bits], enabled=mode == "mixed"):
-            return suite.score(model.to(device))
+        model = sources.load(source, DTYPES[bits if mode == "true" else "32"], mesh=mesh, **changes)
+    model = (model if mesh is None else shard_layers(model, mesh)).to(device)
+    with sharding.streamed(model), torch.autocast(device.type, DTYPES[bits], mode == "mixed"):
+        return suite.score(model)
 
 
 def stored_key(result: Mapping[str, Any]) -> str | None:

@@ -35,7 +35,7 @@ from tzoo.training.sharding import mesh_for
 _KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate", "strategy")
 # The seed settles the weights of a block that is swapped in.
 _READ = (*_KEPT, "accelerator", "devices", "precision", "seed")
-_READ_BY_BENCHMARKS = ("accelerator", "precision", "seed")
+_READ_BY_BENCHMARKS = ("accelerator", "precision", "seed", "strategy")
 _LANGUAGE_TASKS = {"decoder": "causal_lm", "encoder": "masked_lm", "seq2seq": "seq2seq"}
 _TASKS = {"classifier": "classification", "token_classifier": "token_classification"}
 _DATA = {
@@ -104,9 +104,11 @@ def _benchmarks_of(source: str | Path, overrides: Mapping[str, Any]) -> _Benchma
         document = {key: it for key, it in document.items() if key in _Benchmarking.model_fields}
         return parse(_Benchmarking, document)
     asked = parse(_Benchmarking, document)
-    for key in document.get("train", {}).keys() - {*_READ_BY_BENCHMARKS}:
-        read = ", ".join(_READ_BY_BENCHMARKS)
-        raise TzooError(f"train.{key}: benchmarks would not read it. Remove it; they read {read}.")
+    read = [*_READ_BY_BENCHMARKS, *["devices"] * asked.train.shards]
+    for key in document.get("train", {}).keys() - {*read}:
+        raise TzooError(
+            f"train.{key}: benchmarks would not read it. Remove it; they read {', '.join(read)}."
+        )
     return asked
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from typer.testing import CliRunner
 
 import tzoo
@@ -37,3 +38,13 @@ def test_the_command_needs_no_data_and_prints_no_progress_bar(saved, tasks, monk
     low, high = found["intervals"]["quizzes/acc"]
     assert low < found["quizzes/acc"] < high
     assert "it/s" not in done.stderr and "examples/s" not in done.stderr
+
+
+@pytest.mark.slow
+def test_a_sharded_model_scores_as_a_whole_one(saved, tasks):
+    asked = {"benchmarks": [str(tasks / "quiz.yaml"), str(tasks / "finish.yaml")]}
+    whole = tzoo.evaluate(saved, asked).records
+    shared = tzoo.evaluate(saved, asked | {"train": {"strategy": "fsdp", "devices": 2}}).records
+    assert shared["finish"] == whole["finish"]
+    for ours, expected in zip(shared["quiz"], whole["quiz"], strict=True):
+        assert ours["responses"] == pytest.approx(expected["responses"], abs=1e-4)
