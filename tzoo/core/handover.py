@@ -5,6 +5,7 @@ or comparison.
 """
 
 import base64
+import io
 import pickle
 import sys
 from contextlib import suppress
@@ -41,15 +42,29 @@ def unpack(text: str, load: bool = False) -> None:
                     entry.load()
 
 
+def pickled(value: Any) -> bytes:
+    """With the classes and functions of a script or a notebook, which no worker can import."""
+    import cloudpickle
+    from pydantic import BaseModel
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            # Up to 2.14.0, pydantic cannot unpickle a class whose validator is not built yet.
+            if isinstance(obj, type) and BaseModel in obj.__mro__[1:]:
+                obj.model_rebuild(raise_errors=False)  # type: ignore[attr-defined]
+            return super().reducer_override(obj)
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
 def _portable(entry: registry.Entry) -> registry.Entry:
     """Each target is pickled apart, so that a faulty one stops only the runs that use it."""
-    import cloudpickle
-
     if not entry.fetch or entry.digests is not None:
         return entry
     target = entry.fetch()
     try:
-        fetch = partial(_unpickled, cloudpickle.dumps(target), entry.place)
+        fetch = partial(_unpickled, pickled(target), entry.place)
     except Exception as error:  # a user's class may refer to anything
         fetch = partial(_refuse, entry.place, error=f"{type(error).__name__}: {error}")
     return replace(entry, fetch=fetch, digests=digests_of(target)[1])

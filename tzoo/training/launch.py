@@ -77,10 +77,8 @@ def join(accelerator: str, rendezvous: str = "env://") -> None:
 
 def launch(function: Callable[[], T], count: int, accelerator: str = "cpu") -> T:
     """Calls `function` in `count` joined workers. Gives rank 0's result, or raises its error."""
-    import cloudpickle
-
     try:
-        job = cloudpickle.dumps(function)
+        job = handover.pickled(function)
     except (TypeError, pickle.PicklingError) as error:
         raise TzooError(
             f"each device's process needs a copy of the loggers and callbacks, but: {error}. "
