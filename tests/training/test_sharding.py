@@ -15,10 +15,12 @@ from torch import nn
 
 import tzoo
 from tests.training.processes import Child, on_ranks
-from tests.training.runs import log, scores, tiny, train, weights
+from tests.training.runs import SIZES, log, scores, tiny, train, weights
 from tzoo.analysis.conformance.subjects import BLOCK_KINDS
 from tzoo.core import registry
 from tzoo.core.errors import TzooError
+from tzoo.core.options import choose
+from tzoo.models import layerwise
 from tzoo.ops import shards
 from tzoo.training import launch, muon, ranks, sharding
 from tzoo.training.config import read_run
@@ -90,8 +92,15 @@ def register():
 def first_values(data):
     register()
     setup = prepare(tiny(data, **CASES["plain_modules"], lora=True, strategy="fsdp"))
-    model = setup.build_model(sharding.mesh_for(setup, torch.device("cpu")))
-    return {name: shards.whole(it) for name, it in model.state_dict().items()}
+    mesh = sharding.mesh_for(setup, torch.device("cpu"))
+    models = [setup.build_model(mesh)]
+    for options in (
+        {"type": "dual_encoder", "image_size": 8, "feedforward": "authored"},
+        {"type": "encoder", "hops": 1, "parametrization": "mup"},
+    ):
+        torch.manual_seed(0)
+        models.append(layerwise.build(choose("model", SIZES | {"vocab_size": 9} | options), mesh))
+    return [{name: shards.whole(it) for name, it in each.state_dict().items()} for each in models]
 
 
 def every_case(data, folder, strategy):

@@ -13,9 +13,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from tzoo.blocks.initialization.authored import note_values
 from tzoo.blocks.layers.base import Layer
-from tzoo.blocks.seeding import seeded
 from tzoo.blocks.stack import Stack
-from tzoo.models.base import Family, Model
+from tzoo.models.base import Family, Model, initializer
 from tzoo.ops.shards import is_sharded, sharded, wholes
 
 Swaps = Mapping[nn.Parameter, nn.Parameter]
@@ -25,43 +24,56 @@ def build(options: Family, mesh: Any = None) -> Model:
     """`options.build()`, with the same values. With a `mesh`, each rank keeps its own rows."""
     if mesh is None:
         return options.build()
-    if not options.is_built_in:  # a user's family may go on to change the layers that it has made
+    # A user's family may go on to change the layers that it has made.
+    if any(part.kind == "model" for part in options.users_parts):
         return shard_layers(options.build(), mesh)
-    seed, rows = torch.get_rng_state(), dict[nn.Parameter, Tensor]()
+    builder = _Builder(mesh, bool(options.users_parts))
+    token = initializer.set(builder.initialize)
+    try:
+        with register_module_module_registration_hook(builder.set_aside):
+            model = options.build()
+    finally:
+        initializer.reset(token)
+    swap(model, {weight: like(weight, rows) for weight, rows in builder.rows.items()})
+    return shard_layers(model, mesh)
 
-    def set_aside(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+
+class _Builder:
+    """Lets every constructor run as on one device, and takes each layer's values away at once."""
+
+    def __init__(self, mesh: Any, has_authors: bool) -> None:
+        self.mesh, self.has_authors = mesh, has_authors
+        self.rows: dict[nn.Parameter, Tensor] = {}
+        """The sharded values, by the empty parameter that stands in the layer."""
+
+    def set_aside(self, parent: nn.Module, name: str, module: nn.Module | None) -> None:
+        """Is told of each module once it is made."""
         if isinstance(module, Layer):
-            for weight in (it for it in module.parameters() if it not in rows):
-                rows[weight] = sharded(weight, mesh)
-                if options.users_parts:
+            for weight in (it for it in module.parameters() if it.ndim and it not in self.rows):
+                self.rows[weight] = sharded(weight, self.mesh)
+                if self.has_authors:
                     note_values(weight)
                 # Zeros that take no memory, since the stack has yet to try its layers out.
                 weight.data = weight.new_zeros(()).expand(weight.shape)
         elif isinstance(module, Stack):
-            swaps = stand_ins(weight for weight in module.parameters() if weight in rows)
+            swaps = stand_ins(self._set_aside_in(module))
             swap(module, swaps)
-            rows.update({new: rows.pop(old) for old, new in swaps.items()})
+            self.rows |= {new: self.rows.pop(old) for old, new in swaps.items()}
 
-    def initialize() -> None:
-        """Fills the weights that are not on the meta device, as `options.build` would have."""
-        with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(seed)
-            with seeded("model"):
-                options.initialize(model)
+    def initialize(self, options: Family, model: Model) -> None:
+        """First all that is whole, then each layer. An `init` skips what is on the meta device."""
+        options.initialize(model)
+        with swapped(model, stand_ins(it for it in model.parameters() if it not in self.rows)):
+            for layer in model.blocks():
+                weights = self._set_aside_in(layer)
+                values = wholes([self.rows[weight] for weight in weights])
+                made = {old: like(old, new.cpu()) for old, new in zip(weights, values, strict=True)}
+                with swapped(layer, made):
+                    options.initialize(model)
+                self.rows |= {weight: sharded(it, self.mesh) for weight, it in made.items()}
 
-    with register_module_module_registration_hook(set_aside):
-        model = options.build()
-    initialize()
-    with swapped(model, stand_ins(weight for weight in model.parameters() if weight not in rows)):
-        for layer in model.blocks():
-            weights = [weight for weight in layer.parameters() if weight.ndim]
-            values = wholes([rows[weight] for weight in weights])
-            made = {old: like(old, new.cpu()) for old, new in zip(weights, values, strict=True)}
-            with swapped(layer, made):
-                initialize()
-            rows.update({weight: sharded(values, mesh) for weight, values in made.items()})
-    swap(model, {weight: like(weight, values) for weight, values in rows.items()})
-    return model
+    def _set_aside_in(self, module: nn.Module) -> list[nn.Parameter]:
+        return [weight for weight in module.parameters() if weight in self.rows]
 
 
 def shard_layers(model: Model, mesh: Any) -> Model:
