@@ -27,7 +27,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
     st.sampled_from([torch.uint8, torch.bool, torch.int64, torch.bfloat16]),
 )
 def test_a_parcel_arrives_as_its_tensor(shape, dtype):
-    tensor = (torch.rand(shape) * 3).to(dtype).transpose(0, -1)
+    tensor = (torch.rand(*shape, 2) * 3).to(dtype)[..., 1].transpose(0, -1)
     arrived = pickle.loads(ForkingPickler.dumps(parcel(tensor)))
     torch.testing.assert_close(arrived, tensor, rtol=0, atol=0)
 

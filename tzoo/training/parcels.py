@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from multiprocessing.reduction import DupFd
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,16 +15,20 @@ _LARGEST_PIPED = 2**16  # bytes; a pipe holds this much, and is quicker than pas
 
 def parcel(tensor: Tensor) -> Any:
     """Stands for `tensor` in a queue of `multiprocessing`, and comes out of it as that tensor."""
-    return _Parcel(tensor) if hasattr(os, "memfd_create") and tensor.numel() else tensor
+    if not (hasattr(os, "memfd_create") and tensor.numel()):
+        return tensor
+    flat = tensor.detach().contiguous().as_strided([tensor.numel()], [1])
+    return _Parcel(flat.view(torch.uint8).numpy(), tensor.dtype, tensor.shape)
 
 
 @dataclass
 class _Parcel:
-    tensor: Tensor
+    content: np.ndarray
+    dtype: torch.dtype
+    shape: torch.Size
 
     def __reduce__(self) -> tuple[Any, ...]:
-        content = self.tensor.contiguous().view(-1).view(torch.uint8).numpy()
-        kind = self.tensor.dtype, self.tensor.shape
+        content, kind = self.content, (self.dtype, self.shape)
         if len(content) <= _LARGEST_PIPED:
             return _from_bytes, (bytearray(content), *kind)
         with os.fdopen(os.memfd_create("batch"), "wb") as file:  # in memory, on no file system
