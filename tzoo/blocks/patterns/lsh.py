@@ -84,7 +84,7 @@ class Lsh(Pattern):
         if stack.key_heads != stack.heads:
             return "it makes each head's keys from its queries, so kv_heads must equal heads"
         if stack.value_width != stack.head_width and any(
-            "heads" in it.points for it in stack.modifiers
+            {"qkv", "heads"} & set(it.points) for it in stack.modifiers
         ):
             return "its values are as wide as its keys, and the modifiers expect the projection's"
         return None
