@@ -5,7 +5,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from io import StringIO
 from typing import Any
 
@@ -106,7 +106,12 @@ def _quiet() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+        unread = StringIO()
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(unread),
+            redirect_stderr(unread),
+        ):
             yield
     finally:
         logging.disable(level)
