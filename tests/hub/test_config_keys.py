@@ -44,9 +44,8 @@ def test_every_key_is_honoured_or_refused_or_idle(name, tmp_path):
             except tzoo.TzooError:
                 continue
             try:
-                theirs = getattr(transformers, name).from_pretrained(tmp_path, **PLAINLY)(**inputs)[
-                    0
-                ]
+                model = getattr(transformers, name).from_pretrained(tmp_path, **PLAINLY)
+                theirs = model(**inputs).logits
             except Exception:  # it has no output to differ from
                 continue
             compared += 1

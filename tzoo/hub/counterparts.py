@@ -88,7 +88,7 @@ def _round_trip(architecture: Architecture, model: Model, facts: FlatOptions) ->
 
 def _differences(ours: FlatOptions, theirs: FlatOptions, unread: str) -> dict[str, Any]:
     """Their values where ours differ. A block of another type is one difference."""
-    faults = {}
+    faults: dict[str, Any] = {}
     for key, value in theirs.items():
         own = ours.get(key)
         floats = isinstance(own, float) and isinstance(value, float)

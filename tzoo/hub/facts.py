@@ -126,7 +126,7 @@ def _as_written(options: Options) -> dict[str, Any]:
 
 
 def _dotted(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    facts = {}
+    facts: dict[str, Any] = {}
     for key, value in options.items():
         dotted = f"{name}.{key}"
         facts |= _dotted(dotted, value) if isinstance(value, Mapping) else {dotted: value}

@@ -7,12 +7,13 @@ from tzoo.hub.architectures.base import (
     Config,
     FlatOptions,
     HeadLayout,
+    Keys,
     each,
     layers,
 )
 from tzoo.hub.architectures.rotary import SCHEMES, rope_keys, rotary
 
-LAYER = {
+_LAYER = {
     "attention_norm": "input_layernorm",
     "attention.qkv": each("self_attn.*_proj", "q", "k", "v"),
     "attention.query_norm": "self_attn.q_norm",
@@ -24,9 +25,9 @@ LAYER = {
 }
 
 
-def decoder_keys(changes: Any) -> dict[str, Any]:
+def decoder_keys(changes: Keys) -> Keys:
     """Llama's key table, with `changes` to each layer's."""
-    own = layers("stack", "layers", LAYER | changes)
+    own = layers("stack", "layers", {**_LAYER, **changes})
     return {"embedding.table": "embed_tokens", "stack.norm": "norm", **own}
 
 

@@ -52,7 +52,8 @@ class Mamba2(Architecture):
         **{"time_step_limit": (0.0, math.inf), "tie_word_embeddings": False},
         **{"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2},
     }
-    fixed = {"hidden_act": "silu", "rms_norm": True}
+    # With `rescale_prenorm_residual`, `transformers` shrinks even the weights that it has loaded.
+    fixed = {"hidden_act": "silu", "rms_norm": True, "rescale_prenorm_residual": False}
     keys = {
         "embedding.table": "embeddings",
         "stack.norm": "norm_f",

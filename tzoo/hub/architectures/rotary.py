@@ -49,6 +49,7 @@ def rotary_by_layer_type(
     for kind, base in bases.items():
         older = config.get("rope_scaling", {}) if kind in scaled else {}
         key, rope = "rope_scaling" if older else "rope_parameters", (given.get(kind) or {}) | older
+        # `transformers` overlooks both of these where layer types have their own positions.
         if ("rope_type" not in rope and "type" in older) or not rope.get("truncate", True):
             config.refuse(key, "a scaling that is named by rope_type, and has no truncate")
         positions[kind] = scheme(config, key, rope, base)
