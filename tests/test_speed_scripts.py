@@ -95,3 +95,17 @@ def test_the_command_races_and_writes_its_figures(tmp_path):
     assert figure["against"] == "nn.Transformer default"
     assert len(figure["values"]) == 2
     assert min(figure["values"]) > 0
+
+
+@pytest.mark.slow
+def test_make_gpu_runs_every_part_and_writes_one_file(tmp_path):
+    file = tmp_path / "gpu.json"
+    command = ["make", "gpu", f"PYTHON={sys.executable}", f"PART=--toy --json {file}"]
+    environment = os.environ | {"TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, cwd=FOLDER.parents[1], env=environment, check=True)
+    results = json.loads(file.read_text())
+    assert set(results["tests"].values()) == {"skipped"}
+    assert len(results["figures"]) == 6 and not any(results["failures"].values())
+    for figures in results["figures"].values():
+        assert any(figure["must"] for figure in figures)
+        assert all(min(figure["values"]) > 0 for figure in figures)
