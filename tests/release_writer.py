@@ -41,6 +41,12 @@ RUNS = {
         "data": {"type": "table", "train": "pairs.csv", "tokenizer": "char"},
         "train": TRAIN,
     },
+    "experts": {
+        "model": {"type": "decoder", "feedforward": {"type": "moe", "experts": 3}, **SMALL},
+        "task": "causal_lm",
+        "data": {"type": "text", "train": "story.txt"},
+        "train": TRAIN | {"optimizer": "muon"},
+    },
     "vit": {
         "model": {"type": "vit", **SMALL},
         "task": "classification",
