@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from tzoo.blocks.context import Context
 from tzoo.blocks.declarations import declares
 from tzoo.ops import grouped
+from tzoo.ops.exporting import is_exporting
 from tzoo.ops.hardware import compute_dtype
 
 
@@ -21,7 +22,7 @@ class ExpertList(nn.ModuleList):
 
         Rows that are not `real` have gates of 0.
         """
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return self._all_on_all(rows, chosen, gates, context)
         static = rows.is_meta or bool(context.cache and context.cache.static)
         if (static or not rows.is_cpu or torch.compiler.is_compiling()) and self._groupable():
