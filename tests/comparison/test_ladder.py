@@ -16,6 +16,7 @@ from tzoo.comparison.gathering import seeds_wanted
 from tzoo.comparison.looks import FIRST_SHARE
 from tzoo.comparison.plan import Request
 from tzoo.comparison.planning import Planner
+from tzoo.comparison.report import notices
 
 SCALES = {"large": {"model.dim": 32}, "small": {"model.dim": 16}}
 GATED = {"plain": {}, "gated": {"model.feedforward": "gated"}}
@@ -197,6 +198,16 @@ def test_a_law_that_misses_the_largest_rung_is_not_to_be_trusted(invented_ladder
     found = invented_ladder({"plain": [*losses(1, 3), [1.5] * 3]})
     assert "predict the largest with an error of" in found.conclusion
     assert any("do not extrapolate" in caution for caution in found.cautions)
+
+
+def test_a_curve_that_steepens_is_said_to_have_no_floor(invented_ladder):
+    found = invented_ladder({"plain": [[3.0] * 3, [2.8] * 3, [2.4] * 3], "bent": losses(1, 3)})
+    assert any(it.startswith("For plain, the curve does not flatten") for it in found.cautions)
+
+
+def test_the_ranges_of_several_scales_merge_into_one():
+    texts = ["A loss of 3.7 to 4.1 in 2 rows.", "A loss of 4.4 in 2 rows."]
+    assert notices.with_ranges(texts) == "A loss of 3.7 to 4.4 in 2 rows."
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ class PowerLaw:
         centre = np.exp(np.log(sizes).mean(0))  # about which factors and exponents are unrelated
         sizes, kinds = sizes / centre, len(centre)
 
-        def law(values: np.ndarray) -> Self:
+        def law(values: np.ndarray) -> PowerLaw:
             return cls(values[0], np.exp(values[1 : kinds + 1]), values[kinds + 1 :])
 
         def errors(values: np.ndarray) -> np.ndarray:
@@ -137,8 +137,8 @@ def why_inseparable(sizes: np.ndarray) -> str | None:
     for name, column in zip(("model sizes", "numbers of tokens"), sizes.T, strict=True):
         if count_distinct(column) < 3:
             return f"the runs have too few {name} to show a power. Give at least three"
-    logs = np.log(sizes)
-    off_line = logs[:, 1] - np.polyval(np.polyfit(*logs.T, 1), logs[:, 0])
+    parameters, tokens = np.log(sizes).T
+    off_line = tokens - np.polyval(np.polyfit(parameters, tokens, 1), parameters)
     if np.ptp(off_line) < 2 * np.log(DISTINCT):
         return (
             "the tokens follow from the parameters, so their effects cannot be told apart. Train "

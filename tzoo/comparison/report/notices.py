@@ -8,7 +8,9 @@ from tzoo.comparison.results import Results, Row
 from tzoo.comparison.trials import Trial
 from tzoo.core.notices import Notice
 
-_NUMBER = re.compile(r"(?<![\w'\"])(-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?)")
+_DIGITS = r"-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?"
+_NUMBER = re.compile(rf"(?<![\w'\"])({_DIGITS}(?: to {_DIGITS})?)")
+"""A number, or a range of them."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,7 @@ def with_ranges(texts: list[str]) -> str:
         if len(set(parts)) == 1:
             merged.append(parts[0])
         else:
-            ordered = sorted(parts, key=lambda number: float(number.replace(",", "")))
+            numbers = (number for part in parts for number in part.split(" to "))
+            ordered = sorted(numbers, key=lambda number: float(number.replace(",", "")))
             merged.append(f"{ordered[0]} to {ordered[-1]}")
     return "".join(merged)

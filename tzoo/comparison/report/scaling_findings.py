@@ -10,6 +10,7 @@ from tzoo.comparison.trends import Lead
 MOST_DESCRIBED = 3
 GOOD_PREDICTION = 0.02
 MOST_EPOCHS = 1.01
+NO_FLOOR = 1e-4
 COUNTED = (
     "Parameters are all of the model's: embeddings, the output layer and every expert included, "
     "and a tied matrix once. Compute is the counted FLOPs of training, attention included."
@@ -89,6 +90,11 @@ def cautions(results: Results) -> list[str]:
         for fit in scaling.fits
         if fit.check and abs(fit.check.error) > GOOD_PREDICTION
     ]
+    if floorless := [fit.variant for fit in scaling.fits if fit.law and fit.law.floor < NO_FLOOR]:
+        found.append(
+            f"For {listed(floorless)}, the curve does not flatten yet. A law without a floor holds "
+            "only near its rungs."
+        )
     if repeating := [row for row in results.rows if (row.recipe.epochs or 0) > MOST_EPOCHS]:
         scales = listed(dict.fromkeys(row.variant.scale for row in repeating))
         most = max(row.recipe.epochs or 0 for row in repeating)
