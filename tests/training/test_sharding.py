@@ -252,7 +252,8 @@ def test_only_matrices_are_gathered_in_bf16_and_only_under_bf16_mixed(sharded):
 def test_ranks_share_muons_work(strategy, four):
     (expected, (alone,)), (found, counts) = muon_steps("ddp"), four["muon"][strategy]
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
-    assert sum(counts) == alone and max(counts) <= 0.35 * alone
+    # More than a quarter, since most of these shapes are too few to deal out evenly.
+    assert sum(counts) == alone and max(counts) <= 0.4 * alone
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -58,7 +58,7 @@ def write_in_turn(weights: Mapping[str, Weight], values: Iterable[Tensor], file:
     with file.open("wb") as stream:
         stream.write(len(header).to_bytes(8, "little") + header)
         for value in values:
-            stream.write(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+            stream.write(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
 
 
 @cache

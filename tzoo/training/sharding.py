@@ -62,15 +62,15 @@ class FullySharded:
         # Under autocast only matrices are used in bfloat16, so only they are gathered in it. The
         # model gathers the layers' other parameters with its own, in float32 and all at once.
         narrow = precision == "bf16-mixed"
-        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        types = (torch.bfloat16, torch.float32) if narrow else (None, None)
+        policy = MixedPrecisionPolicy(*types, cast_forward_inputs=False)
         scalars = {weight for weight in model.parameters() if not weight.ndim}
         hidden = {model.get_parameter(name) for name, it in roles(model).items() if it == "hidden"}
         layered = in_layers(model) & hidden if narrow else in_layers(model) - scalars
         fully_shard(model, mesh=mesh, ignored_params=layered | scalars)
         for layer in model.blocks():
             others = set(layer.parameters()) - layered
-            options = {"mp_policy": policy} if narrow else {}
-            fully_shard(layer, mesh=mesh, ignored_params=others, **options)
+            fully_shard(layer, mesh=mesh, ignored_params=others, mp_policy=policy)
         model.load_state_dict(shards, strict=False, assign=True)
         for weight in scalars:  # FSDP takes none, so each rank keeps its own, as under DDP
             if weight.requires_grad:
