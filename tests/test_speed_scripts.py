@@ -72,6 +72,14 @@ def test_a_peers_window_has_its_stated_width(speed, peer, keys):
     assert moved.nonzero().flatten().tolist() == list(range(5, 5 + keys))
 
 
+@pytest.mark.parametrize("part", ["gated_delta", "mamba2", "experts"])
+def test_an_architecture_has_as_many_parameters_in_transformers(speed, tmp_path, part):
+    script = speed("architectures")
+    field = speed("loops").Field(script.Modern(part=part).toy(), tmp_path)
+    models = field.setup.outline, script.transformers({}, field.work)[0]
+    assert len({sum(map(torch.numel, model.parameters())) for model in models}) == 1
+
+
 def test_figures_are_against_the_best_peer(speed):
     timing, figures = speed("harness").Timing, speed("figures")
     timings = {
