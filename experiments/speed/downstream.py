@@ -108,14 +108,17 @@ def contend(load: Callable[[], Any], name: str, ticks: Ticks) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
-    parser.add_argument("--batch-size", type=int, default=8, help="that of the `hf` model")
+    parser.add_argument(
+        "--batch-size", type=int, help="that of `hf`; by default 8, and 1 in rolling"
+    )
     parser.add_argument("--turns", type=int, default=3)
     given = parser.parse_args()
     if unknown := set(given.tasks) - set(TASKS):
         parser.error(f"no task named {unknown.pop()}")
     with Worker() as first, Worker() as second:
         for name in given.tasks or TASKS:
-            loaders = {"tzoo": ours, "hf": partial(theirs, given.batch_size)}
+            size = given.batch_size or (1 if name == "rolling" else 8)  # its fastest on a CPU
+            loaders = {"tzoo": ours, "hf": partial(theirs, size)}
             bound = {k: partial(contend, it, name) for k, it in loaders.items()}
             race(name, bound, given.turns, repeats=1, warmup=1, workers=[first, second])
 

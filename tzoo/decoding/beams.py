@@ -37,25 +37,25 @@ class Search:
         """From each beam's log-probabilities and new tokens to the next tokens and parent rows."""
         width, length = self.width, written.shape[1] + 1
         totals, index = self._candidates(scores, length)
-        parents, tokens = index // scores.shape[1], index % scores.shape[1]
-        parents += torch.arange(0, len(scores), width, device=scores.device)[:, None]
         self.best = self.best.where(self.done, totals[:, 0])
-        ended = (tokens[..., None] == self.ends).any(-1) | (self.limits[:, None] <= length)
-
-        finished = totals.where(ended & ~self.done[:, None], -torch.inf)[:, :width]
-        texts = torch.cat([written[parents[:, :width]], tokens[:, :width, None]], 2)
-        self._record(self._penalized(finished, length), texts)
-
-        ranks = ended.byte().argsort(dim=1, stable=True)[:, :width]
-        totals = totals.masked_fill(ended, -torch.inf).gather(1, ranks)
-        self.done |= (
-            ~totals[:, 0].isfinite() | ~self.best.isfinite() | self._settled(totals, length)
-        )
+        vocabulary, limited = scores.shape[1], self.limits[:, None] <= length
+        ended = ((index % vocabulary)[..., None] == self.ends).any(-1) | limited
+        if not ended.is_cpu or ended.any():  # asking is free on a CPU, and most steps end nothing
+            finished = totals.where(ended & ~self.done[:, None], -torch.inf)[:, :width]
+            tokens, parents = _split(index[:, :width], vocabulary)
+            texts = torch.cat([written[parents], tokens[..., None]], 2)
+            self._record(self._penalized(finished, length), texts)
+            ranks = ended.byte().argsort(dim=1, stable=True)
+            totals = totals.masked_fill(ended, -torch.inf).gather(1, ranks)
+            index = index.gather(1, ranks)
+        totals, index = totals[:, :width], index[:, :width]
+        self.done |= ~(totals[:, 0] + self.best).isfinite() | self._settled(totals, length)
         # A beam that is left over copies the best one, whose token is known to be allowed.
-        ranks = ranks.where(totals > -torch.inf, ranks[:, :1])
-        order = _in_parents_rows(parents.gather(1, ranks) % width)
-        self.totals, ranks = totals.gather(1, order), ranks.gather(1, order)
-        return tokens.gather(1, ranks).flatten(), parents.gather(1, ranks).flatten()
+        index = index.where(totals > -torch.inf, index[:, :1])
+        order = _in_parents_rows(index // vocabulary)
+        self.totals = totals.gather(1, order)
+        tokens, parents = _split(index.gather(1, order), vocabulary)
+        return tokens.flatten(), parents.flatten()
 
     def results(self, rows: Tensor) -> list[list[list[int]]]:
         """The best hypotheses of these prompts. With too few, the last one is repeated."""
@@ -82,7 +82,8 @@ class Search:
 
     def _record(self, scores: Tensor, texts: Tensor) -> None:
         scores, order = torch.cat([self.scores, scores], 1).sort(stable=True, descending=True)
-        texts = torch.cat([F.pad(self.texts, (0, 1), value=PADDING), texts], 1)
+        earlier = F.pad(self.texts, (0, texts.shape[2] - self.texts.shape[2]), value=PADDING)
+        texts = torch.cat([earlier, texts], 1)
         self.scores = scores[:, : self.width]
         self.texts = texts.gather(1, order[:, : self.width, None].expand(-1, -1, texts.shape[2]))
 
@@ -103,7 +104,7 @@ def search(
     model: Model, prompts: Prompts, options: Generation, processors: Sequence[Processor] = ()
 ) -> list[list[int]]:
     """The new tokens of each prompt's `num_return_sequences` best hypotheses."""
-    width, found = options.beams, {}
+    width, found = options.beams, dict[int, list[list[int]]]()
     rows, rules = Rows(model, prompts, width, options), Rules(prompts, options, processors)
     state = Search(prompts, options)
     while True:
@@ -125,6 +126,12 @@ def search(
             state.keep(prompts.tensor([index for index, it in enumerate(done) if not it]))
             going = [row for row in range(len(tokens)) if not done[row // width]]
         rows.advance(tokens, parents, going)
+
+
+def _split(index: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """The token and the parent's row of each of (prompts, beams) continuations."""
+    first_rows = torch.arange(0, index.numel(), index.shape[1], device=index.device)
+    return index % vocabulary, index // vocabulary + first_rows[:, None]
 
 
 def _in_parents_rows(parents: Tensor) -> Tensor:

@@ -13,10 +13,12 @@ from tzoo.data.base import IGNORED
 from tzoo.decoding.generate import Decoding
 from tzoo.decoding.rows import may_misuse_cache
 from tzoo.models.base import Model
+from tzoo.ops.hardware import keeping_freed_memory
 from tzoo.ops.host import upload
 
-# Rows x their longest text, in one batch. A CPU gains nothing from more.
-_CPU_TOKENS, _GPU_TOKENS = 2**12, 2**15
+# What one batch reads. A CPU gains nothing from more, and loses by the mask that padding needs.
+_CPU_TOKENS, _GPU_TOKENS = 2**10, 2**13
+_HELD_PER_READ = 4  # with the cache and the padding, a batch holds at most this many times as much
 _WORTH_SHARING = 4  # for fewer tokens, another call and a copy of the cache cost more
 _MOST_SHARERS = 16
 
@@ -38,7 +40,7 @@ class _Piece(NamedTuple):
 
 
 class _Group(NamedTuple):
-    """Pieces whose `shared` first tokens are read once. Any context that follows is each one's."""
+    """Pieces whose first `shared` tokens are the same, and are read once."""
 
     pieces: list[_Piece]
     shared: int
@@ -57,7 +59,7 @@ def likelihoods(
     """
     pieces = [it for index, pair in enumerate(pairs) for it in _pieces(index, *pair, length)]
     totals, greedy = [0.0] * len(pairs), [True] * len(pairs)
-    with Decoding(model).running():
+    with Decoding(model).running(), keeping_freed_memory():
         reader = _Reader(model, pieces)
         for batch in reader.batches():
             read = [piece for group in batch for piece in group.pieces]
@@ -99,14 +101,16 @@ class _Reader:
         """Of like lengths, the longest first, so that a lack of memory shows at once."""
         budget = _CPU_TOKENS if self.device.type == "cpu" else _GPU_TOKENS
         batch: list[_Group] = []
-        rows = longest = 0
+        rows = longest = read = 0
         for group in sorted(self._groups(), key=lambda it: (-it.shared, -it.longest)):
-            full = (rows + len(group.pieces)) * max(longest, group.longest) > budget
+            new = group.shared - self.start + len(group.pieces) * (group.longest - group.shared)
+            held = (rows + len(group.pieces)) * max(longest, group.longest)
+            full = read + new > budget or held > budget * _HELD_PER_READ
             if batch and (full or batch[0].shared > group.shared == self.start):
                 yield batch
-                batch, rows, longest = [], 0, 0
+                batch, rows, longest, read = [], 0, 0, 0
             batch.append(group)
-            rows, longest = rows + len(group.pieces), max(longest, group.longest)
+            rows, longest, read = rows + len(group.pieces), max(longest, group.longest), read + new
         if batch:
             yield batch
 
@@ -121,10 +125,10 @@ class _Reader:
         unread = [(it.context[each.shared :], it.scored) for each in batch for it in each.pieces]
         texts = [context + scored[:-1] for context, scored in unread]
         targets = [(IGNORED,) * (len(context) - 1) + scored for context, scored in unread]
-        inputs = self._inputs(texts, targets) | {"cache": self._forked(cache, rows, texts)}
+        inputs = self._inputs(texts, targets)
         if self.bidirectional:
             inputs["prefix_lengths"] = self._tensor([len(context) for context, _ in unread])
-        losses, predictions = self.model.score(**inputs)
+        losses, predictions = self.model.score(**inputs, cache=self._forked(cache, rows, texts))
         return torch.stack([losses.sum(1), (predictions != inputs["targets"]).sum(1)], 1)
 
     def _groups(self) -> Iterator[_Group]:

@@ -26,6 +26,10 @@ _FIRST_TRIAL, _TRIAL_STEPS = 64, 4
 class Rows:
     """Starts with `copies` rows for each prompt, which the model reads only once."""
 
+    cache: Cache
+    step: StaticStep | None
+    """Takes the cache over at the first static step, and until the text is read afresh."""
+
     def __init__(self, model: Model, prompts: Prompts, copies: int, options: Generation) -> None:
         self.model, self.prompts, self.copies, self.options = model, prompts, copies, options
         fills = (options.context or 0) <= (position_limit(model) or math.inf)
@@ -139,7 +143,7 @@ class Rows:
             self.firsts = [width - kept if width - it > context else it for it in self.firsts]
         firsts = torch.tensor([self.firsts[prompt] for prompt in self.prompt_of], device="cpu")
         columns = torch.arange(self._first(), width, device="cpu")
-        self.step: StaticStep | None = None
+        self.step = None
         self.cache = Cache(len(columns) + min(self.limit, RESERVED))
         if self.memory:
             self.cache.memory = self.memory

@@ -92,7 +92,7 @@ def _has_data(source: str | Path, overrides: Mapping[str, Any]) -> bool:
 
 def _benchmarks_of(source: str | Path, overrides: Mapping[str, Any]) -> _Benchmarking | None:
     """Those that `overrides` name, or else the run's own, unless other data is to be scored."""
-    given, folder, own = overridden({}, overrides), _run_of(source), {}
+    given, folder, own = overridden({}, overrides), _run_of(source), dict[str, Any]()
     if folder:
         stored = read_yaml(folder.config)
         own["train"] = {"precision": stored["train"]["precision"]}

@@ -115,7 +115,7 @@ class HarnessModel(TemplateLM):
         kind: Callable[[Any], str] = lambda _: "",
     ) -> list[Any]:
         """One task at a time, as its requests may begin with the same description and examples."""
-        groups, answers = defaultdict(list), {}
+        groups, answers = defaultdict(list), dict[int, Any]()
         for index, request in enumerate(requests):
             groups[request.task_name, kind(request)].append(index)
         for (task, _), places in groups.items():
@@ -144,7 +144,7 @@ class HarnessModel(TemplateLM):
         contexts = [self.tok_encode(it.args[0]) or [self.prefix_token_id] for it in requests]
         self.cut += sum(len(it) > room for it in contexts)
         self.unknown += sum(self.reader.unknown_id in it for it in contexts)
-        contexts, texts = [it[-room:] for it in contexts], {}
+        contexts, texts = [it[-room:] for it in contexts], dict[int, str]()
         drawn: Counter[tuple[int, ...]] = Counter()
         with progress(f"Answering {task}", len(contexts)) as advance:
             for batch in _batches(contexts):

@@ -29,7 +29,7 @@ class Benchmark(Options):
     @model_validator(mode="wrap")
     @classmethod
     def _take_a_text(cls, given: Any, validate: Any) -> Self:
-        if isinstance(given, Benchmark):
+        if isinstance(given, cls):
             return given
         if isinstance(given, str | Path):
             is_path = isinstance(given, Path) or "/" in given or given.endswith(SUFFIXES)

@@ -75,7 +75,7 @@ class Suite:
         """The name of each metric that will be reported, and whether higher is better."""
         found = {}
         for _, loaded in self.loaded:
-            owners = [(name, [task], None) for name, task in loaded["tasks"].items()]
+            owners: list[Any] = [(name, [task], None) for name, task in loaded["tasks"].items()]
             for name, group in loaded["groups"].items():
                 owners.append((name, group.get_all_tasks(), group.aggregate_metric_list or []))
             for name, tasks, aggregated in owners:
@@ -189,7 +189,7 @@ def _harness() -> Iterator[None]:
         )
         sandbox.filters.update(usual.filters)
         # The harness would compile a template again for each example.
-        sandbox.from_string = lru_cache(256)(sandbox.from_string)  # type: ignore[method-assign]
+        sandbox.from_string = lru_cache(256)(sandbox.from_string)  # type: ignore[method-assign,assignment]
         utils.env = sandbox
         try:
             with redirect_stderr(sys.stderr if sys.stderr.isatty() else _WithoutBars(sys.stderr)):
