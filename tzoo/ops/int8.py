@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tzoo.ops import onednn
+from tzoo.ops.exporting import is_exporting
 
 COARSE = 127
 FINE = 254
@@ -100,7 +101,7 @@ class Int8Weight(nn.Module):
         fits = x.shape[-1] == values.shape[1] and (bias is None or bias.shape == values.shape[:1])
         if not (fits and x.is_cpu and values.is_cpu and values.dtype == torch.int8):
             return F.linear(x, self[:].to(x.dtype), bias)
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return self._in_integers(x, bias)
         if torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)):
             return _Product.apply(x, self, bias)

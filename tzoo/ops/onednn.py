@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from tzoo.ops.exporting import is_exporting
 from tzoo.ops.hardware import has_fast_bf16, small_onednn_caches
 
 _LEAST_WORK = 2**24  # multiplications; below this the call costs more than it saves
@@ -38,7 +39,7 @@ def speeds_up(x: Tensor, weight: Tensor) -> bool:
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
-        and not torch.compiler.is_exporting()
+        and not is_exporting()
         and x.numel() * len(weight) >= _LEAST_WORK
     )
 
