@@ -2,7 +2,6 @@
 
 import ctypes
 import sys
-from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
 
@@ -17,7 +16,7 @@ from tests.simulated.tensors import DeviceMode, DeviceTensor
 from tests.simulated.watching import note_attention, note_sync, unreached, unwatched, watch
 
 _CACHED = type(cache(print))
-_sdpa = F.scaled_dot_product_attention
+_sdpa, _inference_mode = F.scaled_dot_product_attention, torch.inference_mode
 _properties = SimpleNamespace(multi_processor_count=108, warp_size=32)
 _backend_orders = {}  # by card, as torch sets them
 
@@ -30,7 +29,7 @@ def install():
     torch.backends.cudnn.enabled = False  # for convolutions; attention has its own switch
     _replace_runtime()
     graphs.install()
-    torch.inference_mode = lambda mode=True: torch.no_grad() if mode else nullcontext()
+    torch.inference_mode = lambda mode=True: torch.no_grad() if mode else _inference_mode(False)
     torch.compile = lambda function=None, **_: function or (lambda function: function)
     torch.nn.attention.flex_attention.flex_attention = flex.flex_attention
     F.scaled_dot_product_attention = _attention
