@@ -101,7 +101,8 @@ class StaticStep:
         self.model, self.compile = model, options.compile
         self.usage = _usage.setdefault(model, _Usage())
         self.device = next(model.parameters()).device
-        self.held, self.most = cache.length, cache.length + steps
+        self.first = self.held = cache.length
+        self.most = self.first + steps
         rows = torch.arange(bucket(count), device=self.device)
         self.slots = rows[:count].clone()
         self.ids = torch.zeros_like(rows)[:, None]
@@ -138,6 +139,9 @@ class StaticStep:
         self.shape = len(self.ids), self.parents is None, source, *(it.room for it in cache.rings)
         repays = on_gpu and usage.compiles and usage.steps[self.shape] >= STEPS_TO_COMPILE
         compiles = repays if self.compile is None else self.compile
+        if compiles and self.held == self.first:
+            # A layer may still add to `cache.constants`, and would then be compiled twice.
+            return step(self.model, cache, self.ids, self.parents)
         logits = self._start_compiled() if compiles else self._start(step)
         if self.run and on_gpu and usage.captures and self.most - self.held > STEPS_TO_CAPTURE:
             try:
