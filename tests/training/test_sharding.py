@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 
 import tzoo
@@ -333,3 +335,22 @@ def test_a_hugging_face_checkpoint_is_read_into_shards(data, tmp_path):
     one, four, source = tmp_path / "one", tmp_path / "four", f"hf:{tmp_path / 'llama'}"
     (alone,) = Child(peaks, data, one, "ddp", source).outcome()
     assert_same_in_less_memory(one, four, alone, on_ranks(4, peaks, data, four, "fsdp", source))
+
+
+def saved_by_own_trainer(run, folder):
+    launch.join("cpu")
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    module, datamodule = tzoo.build_lightning(run)
+    assert all(weight.is_meta for weight in module.parameters())
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    job = {"strategy": ModelParallelStrategy(2, 1), "plugins": TorchElasticEnvironment()}
+    Trainer(accelerator="cpu", devices=2, **job, **quiet).fit(module, datamodule)
+    tzoo.save(module.model, folder / "model")
+
+
+@pytest.mark.slow
+def test_a_trainer_of_ones_own_builds_and_saves_in_shards(data, tmp_path):
+    settings = SGD | {"lora": {"rank": 3}, "eval_batch_size": 13}
+    on_ranks(2, saved_by_own_trainer, tiny(data, **settings, strategy="fsdp"), tmp_path / "own")
+    expected = weights(train(tiny(data, **settings), tmp_path / "one").folder)
+    torch.testing.assert_close(weights(tmp_path / "own"), expected, rtol=0, atol=1e-5)
