@@ -67,6 +67,12 @@ def traced_only():
         yield
 
 
+def as_one_graph(function):
+    """A forced backend would ignore `fullgraph`."""
+    whole = torch.compile(function, backend="eager", fullgraph=True)
+    return torch.compiler.set_stance("default")(lambda *given, **more: whole(*given, **more))
+
+
 def inputs(family, length, rows=2, padded=True, packed=True):
     if family == "vit":
         return {"pixel_values": torch.randn(rows, 3, 8, 8), "targets": torch.randint(3, (rows,))}
@@ -89,15 +95,16 @@ def gradients(model, call):
 @each_model
 def test_a_whole_model_is_one_graph_with_padding_and_packing(options):
     model, given = tzoo.build(options).train(), inputs(options["type"], 11)
-    whole = torch.compile(model, fullgraph=True)
+    whole = as_one_graph(model)
     found = gradients(model, lambda **more: whole(**given, **more))
     expected = gradients(model, lambda **more: model(**given, **more))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 def test_a_dense_model_is_one_graph_at_any_length_and_with_dropout():
     model = tzoo.build("decoder", vocab_size=11, dim=8, heads=1, depth=1, dropout=0.1).train()
-    assert torch.compile(model, fullgraph=True)(**inputs("decoder", 1100, rows=1)).isfinite()
+    assert as_one_graph(model)(**inputs("decoder", 1100, rows=1)).isfinite()
 
 
 def test_the_planned_loop_is_one_graph():
@@ -106,7 +113,7 @@ def test_the_planned_loop_is_one_graph():
     given = inputs("decoder", 11) | {"targets": None}
     expected = model(**given)
     model.compile_blocks()
-    model.stack.run = torch.compile(model.stack.run, fullgraph=True)
+    model.stack.run = as_one_graph(model.stack.run)
     torch.testing.assert_close(model(**given), expected)
     assert counters["stats"]["unique_graphs"] == 1
 
