@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -12,6 +11,7 @@ from tzoo.blocks.layer_options import LayerOptions
 from tzoo.blocks.linear import Linear
 from tzoo.blocks.modifiers.base import ATTENTION_POINTS, attach_modifiers
 from tzoo.blocks.softmax import Attention
+from tzoo.ops.exporting import is_exporting
 
 __all__ = ["Attention", "CrossAttention", "SelfAttention"]
 
@@ -42,7 +42,7 @@ class SelfAttention(Attention):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """`x` is (batch, length, dim). With a cache, `k` and `v` grow longer than `q`."""
-        if self.absorbs and context.cache and not torch.compiler.is_exporting() and x.shape[1] == 1:
+        if self.absorbs and context.cache and not is_exporting() and x.shape[1] == 1:
             return self._merge_modified(self._absorbed_heads(x, context), x, context)
         q, k, v = self.project(x, context, self.qkv, self.modifiers_at["qkv"], self.caches_latents)
         q = context.rotate(q)

@@ -83,6 +83,8 @@ class Context:
         )
 
     def replace(self, **changes: Any) -> "Context":
+        if torch.compiler.is_dynamo_compiling():
+            return Context({name: getattr(self, name) for name in _MEMBERS}, **changes)
         return Context(self.__dict__, **changes)
 
     def eagerly(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -188,6 +190,9 @@ class Context:
             passed=lost,
         )
         return module(inputs, whole)
+
+
+_MEMBERS = tuple(Context.__annotations__)
 
 
 class _LostState(dict[str, torch.Tensor]):

@@ -16,6 +16,7 @@ from tzoo.ops.attention.dispatch import AttentionCall
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.attention.scores import Bias, ScoreMod
 from tzoo.ops.attention.selection import narrowed
+from tzoo.ops.exporting import is_exporting
 from tzoo.ops.hardware import compute_dtype
 
 
@@ -94,7 +95,7 @@ class Attention(nn.Module):
 
         They do where a hook wants every pair, and in an export, which cannot choose by length.
         """
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return True
         hooks = context.hooks
         return bool(hooks) and (f"{self.name}.scores" in hooks or f"{self.name}.weights" in hooks)
@@ -142,6 +143,6 @@ class Attention(nn.Module):
         self, q: Tensor, k: Tensor, plan: AttentionPlan, bias: Bias | None
     ) -> AttentionPlan:
         """The plan after any choice of keys by their scores."""
-        if plan.pattern and plan.pattern.reads_scores:
+        if plan.pattern is not None and plan.pattern.reads_scores:
             return narrowed(q, k, plan, bias, self.scale, self._score_mod())
         return plan

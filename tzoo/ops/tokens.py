@@ -170,8 +170,8 @@ class Tokens:
     def last(self, count: int) -> "Tokens":
         return self.map(lambda fact: fact.narrow(-1, self.length - count, count))
 
-    def as_queries(self, index: slice | Tensor = slice(None)) -> "Tokens":
-        return self.map(lambda fact: fact[:, :, index, None])
+    def as_queries(self, index: slice | Tensor | None = None) -> "Tokens":
+        return self.map(lambda fact: (fact if index is None else fact[:, :, index])[:, :, :, None])
 
-    def as_keys(self, index: slice | Tensor = slice(None)) -> "Tokens":
-        return self.map(lambda fact: fact[:, :, None, index])
+    def as_keys(self, index: slice | Tensor | None = None) -> "Tokens":
+        return self.map(lambda fact: (fact if index is None else fact[:, :, index])[:, :, None])

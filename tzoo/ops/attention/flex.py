@@ -28,7 +28,7 @@ def refusal(q: Tensor, v: Tensor, plan: AttentionPlan, changes_scores: bool) -> 
         return "its backward pass needs CUDA"
     if q.dtype == torch.float64 or min(q.shape[-1], v.shape[-1]) < _NARROWEST:
         return f"it needs heads of {_NARROWEST} channels or more, in 32 bits or fewer"
-    if plan.pattern and plan.pattern.reads_content:
+    if plan.pattern is not None and plan.pattern.reads_content:
         return "it cannot reorder tokens by their content"
     return None
 

@@ -88,7 +88,7 @@ class AttentionPlan:
     def allows(self, q: Tokens, k: Tokens) -> Tensor:
         """The whole definition: the pattern, with global tokens, causality and documents."""
         pattern, conditions = self.pattern, []
-        if pattern and not (pattern.allows_all and self.kept is None):
+        if pattern is not None and not (pattern.allows_all and self.kept is None):
             own = self.round.allows(q, k) if self.round else pattern.allows(q, k, self.causal)
             if self.kept is not None:
                 own = own & self.kept[q["pair"] + k["pair"]]
@@ -96,7 +96,7 @@ class AttentionPlan:
                 is_global = q["is_global"] | k["is_global"]
                 own = own | is_global if self.first_round else own & ~is_global
             conditions.append(own)
-        if pattern and self.causal:
+        if pattern is not None and self.causal:
             ahead = pattern.lookahead(q)
             conditions.append(k.position <= (q.position if ahead is None else q.position + ahead))
         if not (self.unpadded and conditions):
