@@ -86,7 +86,8 @@ class Vit(Family):
             raise OptionError("stem", f"'{self.stem.entry().name}' cannot be used here: {reason}")
         if self.head.reads_first_token and not self.has_cls:
             raise OptionError("cls_token", "the head reads it. Keep it, or pool by `mean`")
-        if self.registers and any(it.bounded for it in (*self.attention, *self.feedforward)):
+        bounded = [it.bounded for it in self.attention] + [it.bounded for it in self.feedforward]
+        if self.registers and any(bounded):
             raise OptionError("registers", "a layer takes a fixed number of tokens. Remove them")
 
     def _suitable_patch(self) -> int:
