@@ -36,6 +36,7 @@ BENCHMARKS = {
 }
 SCRIPTS = (
     "corpus",
+    "downstream",
     "fine_tuning",
     "generation",
     "int8",

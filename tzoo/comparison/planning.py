@@ -113,7 +113,7 @@ class Planner:
             prompts=list(experiment.prompts),
             measures=self._measures(variants, suite),
             variants=variants,
-            benchmarks=suite and suite.key,
+            benchmarks=suite.key if suite else None,
             inherited=self.inherited if self.released else None,
         )
         if experiment.adaptive:
