@@ -74,7 +74,7 @@ class Line:
     by_seed: np.ndarray
     """Of shape (seeds, points)."""
     centre: np.ndarray | None = None
-    """The mean, if `by_seed` holds the two ends of its interval instead."""
+    """The mean, if `by_seed` holds only the two edges of the band."""
 
     @property
     def mean(self) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Which charts a comparison gets, and what is in them."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -91,9 +91,11 @@ def _against_compute(results: Results, difference: str) -> list[Chart]:
     rows = {(row.name, row.variant.scale): row for row in results.rows}
     scores, differences = [], []
     for index, (name, rungs) in enumerate(results.scaling.curves.items()):
-        found = [(rung.flops, rows[name, rung.scale]) for rung in rungs]
-        scores.append(_through(index, [(flops, row.score) for flops, row in found]))
-        differences.append(_through(index, [(flops, row.difference) for flops, row in found]))
+        # A score's own interval is mostly the held-out sample's luck, which all rungs share.
+        spans = [Estimate(it.mean, min(it.scores.values), max(it.scores.values)) for it in rungs]
+        leads = [rows[name, rung.scale].difference for rung in rungs]
+        scores.append(_through(index, [rung.flops for rung in rungs], spans))
+        differences.append(_through(index, [rung.flops for rung in rungs], leads))
     if not (spent := [x for line in scores for x in line.x]):
         return []
     span = max(spent) / min(spent)
@@ -114,9 +116,9 @@ def _against_compute(results: Results, difference: str) -> list[Chart]:
     return charts
 
 
-def _through(variant: int, points: list[tuple[float, Estimate | None]]) -> Line:
-    """A line through the estimates, whose band is their intervals."""
-    known = [(x, it.mean, it.low, it.high) for x, it in points if it]
+def _through(variant: int, xs: list[float], ys: Sequence[Estimate | None]) -> Line:
+    """A line through the estimates, whose band runs between their bounds."""
+    known = [(x, it.mean, it.low, it.high) for x, it in zip(xs, ys, strict=True) if it]
     x, mean, *bounds = np.array(known, float).reshape(-1, 4).T
     return Line(variant, x, np.where(np.isnan(bounds), mean, bounds), mean)
 
