@@ -51,8 +51,8 @@ class CallPlan:
         seen = self.tokens if self.cache is None else self.kv_cache(pattern).tokens
         if pattern.reads_content:
             return AttentionPlan.of(pattern, self.causal, seen, self.tokens.length, keys)
-        plan = self._planned_before(pattern, seen) if readable(seen.position) else None
-        plan = plan or AttentionPlan.of(pattern, self.causal, seen, self.tokens.length)
+        earlier = self._planned_before(pattern, seen) if readable(seen.position) else None
+        plan = earlier or AttentionPlan.of(pattern, self.causal, seen, self.tokens.length)
         self._attention.append((pattern, plan))
         return plan
 

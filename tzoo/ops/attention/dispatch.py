@@ -126,8 +126,8 @@ def _for_cpu(call: AttentionCall, compiled: bool) -> str:
         return "tiled"
     # torch's CPU kernel falls back to N x N scores with dropout or a trained bias, takes no
     # function of the scores, and gains nothing from 16 bits.
-    forms_scores = call.dropout or call.score_mod or call.sinks is not None
-    forms_scores = forms_scores or (bias and bias.needs_gradient)
+    trained_bias = bias is not None and bias.needs_gradient
+    forms_scores = call.dropout or call.score_mod or call.sinks is not None or trained_bias
     if (forms_scores or bias or plan.needs_mask) and q.shape[2] * keys > LARGEST_MASK**2:
         return "tiled"
     if compiled:  # tiles would cut the graph

@@ -102,6 +102,7 @@ def _flex(
     if not gives_lse:
         return flex_attention(*arguments), None
     out, aux = flex_attention(*arguments, return_aux=AuxRequest(lse=True))
+    assert aux.lse is not None
     return out, aux.lse[..., None].clamp(min=torch.finfo(torch.float32).min)
 
 

@@ -33,7 +33,8 @@ class Bias:
 
     def at_positions(self, queries: Tensor, keys: Tensor) -> Tensor:
         """The term of a bias `by_distance`."""
-        return self(*(Tokens(it, torch.ones_like(it)) for it in (queries, keys)))
+        q, k = (Tokens(it, torch.ones_like(it)) for it in (queries, keys))
+        return self(q, k)
 
     def at_each_distance(self, tokens: Tokens) -> Tensor:
         """(heads, 2 x length - 1), from the farthest earlier key to the farthest later one."""
