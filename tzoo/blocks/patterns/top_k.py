@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tzoo.blocks.limits import Count
 from tzoo.blocks.patterns.dense import Dense
+from tzoo.ops.exporting import is_exporting
 
 
 class TopK(Dense):
@@ -21,5 +22,7 @@ class TopK(Dense):
     """Keys that a query keeps, besides any global tokens."""
 
     def keeps(self, scores: Tensor) -> Tensor:
-        strongest = scores.topk(torch.sym_min(self.k, scores.shape[-1]), sorted=False).indices
+        keys = scores.shape[-1]  # in an export, `min` would fix the length
+        count = torch.sym_min(self.k, keys) if is_exporting() else min(self.k, keys)
+        strongest = scores.topk(count, sorted=False).indices
         return torch.zeros_like(scores, dtype=torch.bool).scatter(-1, strongest, True)
