@@ -127,7 +127,8 @@ ROWS, REFUSALS = cover()
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: "-".join(map(str, list(row.values())[:4])))
 def test_it_builds_trains_and_passes_the_checks(row):
     options = options_of(row)
-    skipped = ["compile", "cuda", "reach", "subquadratic"]  # each block has these to itself
+    # Each block has these to itself.
+    skipped = ["compile", "coordinates", "cuda", "reach", "subquadratic"]
     checks = cases(f"model/{options.pop('type')}", options=options, skip=skipped, length=LENGTH)
     report = Report([case.run() for case in checks])
     assert report.passed, str(report)

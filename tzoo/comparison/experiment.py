@@ -222,7 +222,7 @@ class Experiment(Judging):
             raise OptionError("seeds", f"list different seeds; {TUNING_SEED} is kept for tuning")
         if not (self.variants or self.grid or self.scales):
             raise OptionError("variants", "nothing to compare; add 'variants', 'grid' or 'scales'")
-        for kind, names in {"variant": self.variants, "scale": self.scales}.items():
+        for kind, names in {"variant": [*self.variants], "scale": [*self.scales]}.items():
             if any(not name.strip() or not name.isprintable() for name in names):
                 raise OptionError(f"{kind}s", f"give each {kind} a visible name on one line")
         cells = max(len(self.variants), 1) * math.prod(map(len, self.grid.values()))

@@ -240,10 +240,10 @@ class Planner:
             identity.order_key(last),
             identity.context(last),
         )
-        size = cost.parameters, cost.forward_flops_per_token
+        parameters, flops = cost.parameters, cost.forward_flops_per_token
         trained = drawn or any(stage.steps != 0 for stage in stages)
         epochs = steps / last.batches.per_epoch if steps else None
-        return TrialRecipe(plain, stages, *size, *keys, pictures, trained, epochs)
+        return TrialRecipe(plain, stages, parameters, flops, *keys, pictures, trained, epochs)
 
     def _name(self, cell: Cell, key: str, record: RunRecord, before: list[Stage]) -> str:
         released, out = self.released, self.out

@@ -62,8 +62,8 @@ class FullySharded:
         # Under autocast only matrices are used in bfloat16, so only they are gathered in it. The
         # model gathers the layers' other parameters with its own, in float32 and all at once.
         narrow = precision == "bf16-mixed"
-        types = (torch.bfloat16, torch.float32) if narrow else (None, None)
-        policy = MixedPrecisionPolicy(*types, cast_forward_inputs=False)
+        gathered, reduced = (torch.bfloat16, torch.float32) if narrow else (None, None)
+        policy = MixedPrecisionPolicy(gathered, reduced, cast_forward_inputs=False)
         scalars = {weight for weight in model.parameters() if not weight.ndim}
         hidden = {model.get_parameter(name) for name, it in roles(model).items() if it == "hidden"}
         layered = in_layers(model) & hidden if narrow else in_layers(model) - scalars

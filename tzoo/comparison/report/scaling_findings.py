@@ -71,9 +71,10 @@ def _of_one_variant(results: Results, metric: str, name: str) -> str:
 def cautions(results: Results) -> list[str]:
     assert results.scaling
     scaling, who = results.scaling, dict[str, list[str]]()
-    for each in (*scaling.leads, *scaling.fits):
-        if each.note:
-            who.setdefault(each.note, []).append(each.variant)
+    notes = [(lead.note, lead.variant) for lead in scaling.leads]
+    for note, variant in notes + [(fit.note, fit.variant) for fit in scaling.fits]:
+        if note:
+            who.setdefault(note, []).append(variant)
     found = [f"For {listed(names)}, {note}." for note, names in who.items()]
     for reason in dict.fromkeys(scaling.left_out.values()):
         titles = [title for title, its in scaling.left_out.items() if its == reason]
