@@ -246,6 +246,28 @@ def test_scaling_a_trained_models_positions_keeps_their_base(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("scheme", ["rotary_yarn", "rotary_llama3"])
+def test_scaling_a_trained_models_positions_starts_from_its_own_length(scheme, tmp_path):
+    def original_length(source, **given):
+        return tzoo.load(
+            source, position={"type": scheme, **given}
+        ).options.position.original_length
+
+    model = tzoo.build("llama_tiny", vocab_size=11, dim=DIM, depth=1, max_length=96)
+    model.trained_length = 48
+    tzoo.save(model, own := tmp_path / "own")
+    assert (original_length(own), original_length(own, original_length=7)) == (48, 7)
+
+    tzoo.export(model, tmp_path / "hf")
+    tuned = tzoo.load(f"hf:{tmp_path / 'hf'}")
+    tuned.trained_length = 8
+    tzoo.save(tuned, tmp_path / "tuned")
+    assert original_length(tmp_path / "tuned") == 96
+
+    tzoo.save(build(position={"type": "rotary_llama3", "original_length": 24}), own)
+    assert original_length(own) == 24
+
+
 def test_values_are_mixed_across_layers_that_share_weights_or_have_no_values():
     def trained(**options):
         names = build(modifiers=["value_residual"], **options).state_dict()

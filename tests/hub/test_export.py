@@ -22,6 +22,7 @@ GPT = {"type": "decoder", "vocab_size": VOCABULARY, "position": "learned", **SIZ
 LLAMA = GPT | {"position": "rotary", "norm": "rms_norm", "feedforward": "gated", "bias": False}
 BERT = GPT | {"type": "encoder", "norm_position": "post", "embedding_norm": True}
 T5 = LLAMA | {"type": "seq2seq", "position": "relative", "attention_scale": 1}
+DINO = {"type": "dinov2_tiny", "image_size": 12, "init.std": 0.3}
 WINDOWS = [{"type": "sliding_window", "window": window} for window in (3, 5)]
 SMALL = {"vocab_size": VOCABULARY, "dim": 32, "init.std": 0.3}
 VIT = {"type": "vit", "image_size": 8, "num_classes": 3, **SIZES}
@@ -53,7 +54,15 @@ def exported(model, folder):
         (SMALL | {"type": "gpt_oss_tiny"}, "GptOssForCausalLM"),
         (SMALL | {"type": "mamba2_tiny"}, "Mamba2ForCausalLM"),
         (SMALL | {"type": "modernbert_tiny"}, "ModernBertModel"),
-        ({"type": "dinov2_tiny", "image_size": 12, "init.std": 0.3}, "Dinov2Model"),
+        (
+            SMALL | {"type": "modernbert_tiny", "head": {"type": "lm", "transform": "gelu"}},
+            "ModernBertForMaskedLM",
+        ),
+        (DINO, "Dinov2Model"),
+        (
+            DINO | {"head": {"type": "classifier", "pooling": "cls_mean"}, "num_classes": 3},
+            "Dinov2ForImageClassification",
+        ),
     ],
 )
 def test_a_model_built_here_finds_its_counterpart(options, name, tmp_path):

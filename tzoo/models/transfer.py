@@ -97,7 +97,7 @@ class Trained:
                     f"nothing as {new.heads}. Leave `heads` as it was, or build a new model."
                 )
         kept = options.kept_from(self.options)
-        options = _with_kept_positions(options, self.options)
+        options = _with_kept_positions(options, self.options, self._length())
         return options.changed({key: kept[key] for key in kept.keys() - overrides.keys()})
 
     def load(
@@ -127,6 +127,11 @@ class Trained:
         fitted, _ = _fit(model, original, Weights(original.state_dict()), self.source, False)
         return fitted.keys() != model.state_dict().keys()
 
+    def _length(self) -> int | None:
+        """The length of its training. For a checkpoint, that of pretraining, not of fine-tuning."""
+        stated, trained = getattr(self.options, "max_length", None), self.metadata.trained_length
+        return (stated or trained) if self.metadata.origin else (trained or stated)
+
     def _equip(self, model: Model, new_output: bool) -> Model:
         model.adopt(self.metadata)
         old, new = self.options, model.options
@@ -137,13 +142,14 @@ class Trained:
         return model
 
 
-def _with_kept_positions(options: Family, trained: Family) -> Family:
+def _with_kept_positions(options: Family, trained: Family, length: int | None) -> Family:
     """Each layer's new scheme takes over what it can of the one that it replaces."""
     period = math.lcm(len(options.positions), len(trained.positions))
     pairs = list(zip(options.cycled(options.positions), cycle(trained.positions)))[:period]
-    if not any(new.kept_from(old) for new, old in pairs):
+    kept = [(new, new.kept_from(old, length)) for new, old in pairs]
+    if not any(taken for _, taken in kept):
         return options
-    return options.changed({"position": [new.dump() | new.kept_from(old) for new, old in pairs]})
+    return options.changed({"position": [new.dump() | taken for new, taken in kept]})
 
 
 def _resized(preprocess: Preprocess, shape: tuple[int, int]) -> Preprocess | None:
@@ -259,6 +265,8 @@ def _fit(
     weights = held.own
     changed = _changed_options(original.options, model.options)
     replaceable = [_PARTS_OF[key] for key in changed if key in _PARTS_OF]
+    if "attention" in changed:
+        replaceable += _other_mixers(model, original)
     new_head = type(model.options.head) is not type(original.options.head)
     state, changes, faults = {}, {}, {}
     wanted, drawn = model.state_dict(), f"new, by init '{model.options.init.entry().name}'"
@@ -285,6 +293,16 @@ def _fit(
             f"{_listed(faults)}\nLeave those options as they were, or build a new model."
         )
     return state, changes | {name: "dropped" for name in weights if name not in wanted}
+
+
+def _other_mixers(*models: Model) -> list[str]:
+    """Patterns for the layers whose mixer is not attention in one of the models."""
+    return [
+        re.escape(f"{path}.")
+        for model in models
+        for path, module in model.named_modules()
+        if path.endswith(".attention") and not hasattr(module, "qkv")
+    ]
 
 
 def _same_grid(name: str, model: Model, original: Model) -> bool:

@@ -52,8 +52,8 @@ class Position(Part):
         """A weight that was trained at `source`, fitted to another length or image size."""
         return None
 
-    def kept_from(self, trained: "Position") -> dict[str, Any]:
-        """The options that it takes over when it replaces the scheme of a trained model."""
+    def kept_from(self, trained: "Position", length: int | None) -> dict[str, Any]:
+        """The options that it takes over from a model that was `trained` at this `length`."""
         return {}
 
     def conflict(self, stack: LayerOptions) -> str | None:

@@ -30,7 +30,7 @@ class Rotary(Position):
         """How far each pair of channels turns from one position to the next."""
         return frequencies(pairs, self.base, 1 / pairs, device)
 
-    def kept_from(self, trained: Position) -> dict[str, Any]:
+    def kept_from(self, trained: Position, length: int | None) -> dict[str, Any]:
         """Scaling the frequencies, or no longer doing so, must not reset them."""
         if not (isinstance(trained, Rotary) and trained.axes == self.axes):
             return {}

@@ -1,15 +1,18 @@
 """Rotary positions that are slowed down, so that a model reads more than it was trained on."""
 
 import math
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
 from tzoo.blocks.limits import Count
+from tzoo.blocks.positions.base import Position
 from tzoo.blocks.positions.rotary import Rotary
 from tzoo.core.errors import OptionError
+
+_ORIGINAL = "original_length"
 
 
 class LinearRotary(Rotary):
@@ -28,11 +31,22 @@ class LinearRotary(Rotary):
         return 1.0
 
 
-class Llama3Rotary(LinearRotary):
+class PartlySlowed(LinearRotary):
+    """Slows only the channels that made few turns over the original length."""
+
+    original_length: Count
+
+    def kept_from(self, trained: Position, length: int | None) -> dict[str, Any]:
+        kept, original = super().kept_from(trained, length), getattr(trained, _ORIGINAL, length)
+        takes = original and _ORIGINAL not in self.model_fields_set
+        return kept | ({_ORIGINAL: original} if takes else {})
+
+
+class Llama3Rotary(PartlySlowed):
     """Slows the low frequencies, keeps the high, and blends between (Grattafiori et al., 2024)."""
 
     original_length: Count = 8192
-    """The length of the original training."""
+    """The length of the original training. A model that is loaded brings its own."""
     low_freq_factor: PositiveFloat = 1.0
     """Channels that turn fewer times than this over the original length are slowed in full."""
     high_freq_factor: PositiveFloat = 4.0
@@ -50,7 +64,7 @@ class Llama3Rotary(LinearRotary):
         return ((high - turns) / (high - low)).clamp(0, 1)
 
 
-class YarnRotary(LinearRotary):
+class YarnRotary(PartlySlowed):
     """Slows the low frequencies, and sharpens the attention (YaRN; Peng et al., 2024).
 
     The blend is linear in the channel's index, as in the authors' code and published checkpoints.
@@ -59,7 +73,7 @@ class YarnRotary(LinearRotary):
     base: Annotated[float, Field(gt=1)] = 10_000
     """Wavelengths run from 2 pi to 2 pi x base."""
     original_length: Count = 4096
-    """The length of the original training."""
+    """The length of the original training. A model that is loaded brings its own."""
     beta_slow: PositiveFloat = 1.0
     """Channels that turn fewer times than this over the original length are slowed in full."""
     beta_fast: PositiveFloat = 32.0
