@@ -65,6 +65,13 @@ def test_an_image_has_distances_in_pixels_and_rollout_over_its_patches(data):
     assert found.heads[0]["entropy"] == 0
 
 
+def test_rollout_weighs_the_cls_token_and_the_patches_as_the_head_does():
+    head = {"type": "classifier", "pooling": "cls_mean"}
+    options = tzoo.build("vit", image_size=8, dim=8, depth=1, num_classes=2, head=head).options
+    each_to_itself = torch.eye(5)[None, None]
+    assert maps.patch_rollout(options, each_to_itself).tolist() == [[1 / 8] * 2] * 2
+
+
 def test_cross_attention_aligns_what_is_written_with_the_source(data):
     model = built(data, "seq2seq")
     cross, encoder, decoder = tzoo.inspect(model, "cat", target="hi").maps

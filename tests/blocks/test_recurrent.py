@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -148,6 +150,18 @@ def test_with_experts_a_layer_compiles_into_one_graph_for_any_number_of_chunks(a
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize(("old", "new"), list(permutations(["dense", *MIXERS], 2)))
+def test_a_trained_layer_takes_another_mixer_and_the_rest_is_kept(old, new, tmp_path):
+    trained = build(["dense", old], depth=2).float()
+    tzoo.save(trained, tmp_path)
+    model = tzoo.load(tmp_path, attention=["dense", new])
+    assert model.changes and all(".1.attention." in name for name in model.changes)
+    before, after = trained.state_dict(), model.state_dict()
+    assert all(after[name].equal(before[name]) for name in after.keys() - model.changes.keys())
+    with pytest.raises(tzoo.TzooError, match=r"0\S*attention.qkv.weight: has shape"):
+        tzoo.load(tmp_path, attention=["dense", new], kv_heads=1)
+
+
 def test_a_layer_without_a_feedforward_has_no_norm_for_it():
     model = build(MAMBA, feedforward="none")
     assert not [name for name in model.state_dict() if "feedforward" in name]
@@ -172,3 +186,9 @@ def test_options_without_a_meaning_are_refused(attention, options, message):
         build(attention, **options)
     if options:
         build([attention, "dense"], depth=2, **options)
+
+
+def test_a_position_bias_that_only_recurrent_layers_get_is_refused():
+    with pytest.raises(tzoo.TzooError, match="no attention layer has its position bias"):
+        build([DELTA, "dense"], depth=2, position=["alibi", "none"])
+    build([DELTA, "dense"], depth=2, position=["none", "alibi"])

@@ -62,6 +62,11 @@ def test_all_three_follow_their_formulas_and_report_the_plain_loss():
     torch.testing.assert_close(gradients(loss, model), gradients(plain + extra, model))
 
 
+def test_a_number_or_a_switch_sets_the_further_tokens():
+    tasks = [choose("task", {"type": "causal_lm", "multi_token": it}) for it in (2, True, 0, False)]
+    assert [it.multi_token and it.multi_token.tokens for it in tasks] == [2, 1, None, None]
+
+
 def test_sampling_draws_from_the_capped_logits():
     model = build(head={"type": "lm", "cap": 1e-3}).eval()
     model.embedding.table.weight.data *= 100  # without the cap, one token would always win

@@ -179,7 +179,7 @@ class StackOptions(Options):
 
     def _refuse_unused_parts(self, cross: bool) -> None:
         if self.norm_position != "pre" and not self.block.takes_norm_position:
-            _refuse("block", self.block, "it places its own norms; leave norm_position out")
+            _refuse("block", self.block, "it places its own norms; set norm_position: pre")
         if not (self.projection.is_plain or any(it.takes_projection for it in self.attention)):
             _refuse("projection", self.projection, "no layer's attention takes a projection")
         present = {point for point in BRANCH_POINTS if cross or not point.startswith("cross")}

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from pydantic import field_validator
 from torch import Tensor, nn
 
 from tzoo.blocks.context import AuxLoss
@@ -28,7 +29,13 @@ class CausalLm(TokenPrediction):
     metrics: Metrics = default_metrics("loss", "perplexity", "bits_per_byte", "accuracy")
     """What evaluation reports; the first is the main one."""
     multi_token: MultiToken | None = None
-    """Also trains on the tokens after the next. The reported loss leaves them out."""
+    """Also trains on the tokens after the next; a number says how many. No metric counts them."""
+
+    @field_validator("multi_token", mode="before")
+    @classmethod
+    def _count_tokens(cls, given: Any) -> Any:
+        """`true` is one further token, and `false` or 0 is none."""
+        return ({"tokens": int(given)} if given else None) if isinstance(given, int) else given
 
     def needs(self, model: Family) -> Needs:
         return Needs("text", shifted=True, max_length=model.length_limit, memory=model.memory_span)

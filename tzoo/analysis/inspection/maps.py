@@ -84,7 +84,10 @@ def patch_rollout(options: Vit, weights: Tensor) -> Tensor:
     """(rows, columns): each patch's rollout into the CLS token, or its mean if pooled."""
     flow = rollout(weights)
     cls, patches = flow[: int(options.has_cls)], flow[-options.patches :]
-    pooled = getattr(options.head, "pooling", None) in ("mean", "attention") or not options.has_cls
+    pooling = getattr(options.head, "pooling", None)
+    if pooling == "cls_mean":
+        patches = patches.mean(0, keepdim=True)
+    pooled = pooling in ("mean", "cls_mean", "attention") or not options.has_cls
     read = torch.cat([cls, patches]) if pooled else cls
     return read.mean(0)[-options.patches :].view(options.grid)
 

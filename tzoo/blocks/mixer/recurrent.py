@@ -38,6 +38,8 @@ class Recurrent(Mixer):
 
     def conflict(self, stack: LayerOptions, causal: bool) -> str | None:
         if any(mixer.is_attention for mixer in stack.attention):
+            if stack.position.biases_scores and not _reaches_attention(stack):
+                return "no attention layer has its position bias; reorder the list of positions"
             return None
         if stack.position.biases_scores:
             return "no layer has scores to add a position bias to; use position: none"
@@ -152,6 +154,12 @@ class GroupRmsNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         width = x.shape[-1]
         return normalize(x, self.eps * width, width**0.5) * self.weight.view(-1, width).to(x.dtype)
+
+
+def _reaches_attention(stack: LayerOptions) -> bool:
+    """Whether some attention layer has this layer's position scheme."""
+    layers = zip(stack.cycled(stack.attention), stack.cycled(stack.positions), strict=True)
+    return any(mixer.is_attention and position == stack.position for mixer, position in layers)
 
 
 def _reversed(tokens: Tokens) -> Tokens:
