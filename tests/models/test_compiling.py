@@ -2,10 +2,13 @@
 
 import copy
 import logging
+from functools import partial
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
+from torch._functorch.aot_autograd import make_boxed_func
 
 import tzoo
 from tzoo.blocks import skipping
@@ -193,3 +196,24 @@ def test_a_failure_to_compile_is_an_error_or_one_notice(caplog):
     [notice] = [it.getMessage() for it in caplog.records if it.name == "tzoo"]
     assert "layers could not be compiled" in notice
     assert notice.endswith("RuntimeError: no compiler.")
+
+
+@pytest.mark.parametrize("stage", ["backward", "loss"])
+def test_a_failure_in_the_backward_graph_or_the_loss_falls_back_too(stage):
+    def compile_graph(which, graph, examples):
+        is_loss = any("logsumexp" in str(node.target) for node in graph.graph.nodes)
+        if stage == ("loss" if is_loss else which):
+            raise RuntimeError("out of shared memory")
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(
+        fw_compiler=partial(compile_graph, "forward"),
+        bw_compiler=partial(compile_graph, "backward"),
+    )
+    model = tzoo.build("decoder", vocab_size=11, dim=8, heads=1, depth=1, feedforward="none")
+    call = partial(model.train(), **inputs("decoder", 5, padded=False, packed=False))
+    expected = gradients(model, call)
+    model.compile_blocks(fallback=True)
+    with torch.compiler.set_stance("default", force_backend=backend):
+        torch.testing.assert_close(gradients(model, call), expected)
+    assert model.compiler.failed

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tzoo.ops import cross_entropy
+from tzoo.ops.compiling import Compiler
 
 
 def problem(rows, classes, width=8, dtype=torch.float64):
@@ -119,7 +120,7 @@ def test_the_compiled_loss_equals_torch(backend, autocast, tolerance):
         torch.compiler.set_stance("default", force_backend=backend),
         torch.autocast("cpu", torch.bfloat16, enabled=autocast),
     ):
-        loss = cross_entropy.summed_loss(*inputs, targets, 0.1, compiled=True)
+        loss = cross_entropy.summed_loss(*inputs, targets, 0.1, Compiler("The loss", False))
     loss, gradients = with_gradients(loss, inputs)
     expected, exact = plain([x.double() for x in inputs], targets, 0.1)
     for found, wanted in zip([loss, *gradients], [expected, *exact], strict=True):

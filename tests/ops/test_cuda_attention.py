@@ -15,7 +15,7 @@ import tzoo
 from tests.simulated import CUDA, watch
 from tzoo.core.options import choose
 from tzoo.ops import compiling
-from tzoo.ops.attention import reference
+from tzoo.ops.attention import flex, reference
 from tzoo.ops.attention.dispatch import KERNELS, intercept, kernels_used
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.host import upload
@@ -219,3 +219,40 @@ def test_auto_does_without_flex_where_it_cannot_compile(card, cause, monkeypatch
     assert [cause in notice.getMessage() for notice in notices] == [True]
     with pytest.raises(tzoo.TzooError, match=f"{cause}.*Use kernel: auto"):
         step(build(kernel="flex").to(CUDA), given)
+
+
+@pytest.mark.simulated
+def test_auto_does_without_flex_where_only_the_pattern_cannot_compile(monkeypatch):
+    def refuse(*arguments):
+        tries.append(arguments)
+        raise torch._dynamo.exc.TorchDynamoException("no reductions in a mask")
+
+    model, notices, tries = build("encoder", attention=BIGBIRD, depth=2), [], []
+    given = batch("padded", 300)
+    expected = step(model, given)
+    monkeypatch.setattr(logging.getLogger("tzoo"), "handle", notices.append)
+    monkeypatch.setattr(flex, "_failures", {})
+    monkeypatch.setattr(flex, "_flex", refuse)
+    with kernels_used(training=True) as used:
+        assert_near(step(model.to(CUDA), given), expected, 1e-4)
+    assert (used, len(tries)) == (["dense"], 1)
+    assert ["no reductions" in notice.getMessage() for notice in notices] == [True]
+    with pytest.raises(tzoo.TzooError, match=r"no reductions.*Use kernel: auto"):
+        step(build("encoder", attention=BIGBIRD, kernel="flex").to(CUDA), given)
+
+
+@pytest.mark.simulated
+def test_padded_prompts_reach_varlen():
+    model, given = build().to(CUDA, torch.bfloat16), batch("padded", 40)
+    with watch() as seen:
+        tzoo.generate(model, given["input_ids"], given["attention_mask"], max_new_tokens=1)
+    assert seen.kernels == {VARLEN}
+
+
+@on_both
+def test_varlen_takes_heads_that_a_convolution_left_with_tokens_last(real):
+    mask = upload(torch.arange(24)[None] < 20, CUDA)
+    plan = AttentionPlan.of(choose("attention", "dense"), True, Tokens.of(mask, mask), 24)
+    q, k, v = torch.randn(3, 1, 2, 16, 24).to(CUDA, torch.float16).mT
+    found, expected = (KERNELS[it](q, k, v, plan, None, 0.2, 0) for it in ("varlen", "reference"))
+    assert_near([found.float()], [expected.float()], 0.01)

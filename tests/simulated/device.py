@@ -33,7 +33,7 @@ def install():
     torch.compile = lambda function=None, **_: function or (lambda function: function)
     torch.nn.attention.flex_attention.flex_attention = flex.flex_attention
     F.scaled_dot_product_attention = _attention
-    torch.Tensor.pin_memory = lambda tensor, device=None: tensor
+    torch.Tensor.pin_memory = lambda tensor, device=None: tensor.clone()
     for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
         setattr(torch.optim.Optimizer, name, lambda optimizer: None)
     # Optimizers and clipping use their fused operators only on the classes that they know.

@@ -140,6 +140,8 @@ def _varlen_forward(backend, **call):
         raise RuntimeError("FlashAttention only supports fp16 and bf16 data type")
     if q.shape[-1] % 8 or q.shape[-1] > 256 or call["value"].shape[-1] != q.shape[-1]:
         raise RuntimeError("FlashAttention needs one head size, a multiple of 8 up to 256")
+    if any(call[name].stride(-1) != 1 for name in ("query", "key", "value")):
+        raise RuntimeError("Input tensor must have contiguous last dimension")
     if any(call.get(name) is not None for name in ("seqused_k", "alibi_slopes", "block_table")):
         raise NotImplementedError("the stand-in for variable-length attention lacks that option")
     out, keyless = torch.full_like(q, torch.nan), 0  # rows of no document are never written

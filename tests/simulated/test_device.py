@@ -7,7 +7,6 @@ from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.varlen import varlen_attn
 
 from tests.simulated import CUDA, watch
-from tzoo.ops.host import on_host, upload
 
 pytestmark = pytest.mark.simulated
 
@@ -38,16 +37,6 @@ def test_a_wait_is_counted_with_its_line(name):
     assert [sync.split()[0] for sync in seen.syncs.elements()] == [
         f"tests/simulated/test_device.py:{line}"
     ]
-
-
-def test_an_upload_is_read_again_for_free_until_it_changes():
-    with watch() as seen:
-        x = upload(torch.arange(4), CUDA)
-        assert x.is_cuda and on_host(x).tolist() == [0, 1, 2, 3]
-        assert not seen.syncs
-        x[0].add_(7)
-        assert on_host(x).tolist() == [7, 1, 2, 3]
-    assert seen.syncs.total() == 1
 
 
 def test_devices_cannot_be_mixed():

@@ -50,6 +50,8 @@ class Cache:
             return Tokens.run(len(tokens), tokens.position.device, start)
         before = start if self._real is None else self._real
         self._real = before + tokens.real.sum(-1, keepdim=True)
+        if not start:  # these keep their copy on the host, from which a kernel is planned
+            return tokens
         position = (tokens.position + before) * tokens.real
         return Tokens(position, tokens.segment.expand_as(position))
 

@@ -286,8 +286,8 @@ class Model(nn.Module, Metadata):
             )
         if scored is None:  # a traced graph cannot count the rows that have a target
             return cross_entropy.plain_loss(*given, label_smoothing, cap, z_loss)
-        compiled = self.training and self.compiler is not None and not self.compiler.failed
-        return cross_entropy.summed_loss(*given, label_smoothing, compiled, cap, z_loss)
+        compiler = self.compiler if self.training else None
+        return cross_entropy.summed_loss(*given, label_smoothing, compiler, cap, z_loss)
 
     def _outputs(self, pooled: Tensor) -> Tensor:
         assert self.head is not None

@@ -5,13 +5,15 @@ import os
 import platform
 import shutil
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch._functorch.config
 
 T = TypeVar("T")
 
@@ -26,10 +28,15 @@ class Compiler:
 
     def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
         if not self.failed:
+            # torch would compile the backward pass at its first run, too late to fall back.
+            early = _setting(
+                torch._functorch.config, "force_non_lazy_backward_lowering", self.fallback
+            )
             try:
-                return compiled(function)(*arguments)
-            except torch._dynamo.exc.TorchDynamoException as error:
-                if not self.fallback:
+                with early:
+                    return compiled(function)(*arguments)
+            except Exception as error:
+                if not (self.fallback and is_compiler_error(error)):
                     raise
                 self.failed = True
                 notice(self.what, cause(error))
@@ -39,8 +46,24 @@ class Compiler:
 @cache
 def compiled(function: Callable[..., T], fullgraph: bool = False) -> Callable[..., T]:
     """All callers share the result, so that all layers of a kind are compiled once."""
-    with_variants = torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)
-    return with_variants(torch.compile(function, fullgraph=fullgraph))
+    optimized = torch.compile(function, fullgraph=fullgraph)
+
+    def call(*arguments: Any) -> T:
+        with _setting(torch._dynamo.config, "recompile_limit", _MOST_VARIANTS):
+            return optimized(*arguments)
+
+    return call
+
+
+@contextmanager
+def _setting(config: Any, name: str, value: object) -> Iterator[None]:
+    """torch's `config.patch` leaks if it is made for each call, and fails if threads share it."""
+    before = getattr(config, name)
+    setattr(config, name, value)
+    try:
+        yield
+    finally:
+        setattr(config, name, before)
 
 
 def eagerly(function: Callable[..., T], *arguments: Any) -> T:
@@ -72,6 +95,11 @@ def notice(what: str, reason: str) -> None:
     """Tells the user, once, that something runs more slowly than it could."""
     text = "%s could not be compiled, so a slower way is used: %s."
     logging.getLogger("tzoo").warning(text, what, reason)
+
+
+def is_compiler_error(error: Exception) -> bool:
+    kinds = torch._dynamo.exc
+    return isinstance(error, kinds.TorchDynamoException | kinds.FailOnRecompileLimitHit)
 
 
 def cause(error: Exception) -> str:

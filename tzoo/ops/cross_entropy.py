@@ -1,7 +1,6 @@
 """The output layer fused with its loss, a chunk of rows at a time, never holding all logits."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch.nn import functional as F
 
 from tzoo.ops import onednn
 from tzoo.ops.activations import soft_cap
+from tzoo.ops.compiling import Compiler
 from tzoo.ops.hardware import compute_dtype
 from tzoo.ops.int8 import Int8Weight
 from tzoo.ops.linear import linear
@@ -25,7 +25,7 @@ def summed_loss(
     bias: Tensor | None,
     targets: Tensor,
     smoothing: float,
-    compiled: bool = False,
+    compiler: Compiler | None = None,
     cap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
@@ -41,7 +41,7 @@ def summed_loss(
         return sum(loss(_logits(chunk, weight, bias, cap), wanted) for chunk, wanted in pairs)
     dtype = compute_dtype(features)
     with torch.autocast(features.device.type, enabled=False):
-        how = _Objective(1 - smoothing, cap, z_loss), compiled, torch.is_grad_enabled()
+        how = _Objective(1 - smoothing, cap, z_loss), compiler, torch.is_grad_enabled()
         total = _Fused.apply(features.to(dtype), weight, bias, targets, *how)
         if cap or not smoothing:
             return total
@@ -130,11 +130,6 @@ def _chunk_loss(logits: Tensor, target: Tensor, classes: int, objective: _Object
     return _ChunkLoss(loss, gradient.to(logits.dtype), logits.new_ones(len(logits), 1))
 
 
-@cache
-def _compiled_chunk_loss() -> Callable[..., _ChunkLoss]:
-    return torch.compile(_chunk_loss)
-
-
 def _chunk_loss_in_place(
     logits: Tensor, target: Tensor, classes: int, objective: _Objective, shifted: bool
 ) -> _ChunkLoss | None:
@@ -199,7 +194,7 @@ class _Fused(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         objective: _Objective,
-        compiled: bool,
+        compiler: Compiler | None,
         wanted: bool,
     ) -> Tensor:
         dtype, wide = features.dtype, torch.promote_types(features.dtype, torch.float32)
@@ -218,9 +213,11 @@ class _Fused(torch.autograd.Function):
 
         def loss_of(chunk: Tensor, target: Tensor) -> _ChunkLoss | None:
             given = linear(chunk, weight, bias), target, classes, objective
+            if compiler and not compiler.failed:
+                return compiler(_chunk_loss, *given)
             # float16 would overflow the in-place sums, which also lack the mean of capped logits.
-            if compiled or dtype == torch.float16 or (objective.cap and objective.share < 1):
-                return (_compiled_chunk_loss() if compiled else _chunk_loss)(*given)
+            if dtype == torch.float16 or (objective.cap and objective.share < 1):
+                return _chunk_loss(*given)
             return _chunk_loss_in_place(*given, shifted)
 
         for start in range(0, len(features), rows):

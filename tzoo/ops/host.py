@@ -1,28 +1,34 @@
 """Moves values between the host and a device without making the host wait."""
 
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from tzoo.ops.hardware import has_float64
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copies to `device` without waiting. Integers and booleans keep their source for `on_host`."""
-    if not tensor.is_cpu or device.type == "cpu":
+    """Copies to `device` without waiting. Of integers and booleans it keeps a copy for `on_host`.
+
+    `tensor` may be changed at once, unless it is pinned: the device reads that one in place.
+    """
+    if not tensor.is_cpu or device.type == "cpu" or torch.compiler.is_compiling():
         return tensor.to(device)
     if tensor.dtype == torch.float64 and not has_float64(device):
-        return with_host_copy(upload(tensor.float(), device), tensor)
-    if device.type == "cuda" and not torch.compiler.is_compiling():
-        # From pageable memory, CUDA may still wait for the work that is queued.
-        moved = tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    else:
-        moved = tensor.to(device)
-    return moved if tensor.is_floating_point() else with_host_copy(moved, tensor)
+        return with_host_copy(upload(tensor.float(), device), tensor.clone())
+    if tensor.is_floating_point():
+        return _send(tensor, device)[0]
+    with torch.inference_mode(False):  # an inference tensor does not count its changes
+        return with_host_copy(*_send(tensor, device))
+
+
+def _send(tensor: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The tensor on `device`, and the copy on the host that it was sent from."""
+    if device.type != "cuda":
+        return tensor.to(device), tensor.clone()
+    pinned = tensor.contiguous().pin_memory()  # from pageable memory, CUDA may wait for its queue
+    return pinned.to(device, non_blocking=True), pinned
 
 
 def download(tensor: Tensor) -> Callable[[], Tensor]:
@@ -30,7 +36,7 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
     if not tensor.is_cuda:
         return tensor.cpu
     copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record()
+    copied.record(torch.cuda.current_stream(tensor.device))
 
     def result() -> Tensor:
         copied.synchronize()
@@ -61,18 +67,6 @@ def on_host(tensor: Tensor) -> Tensor:
     return tensor._host_copy[0]  # type: ignore[attr-defined]
 
 
-def summed_over_ranks(tensor: Tensor) -> Tensor:
-    """Adds up a CPU tensor of every process of a job. NCCL would wait for the device to do it."""
-    group = None if "gloo" in dist.get_backend() else _gloo_group(dist.group.WORLD)
-    dist.all_reduce(total := tensor.clone(), group=group)
-    return total
-
-
-@lru_cache(1)
-def _gloo_group(world: Any) -> Any:
-    return dist.new_group(backend="gloo")
-
-
 def _versions(*tensors: Tensor) -> list[int]:
-    """How often each was changed in place. Inference mode does not count."""
+    """How often each was changed in place, or 0 for an inference tensor."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]

@@ -14,7 +14,7 @@ from tzoo.blocks.hooks import through
 from tzoo.data.base import Batch, Data, Needs, Split
 from tzoo.models.base import Family, Model
 from tzoo.models.dual_encoder import DualEncoder, cosines
-from tzoo.ops.host import summed_over_ranks
+from tzoo.ops.host_sums import summed_over_ranks
 from tzoo.tasks.base import Metrics, Record, Task, by_row, default_metrics, passes_images_on
 from tzoo.tasks.retrieval import ranked
 from tzoo.tasks.supervised import image_needs

@@ -1,5 +1,6 @@
 """The batches of one rank. They depend on the step alone, so a run resumes anywhere."""
 
+import gc
 import itertools
 import math
 import os
@@ -125,7 +126,7 @@ class TrainingLoader:
                     pin_memory=self.pinned,
                     # Forked where that is safe: other ways would run the user's script again.
                     multiprocessing_context="fork" if sys.platform == "linux" else None,
-                    worker_init_fn=_leave_signals_to_parent,
+                    worker_init_fn=_start_worker,
                 )
             )
         for micro_batches in source:
@@ -140,7 +141,12 @@ def _for_the_parent(step: list[MicroBatch] | TzooError) -> list[MicroBatch] | Tz
     return [replace(it, batch={key: parcel(x) for key, x in it.batch.items()}) for it in step]
 
 
-def _leave_signals_to_parent(_: int) -> None:
+def _start_worker(_: int) -> None:
+    gc.freeze()  # freeing the parent's garbage could call CUDA, which ends a forked process
+    _leave_signals_to_parent()
+
+
+def _leave_signals_to_parent() -> None:
     """Ctrl-C and Slurm signal every process, and the trainer needs these until it has saved."""
 
     def obey_parent() -> None:

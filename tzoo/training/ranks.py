@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
-from tzoo.ops.host import summed_over_ranks
+from tzoo.ops.host_sums import summed_over_ranks
 
 T = TypeVar("T")
 

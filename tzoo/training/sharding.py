@@ -15,7 +15,7 @@ from tzoo.blocks.roles import roles
 from tzoo.core.errors import TzooError
 from tzoo.models.base import Model
 from tzoo.models.layerwise import in_layers, like, shard_layers, stand_ins, swap, swapped
-from tzoo.ops.host import summed_over_ranks
+from tzoo.ops.host_sums import summed_over_ranks
 from tzoo.ops.shards import is_sharded, wholes
 from tzoo.training import ranks
 from tzoo.training.settings import Train

@@ -14,7 +14,7 @@ from tzoo.ops.attention import dense, flex, reference, tiled, varlen
 from tzoo.ops.attention.block_mask import BLOCK
 from tzoo.ops.attention.plan import AttentionPlan
 from tzoo.ops.attention.scores import Bias, ScoreMod
-from tzoo.ops.compiling import eagerly, notice
+from tzoo.ops.compiling import eagerly, is_compiler_error, notice
 
 KernelName = Literal["auto", "reference", "dense", "tiled", "flex"]
 """What a config may ask for. `varlen` cannot decode, so only `auto` picks it."""
@@ -59,6 +59,10 @@ class AttentionCall(NamedTuple):
     score_mod: ScoreMod | None
     sinks: Tensor | None = None
     """For each head, a score that joins the softmax and has no value."""
+
+    @property
+    def changes_scores(self) -> bool:
+        return self.bias is not None or self.score_mod is not None
 
 
 Proceed = Callable[[AttentionCall], Tensor]
@@ -109,7 +113,7 @@ def _choose(call: AttentionCall, compiled: bool = False) -> str:
     if asked != "auto":
         reason = _refusal(asked, call)
         if asked == "flex" and q.is_cuda:
-            reason = reason or flex.fault(q, call.v, call.plan)
+            reason = reason or flex.fault(q, call.v, call.plan, call.changes_scores)
         if reason:
             raise TzooError(f"kernel '{asked}' cannot run this model: {reason}. Use kernel: auto.")
         return asked
@@ -138,7 +142,7 @@ def _for_cpu(call: AttentionCall, compiled: bool) -> str:
 
 def _for_gpu(call: AttentionCall) -> str:
     q, plan = call.q, call.plan
-    if not (call.bias or call.score_mod or call.sinks is not None or plan.needs_mask):
+    if not (call.changes_scores or call.sinks is not None or plan.needs_mask):
         return "dense"  # flash attention
     large = q.shape[2] * call.v.shape[2] > LARGEST_MASK**2
     if plan.kept is not None or (plan.traced and not large):  # the host knows nothing of the pairs
@@ -146,7 +150,7 @@ def _for_gpu(call: AttentionCall) -> str:
     if not _refusal("varlen", call):
         return "varlen"
     if q.is_cuda and not _refusal("flex", call) and (large or _flex_repays(call)):
-        if not (fault := flex.fault(q, call.v, plan)):
+        if not (fault := flex.fault(q, call.v, plan, call.changes_scores)):
             return "flex"
         if not torch.compiler.is_compiling():
             notice("FlexAttention", fault)
@@ -164,8 +168,8 @@ def _flex_repays(call: AttentionCall) -> bool:
 
 
 def _refusal(name: str, call: AttentionCall) -> str | None:
-    changes_scores = call.bias is not None or call.score_mod is not None
-    return REFUSALS[name](call.q, call.v, call.plan, changes_scores) if name in REFUSALS else None
+    refusal = REFUSALS.get(name)
+    return refusal(call.q, call.v, call.plan, call.changes_scores) if refusal else None
 
 
 @contextmanager
@@ -203,8 +207,15 @@ def _handled(handler: Callable[..., Tensor], proceed: Proceed, call: AttentionCa
 
 def _run(call: AttentionCall) -> Tensor:
     name = _choose(call)
+    try:
+        out = KERNELS[name](*call[1:])
+    except Exception as error:
+        if not (name == "flex" and call.q.is_cuda and is_compiler_error(error)):
+            raise
+        flex.note_fault(call.q, call.v, call.plan, call.changes_scores, error)
+        return _run(call)  # which now picks another kernel, or refuses
     _announce(name)
-    return KERNELS[name](*call[1:])
+    return out
 
 
 def _announce(name: str) -> None:

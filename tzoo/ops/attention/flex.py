@@ -1,6 +1,6 @@
 """FlexAttention: the pattern and the bias are compiled into one fused CUDA kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ Change = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 """FlexAttention's `score_mod`: `(score, row, head, query, key) -> score`."""
 
 _NARROWEST = 16
+_failures: dict[Hashable, str] = {}  # by kind of call, where only the trial compiled
 
 
 def refusal(q: Tensor, v: Tensor, plan: AttentionPlan, changes_scores: bool) -> str | None:
@@ -33,10 +34,24 @@ def refusal(q: Tensor, v: Tensor, plan: AttentionPlan, changes_scores: bool) -> 
     return None
 
 
-def fault(q: Tensor, v: Tensor, plan: AttentionPlan) -> str | None:
-    """Why it cannot be compiled for this card, type and width, if so."""
-    kind = q.dtype, q.shape[-1], v.shape[-1], torch.is_grad_enabled()
-    return plan.noted(("flex fault", *kind), lambda: _fault(q.device, *kind))
+def fault(q: Tensor, v: Tensor, plan: AttentionPlan, changes_scores: bool) -> str | None:
+    """Why it cannot be compiled for this card, type, width and pattern, if that is known."""
+    kind = _kind(q, v)
+    return plan.noted(
+        ("flex fault", *kind, changes_scores),
+        lambda: _failures.get((plan.pattern, changes_scores, *kind)) or _fault(q.device, *kind),
+    )
+
+
+def note_fault(
+    q: Tensor, v: Tensor, plan: AttentionPlan, changes_scores: bool, error: Exception
+) -> None:
+    """Makes `fault` give this error for such calls, whose pattern or bias failed to compile."""
+    _failures[plan.pattern, changes_scores, *_kind(q, v)] = compiling.cause(error)
+
+
+def _kind(q: Tensor, v: Tensor) -> tuple[torch.dtype, int, int, bool]:
+    return q.dtype, q.shape[-1], v.shape[-1], torch.is_grad_enabled()
 
 
 def attend(

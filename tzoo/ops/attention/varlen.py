@@ -68,6 +68,7 @@ def attend(
     if value_width < width:
         v = F.pad(v, (0, width - value_width))
     q, k, v = (rearrange(x, "b h n d -> (b n) h d") for x in (q, k, v))
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     out = _Flash.apply(q, k, v, sinks, borders, longest, *window, scale, dropout)
     out = out.unflatten(0, (batch, length))[..., :value_width]
     return (out if real is None else out * real).transpose(1, 2)
