@@ -16,6 +16,7 @@ from tzoo.core.errors import TzooError
 from tzoo.core.options import choose
 from tzoo.data import named, vision_sets
 from tzoo.data.batching import evaluation_batches
+from tzoo.data.probes import Probe
 from tzoo.training.config import read_run
 from tzoo.training.setup import prepare as prepare_run
 
@@ -56,11 +57,17 @@ OTHER = {
     "distance": 4,
     "arguments": 2,
     "branches": 1,
+    "noise": 0.2,
+    "tokens": 5,
+    "items": 4,
+    "moves": "swaps",
     "conll.text": 1,
     "conll.label": 1,
     "conll.header": True,
     "metrics": ["loss"],
     "label_smoothing": 0.3,
+    "z_loss": 0.1,
+    "multi_token": 1,
     "standardize": False,
     "rate": 0.5,
     "masked": 0.3,
@@ -69,7 +76,9 @@ OTHER = {
     "sentinels": 50,
     "generation": {"max_new_tokens": 9, "no_repeat_ngram_size": 1},
 }
-PROBES = {"recall": {}, "copy": {}, "nested": {}, "two_hop": {"branches": 2}}
+PROBES = {name: {} for name, it in registry.entries("data").items() if issubclass(it.load(), Probe)}
+PROBES |= {"two_hop": {"branches": 2}, "state_tracking": {"items": 3}}
+PROBES["noisy_recall"] = {"pairs": 4}
 SIZES = {"dim": 8, "depth": 1, "heads": 1, "dropout": 0}
 
 
@@ -141,6 +150,7 @@ def stand_ins(folders, monkeypatch):
 
     monkeypatch.setenv("TZOO_DATA", str(folders[0]))
     monkeypatch.setattr(named, "fetch", fetch)
+    monkeypatch.setattr("sys.stdlib_module_names", {"colorsys", "bisect"})
     monkeypatch.setattr(vision_sets.VisionSet, "_load", load)
     monkeypatch.setattr("pydoc_data.topics.topics", {"all": "\n\n".join(sentences(9))})
 
@@ -204,10 +214,14 @@ def batches_of(setup):
 @torch.no_grad()
 def results_of(setup):
     model, task, split = setup.build_model().eval(), setup.run.task, setup.data.splits["val"]
-    loss = task.loss(model, setup.batch("train", *setup.batches[0]), None).item()
+    with torch.enable_grad():  # some losses show only in the gradient
+        loss = task.loss(model, setup.batch("train", *setup.batches[0]), [])
+        gradient = torch.autograd.grad(loss, next(model.blocks()).attention.output.weight)[
+            0
+        ].tolist()
     rows, seeds = evaluation_batches(split, 2)[0]
     records = task.records(model, setup.batch("val", rows, seeds), split, rows, True)
-    return batches_of(setup), loss, list(task.summarize(records)), repr(records)
+    return batches_of(setup), loss.item(), gradient, list(task.summarize(records)), repr(records)
 
 
 @pytest.mark.parametrize(("task", "kind"), pairs())

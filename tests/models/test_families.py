@@ -48,7 +48,8 @@ def run(model, ids, **layout):
 @each_block
 @pytest.mark.parametrize("kernel", ["auto", "tiled"])
 def test_a_future_token_moves_no_earlier_output(block, kernel):
-    kernel = "auto" if block.get("attention") == {"type": "linear"} else kernel
+    without_softmax = [{"type": name} for name in ("linear", "gated_delta", "mamba2")]
+    kernel = "auto" if block.get("attention") in without_softmax else kernel
     model, ids = build("decoder", kernel=kernel, **block), torch.randint(11, (2, 100))
     changed = torch.cat([ids[:, :41], (ids[:, 41:] + 1) % 11], 1)
     before, after = model(ids), model(changed)

@@ -23,6 +23,7 @@ NARROW = {
     "prefix": {"length": 3},
     "top_k": {"k": 3},
 }
+WITHOUT_WEIGHTS = {"gated_delta", "mamba2"}
 IDS = torch.randint(3, 20, (2, 13), generator=torch.Generator().manual_seed(0))
 MASK = torch.arange(13) < torch.tensor([[13], [8]])
 
@@ -32,7 +33,7 @@ def text_model(family="decoder", **options):
 
 
 def cases():
-    for name in registry.entries("attention"):
+    for name in sorted(registry.entries("attention").keys() - WITHOUT_WEIGHTS):
         for family in ("encoder", "decoder", "seq2seq", "vit"):
             attention = {"type": name, **NARROW.get(name, {})}
             try:
