@@ -62,6 +62,27 @@ def test_all_three_follow_their_formulas_and_report_the_plain_loss():
     torch.testing.assert_close(gradients(loss, model), gradients(plain + extra, model))
 
 
+@pytest.mark.parametrize(
+    ("attention", "places"),
+    [("dense", [[3, 7], [2]]), ({"type": "prefix", "length": 4}, [[3], []])],
+)
+def test_further_tokens_pass_unscored_ones_but_no_border_or_prefix(attention, places, monkeypatch):
+    model, seen = build(attention=attention), []
+    task = choose("task", {"type": "causal_lm", "multi_token": 2})
+    task.equip(model, None)
+    read_out = model.double().read_out
+
+    def noting(hidden, tokens, targets=None, **more):
+        seen.append((targets[0] != IGNORED).nonzero().flatten().tolist())
+        return read_out(hidden, tokens, targets, **more)
+
+    monkeypatch.setattr(model, "read_out", noting)
+    targets = torch.full((1, 10), IGNORED).index_fill(1, torch.tensor([4, 8]), 5)
+    segments = torch.tensor([[1] * 7 + [2] * 3])
+    task.loss(model, {"input_ids": IDS[:1, :10], "segment_ids": segments, "targets": targets}, [])
+    assert seen == [[4, 8], *places]
+
+
 def test_a_number_or_a_switch_sets_the_further_tokens():
     tasks = [choose("task", {"type": "causal_lm", "multi_token": it}) for it in (2, True, 0, False)]
     assert [it.multi_token and it.multi_token.tokens for it in tasks] == [2, 1, None, None]

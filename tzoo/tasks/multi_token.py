@@ -63,11 +63,13 @@ class MultiTokenLayers(nn.Module):
         def predict_further(stack: nn.Module, inputs: tuple[Any, ...], hidden: Tensor) -> None:
             embedded, tokens, *_ = inputs
             wanted = on_host(targets)
+            # A token takes the next one's target only within a document, and not inside a prefix,
+            # where it would read that target from the tokens after it.
+            following = F.pad(tokens.host.position[:, 0, 1:], (0, 1))
+            takes_next = following >= (model.options.prefix_length or 1)
             for step in self.steps:
                 embedded = F.pad(embedded[:, 1:], (0, 0, 0, 1))
-                # A token without a target ends the chain, which so stays within one document.
-                later = F.pad(wanted[:, 1:], (0, 1), value=IGNORED)
-                wanted = later.where(wanted != IGNORED, IGNORED)
+                wanted = F.pad(wanted[:, 1:], (0, 1)).where(takes_next, IGNORED)
                 hidden = step(hidden, embedded, tokens, aux_losses)
                 given = upload(wanted, targets.device)
                 losses.append(model.read_out(lambda read, it=hidden: it, tokens, given))
