@@ -301,7 +301,7 @@ def _other_mixers(*models: Model) -> list[str]:
         re.escape(f"{path}.")
         for model in models
         for path, module in model.named_modules()
-        if path.endswith(".attention") and not hasattr(module, "qkv")
+        if re.search(r"\d\.attention$", path) and not hasattr(module, "qkv")
     ]
 
 

@@ -12,8 +12,6 @@ from tzoo.blocks.positions.base import Position
 from tzoo.blocks.positions.rotary import Rotary
 from tzoo.core.errors import OptionError
 
-_ORIGINAL = "original_length"
-
 
 class LinearRotary(Rotary):
     """Rotary positions with every frequency divided by one factor (Chen et al., 2023)."""
@@ -37,9 +35,11 @@ class PartlySlowed(LinearRotary):
     original_length: Count
 
     def kept_from(self, trained: Position, length: int | None) -> dict[str, Any]:
-        kept, original = super().kept_from(trained, length), getattr(trained, _ORIGINAL, length)
-        takes = original and _ORIGINAL not in self.model_fields_set
-        return kept | ({_ORIGINAL: original} if takes else {})
+        kept = super().kept_from(trained, length)
+        original = trained.original_length if isinstance(trained, PartlySlowed) else length
+        if original and "original_length" not in self.model_fields_set:
+            kept["original_length"] = original
+        return kept
 
 
 class Llama3Rotary(PartlySlowed):
