@@ -35,7 +35,7 @@ OWN_SEED_BITS = 43
 Batch = dict[str, Tensor]
 """Tensors with one row per example, padded on the right."""
 
-Form = Literal["text", "pairs", "classes", "numbers", "tags", "captions"]
+Form = Literal["text", "pairs", "classes", "label_sets", "numbers", "tags", "captions"]
 """What a task wants of each example, and so the keys of a batch.
 
 - `text`: `input_ids`; `attention_mask` if padded; `segment_ids` (from 1, 0 on padding) if packed;
@@ -45,6 +45,7 @@ Form = Literal["text", "pairs", "classes", "numbers", "tags", "captions"]
 - `classes`, `numbers`: `labels` of shape (batch,), with `pixel_values`, or with `input_ids`,
   `attention_mask` and, for sentence pairs, `token_type_ids`. Linked passages have `segment_ids`
   and `edges`, of shape (batch, passages, passages).
+- `label_sets`: the same, with `labels` of shape (batch, classes), as 0.0 and 1.0.
 - `tags`: `input_ids`, `attention_mask` and `labels` per token, `IGNORED` off a word's first piece.
 - `captions`: `pixel_values`, `input_ids` and `attention_mask`, with `image_ids` and `caption_ids`,
   which are equal within a split where the images or the captions are.
@@ -55,6 +56,7 @@ Use = Form | Literal["next_tokens"]
 
 _TASKS: dict[Use, str] = {
     "classes": "classification",
+    "label_sets": "multi_label",
     "numbers": "regression",
     "tags": "token_classification",
     "pairs": "seq2seq",
@@ -193,6 +195,8 @@ class Data:
     """What is cut, unknown or overlapping, to be shown beside every score."""
     layouts: tuple[Layout, ...] = ()
     """Where the tables that it was read from hold the inputs."""
+    written: dict[str, list[tuple[str, tuple[str, ...]]]] = field(default_factory=dict)
+    """For held-out splits, each example's place in its file and its texts, where they are known."""
     longest_target: int | None = None
     """The most tokens in a training target or answer, its end token included."""
     length_is_free: bool = False

@@ -174,6 +174,8 @@ class Model(nn.Module, Metadata):
         self.compiler: Compiler | None = None
         self.scaffold: nn.Module | None = None
         """What a task needs beside the model while it trains. It is never saved with it."""
+        self.class_weights: Tensor | None = None
+        """Each class's weight in the training loss, on the host. It is never saved either."""
 
     @property
     def predicts(self) -> Predicts:

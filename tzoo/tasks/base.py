@@ -175,6 +175,10 @@ class Task(Part, ABC):
     ) -> list[Record]:
         """One record per row. Costly keys, such as generated text, are left out unless `final`."""
 
+    def reporting(self, model: Family) -> Self:
+        """With the further metrics that a final score has by default for such a model."""
+        return self
+
     def pooled(self, records: Sequence[Record]) -> Sequence[Record]:
         """The records that metrics read, where an example's score depends on the whole split."""
         return records
