@@ -64,12 +64,15 @@ def unedited(folder: Path, listed: Mapping[str, str | None]) -> set[str]:
 
     A file that the user has edited is the user's, and an export must not replace it.
     """
-    return {
-        file.name
-        for file in folder.iterdir()
-        if file.name in listed and file.is_file()
-        if listed[file.name] is None or listed[file.name] == content_hash(file.read_bytes())
-    }
+
+    def is_intact(path: Path) -> bool:
+        name = path.relative_to(folder).as_posix()
+        if any(each.startswith(f"{name}/") for each in listed):
+            return path.is_dir() and all(map(is_intact, path.iterdir()))
+        known = name in listed and path.is_file()
+        return known and (listed[name] is None or listed[name] == content_hash(path.read_bytes()))
+
+    return {path.name for path in folder.iterdir() if is_intact(path)}
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ OWN_SEED_BITS = 43
 Batch = dict[str, Tensor]
 """Tensors with one row per example, padded on the right."""
 
-Form = Literal["text", "pairs", "classes", "label_sets", "numbers", "tags", "captions"]
+Form = Literal["text", "pairs", "classes", "label_sets", "numbers", "tags", "spans", "captions"]
 """What a task wants of each example, and so the keys of a batch.
 
 - `text`: `input_ids`; `attention_mask` if padded; `segment_ids` (from 1, 0 on padding) if packed;
@@ -47,6 +47,8 @@ Form = Literal["text", "pairs", "classes", "label_sets", "numbers", "tags", "cap
   and `edges`, of shape (batch, passages, passages).
 - `label_sets`: the same, with `labels` of shape (batch, classes), as 0.0 and 1.0.
 - `tags`: `input_ids`, `attention_mask` and `labels` per token, `IGNORED` off a word's first piece.
+- `spans`: for each window, a sentence pair's keys, `candidates` (bool: the passage and the first
+  token) and `labels` of shape (windows, 2): the answer's first and last token, or 0 for none.
 - `captions`: `pixel_values`, `input_ids` and `attention_mask`, with `image_ids` and `caption_ids`,
   which are equal within a split where the images or the captions are.
 """
@@ -59,6 +61,7 @@ _TASKS: dict[Use, str] = {
     "label_sets": "multi_label",
     "numbers": "regression",
     "tags": "token_classification",
+    "spans": "question_answering",
     "pairs": "seq2seq",
     "next_tokens": "causal_lm",
     "text": "language modelling",
@@ -90,6 +93,10 @@ class Needs:
     """Replaces a data set's default length: that of the model to be evaluated."""
     memory: int = 0
     """Tokens before a held-out window that the model reads, unscored, to fill its memory."""
+    overlap: int | None = None
+    """For `spans`: the tokens that neighbouring windows of a passage share, if not the default."""
+    prefix: str | None = None
+    """For `pairs`: what comes before each source, if not the trained model's own."""
     hops: bool = False
     """The model follows edges between passages."""
     open_labels: bool = False
@@ -168,6 +175,10 @@ class Split(ABC):
         """For `pairs`: the targets as written, untruncated, to score generated text against."""
         raise NotImplementedError
 
+    def alike(self, rows: np.ndarray) -> list[list[int]]:
+        """For `pairs`: the rows that hold each one's references, if its source has several."""
+        return [[row] for row in rows.tolist()]
+
     def batch_rows(self, rows: np.ndarray) -> list[int]:
         """How many rows of a batch each example takes: several where it is read in windows."""
         return [1] * len(rows)
@@ -199,6 +210,8 @@ class Data:
     """For held-out splits, each example's place in its file and its texts, where they are known."""
     longest_target: int | None = None
     """The most tokens in a training target or answer, its end token included."""
+    prefix: str = ""
+    """What was put before each source."""
     length_is_free: bool = False
     """No limit was asked for: `length` is only what the longest example needs."""
     earlier: SeenData = field(default_factory=SeenData)

@@ -56,6 +56,10 @@ class Metadata:
     """The tokens in a row that its training was limited to, if it was."""
     longest_target: int | None = None
     """The most tokens in a target or an answer that it was trained to write."""
+    prefix: str = ""
+    """What a seq2seq model reads before each source, such as `summarize:`."""
+    answering: dict[str, Any] = field(default_factory=dict)
+    """How a `span` head finds answers: `overlap`, `max_answer_length` and `unanswerable`."""
     history: SeenData = field(default_factory=SeenData)
     """Hashes of the inputs of all its runs, and of its teachers'."""
     training_splits: tuple[str, ...] = ()

@@ -38,6 +38,7 @@ _CARRIED = (
     *("special", "generation", "origin", "preprocess", "labels", "task"),
     *("trained_length", "trained_on", "target_scale", "layouts"),
     *("longest_target", "training_splits", "data_options"),
+    *("prefix", "answering"),
 )
 _TOKENIZERS = ("tokenizer", "target_tokenizer")
 
@@ -70,6 +71,8 @@ class _Stored(Options):
     longest_target: PositiveInt | None = None
     training_splits: tuple[str, ...] = ()
     data_options: dict[str, Any] = {}  # noqa: RUF012
+    prefix: str = ""
+    answering: dict[str, Any] = {}  # noqa: RUF012
     checkpoint: _Checkpoint | None = None
 
 
@@ -154,6 +157,8 @@ def _describe(model: Model, draft: Path, folder: Path, **more: Any) -> None:
         "longest_target": model.longest_target,
         "training_splits": model.training_splits,
         "data_options": model.data_options,
+        "prefix": model.prefix,
+        "answering": model.answering,
         "tokenizers": tokenizers,
         "files": sorted(file.name for file in draft.iterdir()),
     }

@@ -24,7 +24,9 @@ Record = dict[str, Any]
 - `bytes`: the bytes of UTF-8 that the scored tokens stand for.
 - `labels`, `predictions`: lists of label names.
 - `value`, `estimate`: numbers.
-- `reference`, `hypothesis`: texts.
+- `reference`, `hypothesis`: texts. `references`: all that are right, if there may be several.
+- `weight`: 1/n in each of the n rows that hold one source's references, so that it counts once.
+- `group`: records with the same one are not independent, and intervals keep them together.
 """
 
 

@@ -4,6 +4,7 @@ import math
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
@@ -188,6 +189,32 @@ def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
         before, open_kind = place, kind
 
 
+def references_of(record: Record) -> list[str]:
+    return record.get("references") or [record["reference"]]
+
+
+def _weights(records: Sequence[Record]) -> np.ndarray:
+    return np.array([[record.get("weight", 1.0)] for record in records])
+
+
+class BestMatch(Proportion):
+    """The mean of a score from 0 to 1, for each text against the reference that suits it best."""
+
+    reads = ("hypothesis", "reference")
+
+    @abstractmethod
+    def score(self, hypothesis: str, reference: str) -> float: ...
+
+    def statistics(self, records: Sequence[Record]) -> np.ndarray:
+        best = (max(self.score(r["hypothesis"], it) for it in references_of(r)) for r in records)
+        return np.array([(score, 1) for score in best]) * _weights(records)
+
+
+def _streams(records: Sequence[Record]) -> list[Any]:
+    """As sacrebleu takes references: all first ones, all second ones or None, and so on."""
+    return list(zip_longest(*map(references_of, records)))
+
+
 class _Sacrebleu(SummedMetric):
     higher_is_better = True
     bounds = (0, 100)
@@ -197,19 +224,20 @@ class _Sacrebleu(SummedMetric):
     """Ignore case."""
 
     @abstractmethod
-    def scorer(self, references: list[str]) -> Any: ...
+    def scorer(self, references: list[Any]) -> Any: ...
 
     # sacrebleu's own significance tests resample through these two methods. It has no public ones.
     def statistics(self, records: Sequence[Record]) -> np.ndarray:
-        hypotheses, references = ([record[key] for record in records] for key in self.reads)
-        return np.array(self.scorer(references)._extract_corpus_statistics(hypotheses, None))
+        hypotheses = [record["hypothesis"] for record in records]
+        counts = self.scorer(_streams(records))._extract_corpus_statistics(hypotheses, None)
+        return np.array(counts) * _weights(records)
 
     def from_sums(self, sums: np.ndarray) -> np.ndarray:
-        score = self.scorer([""])._compute_score_from_stats
+        score = self.scorer([[""]])._compute_score_from_stats
         return np.array([score(row).score for row in sums.round().astype(int).tolist()])
 
     def signature(self, records: Sequence[Record]) -> str:
-        return str(self.scorer([record["reference"] for record in records]).get_signature())
+        return str(self.scorer(_streams(records)).get_signature())
 
 
 class Bleu(_Sacrebleu):
@@ -223,11 +251,11 @@ class Bleu(_Sacrebleu):
     """How sacrebleu splits words. `auto` is `zh` for Chinese references, `char` for other scripts
     without spaces, and else `13a`. `none` scores text that is already tokenized, as papers do."""
 
-    def scorer(self, references: list[str]) -> Any:
+    def scorer(self, references: list[Any]) -> Any:
         from sacrebleu.metrics import BLEU
 
-        tokenize = self._for_script(references) if self.tokenize == "auto" else self.tokenize
-        return BLEU(self.lowercase, tokenize == "none", tokenize, references=[references])
+        tokenize = self._for_script(references[0]) if self.tokenize == "auto" else self.tokenize
+        return BLEU(self.lowercase, tokenize == "none", tokenize, references=references)
 
     def _for_script(self, references: list[str]) -> str:
         for name, script in (("char", self.UNSPACED), ("zh", self.HAN)):
@@ -245,23 +273,20 @@ class Chrf(_Sacrebleu):
     word_order: NonNegativeInt = 0
     """Also count word n-grams up to this length; 2 gives chrF++."""
 
-    def scorer(self, references: list[str]) -> Any:
+    def scorer(self, references: list[Any]) -> Any:
         from sacrebleu.metrics import CHRF
 
-        return CHRF(word_order=self.word_order, lowercase=self.lowercase, references=[references])
+        return CHRF(word_order=self.word_order, lowercase=self.lowercase, references=references)
 
     def decisions(self, sums: np.ndarray) -> float:
         return sums[1]  # the characters of the references
 
 
-class ExactMatch(Proportion):
-    """The share of generated texts that equal their reference, spaces at the ends aside."""
+class ExactMatch(BestMatch):
+    """The share of generated texts that equal a reference, spaces at the ends aside."""
 
-    reads = ("hypothesis", "reference")
-
-    def statistics(self, records: Sequence[Record]) -> np.ndarray:
-        equal = [(r["hypothesis"].strip() == r["reference"].strip(), 1) for r in records]
-        return np.array(equal, np.float64)
+    def score(self, hypothesis: str, reference: str) -> float:
+        return hypothesis.strip() == reference.strip()
 
 
 class Rmse(Ratio):

@@ -30,7 +30,8 @@ def from_answers(records: Sequence[Record]) -> Trivial | None:
         return Trivial("always answering the mean", guesses)
     if "reference" in keys:
         text = Counter(record["reference"] for record in records).most_common(1)[0][0]
-        guesses = [{"reference": record["reference"], "hypothesis": text} for record in records]
+        gold = keys & {"reference", "references", "weight"}
+        guesses = [{key: record[key] for key in gold} | {"hypothesis": text} for record in records]
         return Trivial("always writing the commonest target", guesses)
     if "image_id" in keys:
         # Embeddings this small rank at random, at the loss of an even guess.

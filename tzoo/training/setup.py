@@ -163,7 +163,7 @@ class Setup:
         return task.copies_weights(self.options) or any(sets)
 
     def _take_from_data(self, model: Model) -> None:
-        for name in ("tokenizer", "target_tokenizer", "preprocess", "labels"):
+        for name in ("tokenizer", "target_tokenizer", "preprocess", "labels", "prefix"):
             setattr(model, name, getattr(self.data, name))
 
 
