@@ -1,6 +1,7 @@
 """The command that applies a trained head to new inputs."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +14,7 @@ from tzoo.core.errors import TzooError
 
 if TYPE_CHECKING:
     from tzoo.models.base import Model
+    from tzoo.tasks.predicted_files import PredictedFile
 
 app = typer.Typer()
 
@@ -38,14 +40,27 @@ def predict(
     ] = None,
     file: Annotated[
         Path | None,
-        typer.Option("--file", metavar="FILE", help="A table, or a file with one input a line."),
+        typer.Option(
+            "--file",
+            metavar="FILE",
+            help="A table, a file with one input a line, or a folder of images.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TABLE",
+            help="Writes the same rows with their predictions, as CSV, TSV, JSON or Parquet.",
+        ),
     ] = None,
     column: Columns = None,
     prefix: Prefix = None,
     pairs: Annotated[
         bool, typer.Option("--pairs", help="Take inputs two at a time, and lines split at a tab.")
     ] = False,
-    top_k: Annotated[int, typer.Option(min=1, help="How many labels or tokens to give.")] = 5,
+    top_k: Annotated[
+        int | None, typer.Option(min=1, help="How many labels or tokens to give. [default: 5]")
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Inputs computed at once.")] = 32,
     label: Annotated[
         list[str] | None, typer.Option(help="For a dual encoder: one label to choose. Repeat it.")
@@ -61,20 +76,27 @@ def predict(
     """Label texts or images, tag words, or fill each [MASK]."""
     given = _paired(inputs or []) if pairs else list(inputs or [])
     refuse_file_names(inputs or [])
-    source: Any = placed(api.load(model), None) if file else model
-    if reads_table(source, file, column, prefix) and file:
-        from tzoo.tasks.input_files import table_inputs
-
-        bare = pairs and not column and _holds_bare_pairs(file, source)
-        rows = _lines(file, pairs) if bare else table_inputs(source, file, column, prefix)
-        if pairs and any(isinstance(row, str) for row in rows):
-            raise TzooError(f"{file}: --pairs needs two columns. Name each with --column.")
-        given += rows
-    elif file:
-        given += _lines(file, pairs)
-    if not given:
+    if not (given or file):
         raise TzooError("there is nothing to predict. Give texts, image paths or --file FILE.")
-    results = api.predict(source, given, top_k, batch_size, label, template)
+    if out and given and file:
+        raise TzooError("--out: writes the rows of one source. Give inputs or --file, not both.")
+    if out and top_k:
+        raise TzooError("--top-k: a table gets each row's answer alone. Remove it, or use --json.")
+    from tzoo.tasks import predicted_files
+    from tzoo.tasks.input_files import rows_of
+
+    if out:
+        predicted_files.check_out(out := out.expanduser())
+    source = placed(api.load(model), None)
+    reads_table(source, file, column, prefix)
+    rows = rows_of(source, file or given, column, prefix, pairs, out and out.parent)
+    if out:
+        written = predicted_files.predict_file(source, rows, out, batch_size, label, template)
+        _print_written(written, as_json)
+        return
+    if not (given := [*given, *(rows.inputs() if file else ())]):
+        raise TzooError(f"{file}: holds nothing to predict. Check it.")
+    results = api.predict(source, given, top_k or 5, batch_size, label, template)
     if as_json:
         # An image that is embedded in a table has no file name to show.
         print_json([it | {"input": _shown(it["input"])} if _is_image(it) else it for it in results])
@@ -86,6 +108,16 @@ def predict(
         )
         print(_shown(result["input"]) + "".join(f" ({note})" for note in notes))
         print(*(f"  {line}" for line in _answers(result)), sep="\n")
+
+
+def _print_written(written: "PredictedFile", as_json: bool) -> None:
+    if as_json:
+        notices = [asdict(notice) for notice in written.notices]
+        print_json(written._asdict() | {"path": str(written.path), "notices": notices})
+        return
+    for notice in written.notices:
+        print(f"Notice: {notice}")
+    print(f"Wrote {written.rows:,} rows to {written.path}, with {', '.join(written.columns)}.")
 
 
 def refuse_file_names(texts: list[str]) -> None:
@@ -119,17 +151,6 @@ def placed(model: "Model", device: str | None) -> "Model":
         raise TzooError(f"--device {device}: {str(error).splitlines()[0]}. Try cpu.") from None
 
 
-def _holds_bare_pairs(file: Path, model: "Model") -> bool:
-    """Whether the file is a TSV without a header that the model knows, so each line is a pair."""
-    from tzoo.data.files import read_lines, suffix_of
-
-    if suffix_of(file) not in (".tsv", ".txt"):
-        return False
-    cells = {cell.strip().lower() for cell in next(iter(read_lines(file)), "").split("\t")}
-    known = [layout.columns for layout in model.layouts] or [("text",)]
-    return not any(cells >= {column.lower() for column in columns} for columns in known)
-
-
 def _is_image(result: Mapping[str, Any]) -> bool:
     return hasattr(result["input"], "getbands")
 
@@ -148,17 +169,6 @@ def _paired(texts: list[str]) -> list[Any]:
     return list(zip(texts[::2], texts[1::2], strict=True))
 
 
-def _lines(file: Path, pairs: bool) -> list[Any]:
-    """Blank lines are inputs too, so that results stay aligned with the file."""
-    from tzoo.data.files import read_lines
-
-    lines = list(read_lines(file))
-    for number, line in enumerate(lines, 1):
-        if pairs and line.count("\t") != 1:
-            raise TzooError(f"{file}:{number}: --pairs needs two texts with one tab between them.")
-    return [tuple(line.split("\t")) for line in lines] if pairs else lines
-
-
 def _answers(result: Mapping[str, Any]) -> list[str]:
     if "value" in result:
         share = f" ({result['probability']:.1%})" if "probability" in result else ""
@@ -170,4 +180,5 @@ def _answers(result: Mapping[str, Any]) -> list[str]:
     if "masks" in result:
         ranked = [[f"{c['token']!r} {c['probability']:.1%}" for c in m] for m in result["masks"]]
         return [result["filled"], *map(", ".join, ranked)]
-    return [f"{share:6.1%}  {name}" for name, share in result["probabilities"].items()]
+    lines = [f"{share:6.1%}  {name}" for name, share in result["probabilities"].items()]
+    return [", ".join(result["labels"]) or "(no label)", *lines] if "labels" in result else lines

@@ -31,6 +31,7 @@ class Delimited(NamedTuple):
     """How many lines come before the rows."""
     separator: str
     names: list[str]
+    has_header: bool = True
 
     @classmethod
     def headed(cls, file: Path, encoding: str, columns: Sequence[str]) -> Self:
@@ -70,7 +71,7 @@ class Delimited(NamedTuple):
             if len(cells) > 1 or line.count('"') % 2:
                 break
             above += 1  # a title
-        return cls(file, encoding, above, separator, [*map(str, range(width))])
+        return cls(file, encoding, above, separator, [*map(str, range(width))], False)
 
     def records(self, keep_empty: bool = False) -> Iterator[Record]:
         """With `keep_empty`, also the empty rows that come before the last one with content."""

@@ -1,6 +1,6 @@
 """A trained model's inputs from a table, which is read as its training data was."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,6 +54,19 @@ def read_inputs(
 
     `columns` replaces those of training. `prefix` chooses among the sets of a mix.
     """
+    layout = fitting_layout(table, layouts, images, columns, prefix)
+    rows = list(input_rows(table, layout))
+    return InputTable([input_of(row, layout) for row in rows], [dict(row.whole) for row in rows])
+
+
+def fitting_layout(
+    table: Any,
+    layouts: Sequence[Layout],
+    images: bool,
+    columns: Sequence[str] | None,
+    prefix: str | None,
+) -> Layout:
+    """The one of `layouts` whose columns the table has. Only its first row is read."""
     layouts = layouts or [Layout(("image",), "image") if images else Layout(("text",))]
     if prefix is not None:
         chosen = [each for each in layouts if each.prefix.strip() == prefix.strip()]
@@ -61,39 +74,53 @@ def read_inputs(
     if columns:
         header = not all(column.isdigit() for column in columns)
         layouts = [replace(each, columns=tuple(columns), header=header) for each in layouts]
-    fitting, missing = {}, []
+    top = table.head(1) if is_frame(table) else table
+    fitting, missing = [], []
     for layout in dict.fromkeys(layouts):
         try:
-            fitting[layout] = _rows(table, layout)
+            next(_rows(top, layout), None)
+            fitting.append(layout)
         except MissingColumn as error:
-            missing.append(str(error).partition(" Columns are named")[0])
+            missing.append(error)
     if not fitting:
-        raise TzooError(f"{missing[0]} The model reads that column; rename yours, or name it.")
+        raise _lacking(missing[0])
     if len(fitting) > 1:
         listed = ", ".join(repr(layout.prefix) for layout in fitting)
         raise TzooError(f"this model reads a table after any of the prefixes {listed}. Choose one.")
-    [(layout, rows)] = fitting.items()
-    return InputTable([_input(row, layout) for row in rows], [dict(row.whole) for row in rows])
+    return fitting[0]
 
 
-def _rows(table: Any, layout: Layout) -> list[Row]:
+def input_rows(table: Any, layout: Layout) -> Iterator[Row]:
+    """Each row with all of its cells, the empty rows between others included."""
+    try:
+        yield from _rows(table, layout)
+    except MissingColumn as error:
+        raise _lacking(error) from None
+
+
+def _lacking(error: MissingColumn) -> TzooError:
+    cause = str(error).partition(" Columns are named")[0]
+    return TzooError(f"{cause} The model reads that column; rename yours, or name it.")
+
+
+def _rows(table: Any, layout: Layout) -> Iterator[Row]:
     if not is_frame(table):
         file = Path(table)
         header = layout.header or not is_delimited(file)
-        return list(read_rows(file, layout.columns, layout.encoding, header, whole=True))
+        return read_rows(file, layout.columns, layout.encoding, header, whole=True)
     records = table.astype(object).where(table.notna(), None).rename(columns=str).to_dict("records")
     rows = (
         row_of(record, layout.columns, Path("frame"), f"row {number}")
         for number, record in enumerate(records, 1)
     )
     # pandas holds a list that came from Parquet as an array.
-    return [
+    return (
         row._replace(cells=[it.tolist() if hasattr(it, "tolist") else it for it in row.cells])
         for row in rows
-    ]
+    )
 
 
-def _input(row: Row, layout: Layout) -> Any:
+def input_of(row: Row, layout: Layout) -> Any:
     if layout.holds == "image":
         if hasattr(row.cells[0], "getbands"):  # a PIL image
             return row.cells[0]

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tzoo.core.errors import TzooError
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.data.tokenizer_types import ROLES
@@ -16,17 +18,29 @@ class Encoded(NamedTuple):
 
 def encode(model: Model, texts: list[str], limit: int | None) -> Encoded:
     """Encodes as in training: with special tokens, and truncating the longer text first."""
+    return encode_all(model, [texts], limit)[0]
+
+
+def encode_all(model: Model, inputs: list[list[str]], limit: int | None) -> list[Encoded]:
+    """`encode` for many inputs, each of one text or two, in one call of the tokenizer."""
     tokenizer = model.tokenizer
     assert tokenizer
-    frame = tokenizer.frame(paired=len(texts) > 1)
-    texts = [text.strip() if tokenizer.strips else text for text in texts]
-    first, second = (tokenizer.encode(text, framed=False) for text in [*texts, ""][:2])
-    whole = len(first) + len(second) + len(frame)
-    counts = frame.shares(len(first), len(second), limit or whole)
-    opening = [*frame.before, *frame.kept(first, counts[0]), *frame.between]
-    closing = [*frame.kept(second, counts[1]), *frame.after]
-    types = [0] * len(opening) + [frame.second_type] * len(closing) if len(texts) > 1 else None
-    return Encoded(opening + closing, types, len(opening) + len(closing) < whole)
+    if not inputs:
+        return []
+    frames = {count: tokenizer.frame(paired=count > 1) for count in {*map(len, inputs)}}
+    plain = [text.strip() if tokenizer.strips else text for texts in inputs for text in texts]
+    ids, sizes = tokenizer.encode_many(plain)
+    encoded, rows = (each.tolist() for each in np.split(ids, sizes.cumsum()[:-1])), []
+    for texts in inputs:
+        frame, paired = frames[len(texts)], len(texts) > 1
+        first, second = next(encoded), next(encoded) if paired else []
+        if cut := bool(limit and len(first) + len(second) + len(frame) > limit):
+            counts = frame.shares(len(first), len(second), limit or 0)
+            first, second = frame.kept(first, counts[0]), frame.kept(second, counts[1])
+        opening, closing = [*frame.before, *first, *frame.between], [*second, *frame.after]
+        types = [0] * len(opening) + [frame.second_type] * len(closing) if paired else None
+        rows.append(Encoded(opening + closing, types, cut))
+    return rows
 
 
 def encode_masked(tokenizer: Tokenizer, texts: list[str]) -> list[Encoded]:

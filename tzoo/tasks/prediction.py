@@ -1,10 +1,13 @@
 """Runs a trained model on raw texts or images, and formats its predictions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +22,10 @@ from tzoo.data.tokenizer_types import ROLES
 from tzoo.decoding.generate import Decoding
 from tzoo.hub.pretrained import scores_by_sigmoid
 from tzoo.models.base import Model
+from tzoo.models.multi_label import label_threshold
 from tzoo.tasks import tagging
-from tzoo.tasks.input_files import holds_rows, names_a_file, table_inputs
-from tzoo.tasks.input_texts import Encoded, encode, encode_masked, strings
+from tzoo.tasks.input_files import holds_rows, names_a_file, table_inputs, with_folders_listed
+from tzoo.tasks.input_texts import Encoded, encode, encode_all, encode_masked, strings
 from tzoo.tasks.supervised import head_outputs
 from tzoo.tasks.zero_shot import label_embeddings
 
@@ -30,6 +34,18 @@ T = TypeVar("T")
 
 # Bounds the logits of a batch, which for a masked language model span the vocabulary at each token.
 _LOGITS_AT_ONCE = 2**26
+_ONE_LABEL = {"label": "", "probability": 0.0}
+
+
+class Predictor(NamedTuple):
+    """What one kind of head makes of raw inputs."""
+
+    run: Callable[[Model, list[Any], int, int], list[Prediction]]
+    """Takes the model, its inputs, `top_k` and the batch size."""
+    adds: Mapping[str, Any]
+    """The columns that it adds to a table, each with a value of its type."""
+    cells: Callable[[Prediction], Mapping[str, Any]] = dict
+    """Gives those columns' cells, where they are not simply keys of the prediction."""
 
 
 def predict(
@@ -47,8 +63,6 @@ def predict(
     A dual encoder chooses among `labels`, each put into the `{}` of the `templates`.
     A table is read as in training, unless `columns` or a `prefix` are given.
     """
-    if min(top_k, batch_size) < 1:
-        raise TzooError(f"top_k and batch_size must be at least 1; got {top_k} and {batch_size}.")
     inputs = Path(inputs) if names_a_file(inputs) else inputs
     if holds_rows(model, inputs):
         inputs = table_inputs(
@@ -56,37 +70,82 @@ def predict(
         )
     elif columns or prefix is not None:
         raise TzooError("columns and prefix are for a table. Give a DataFrame, or the Path of one.")
-    is_one = isinstance(inputs, str | Path | dict) or not hasattr(inputs, "__iter__")
-    inputs = [inputs] if is_one else list(inputs)
-    with Decoding(model).running():
-        if labels or templates or model.options.interface == "dual_encoder":
-            texts = label_embeddings(model, labels, templates, batch_size).cpu()
-            images = _image_outputs(model, inputs, batch_size)
-            answers = [_judged(labels or (), texts @ image, top_k) for image in images]
-        else:
-            answers = _reader(model)(model, inputs, top_k, batch_size)
+    else:
+        inputs = list(with_folders_listed(model, inputs))
+    with predicting(model, top_k, batch_size, labels, templates) as predictor:
+        answers = predictor.run(model, inputs, top_k, batch_size)
     shown = (str(each) if isinstance(each, Path) else each for each in inputs)
     return [{"input": each} | found for each, found in zip(shown, answers, strict=True)]
 
 
-def _reader(model: Model) -> Callable[[Model, list[Any], int, int], list[Prediction]]:
+@contextmanager
+def predicting(
+    model: Model,
+    top_k: int,
+    batch_size: int,
+    labels: Sequence[str] | None,
+    templates: Sequence[str] | None,
+) -> Iterator[Predictor]:
+    """Readies the model for inference once, for any number of calls of its predictor."""
+    if min(top_k, batch_size) < 1:
+        raise TzooError(f"top_k and batch_size must be at least 1; got {top_k} and {batch_size}.")
+    with Decoding(model).running():
+        if labels or templates or model.options.interface == "dual_encoder":
+            texts = label_embeddings(model, labels, templates, batch_size).cpu()
+            yield Predictor(partial(_match_images, labels or (), texts), _ONE_LABEL, _best_label)
+        else:
+            yield _predictor(model)
+
+
+def _predictor(model: Model) -> Predictor:
     options, head = model.options, model.options.head
     if not (model.tokenizer or model.preprocess):
         raise TzooError("this model has no tokenizer or preprocessing. Train it, or load one.")
     if model.predicts == "tokens" and options.causal:
         raise TzooError("this model writes text. Use `tzoo generate`, or tzoo.generate.")
     if model.predicts == "tokens":
-        return _fill_masks
-    if model.predicts == "classes" and getattr(options, "hops", False):
-        return _label_graphs
+        return Predictor(_fill_masks, {"filled": ""})
     if model.predicts == "classes":
-        return _label_images if model.preprocess else _label_texts
+        return _classifier(model)
     if model.predicts == "token_classes" and model.tokenizer:
-        return _tag_words
+        entity = {"text": "", "label": "", "probability": 0.0, "start": 0, "end": 0}
+        adds = {"label": [""], "probability": [0.0], "entities": [entity]}
+        return Predictor(_tag_words, adds, _word_labels)
     raise TzooError(
         f"this model's head, '{head.entry().name}', gives no labels. Fine-tune it on a task, "
         "or call the model for its outputs."
     )
+
+
+def _classifier(model: Model) -> Predictor:
+    run = _label_images if model.preprocess else _label_texts
+    run = _label_graphs if getattr(model.options, "hops", False) else run
+    if scores_by_sigmoid(model):
+        return Predictor(run, {"value": 0.0, "probability": 0.0})
+    if label_threshold(model) is not None:
+        return Predictor(run, {"label": [""], "probability": [0.0]}, _given_labels)
+    if model.options.num_classes == 1:
+        return Predictor(run, {"value": 0.0})
+    return Predictor(run, _ONE_LABEL, _best_label)
+
+
+def _best_label(found: Prediction) -> Prediction:
+    return {"label": found["label"], "probability": found["probabilities"][found["label"]]}
+
+
+def _given_labels(found: Prediction) -> Prediction:
+    shares = [found["probabilities"][label] for label in found["labels"]]
+    return {"label": found["labels"], "probability": shares}
+
+
+def _word_labels(found: Prediction) -> Prediction:
+    return found | {key: [word[key] for word in found["words"]] for key in _ONE_LABEL}
+
+
+def _match_images(
+    labels: Sequence[str], texts: Tensor, model: Model, images: list[Any], top_k: int, size: int
+) -> list[Prediction]:
+    return [_judged(labels, texts @ image, top_k) for image in _image_outputs(model, images, size)]
 
 
 def _label_images(model: Model, images: list[Any], top_k: int, size: int) -> list[Prediction]:
@@ -101,9 +160,11 @@ def _image_outputs(model: Model, images: list[Any], size: int) -> Iterator[Tenso
     for number, image in enumerate(images, 1):
         if not isinstance(image, str | Path | Image):
             raise TzooError(f"input {number}: this model reads images. Give a path or a PIL image.")
-    for start in range(0, len(images), size):
-        pixels = torch.stack([model.preprocess(image) for image in images[start : start + size]])
-        yield from _call(model, {"pixel_values": pixels})
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        for start in range(0, len(images), size):
+            pixels = np.stack([*threads.map(model.preprocess.pixels, images[start : start + size])])
+            normalized = model.preprocess.normalize(torch.from_numpy(pixels))
+            yield from _call(model, {"pixel_values": normalized})
 
 
 def _label_texts(model: Model, texts: list[Any], top_k: int, size: int) -> list[Prediction]:
@@ -111,7 +172,7 @@ def _label_texts(model: Model, texts: list[Any], top_k: int, size: int) -> list[
         [strings(text, n, (1, 2)) for n, text in enumerate(texts, 1)],
         _judge(model, top_k),
     )
-    rows = [encode(model, each, model.reading_length) for each in given]
+    rows = encode_all(model, given, model.reading_length)
     found = _each_row(model, rows, size, lambda _, logits: judge(logits))
     return [
         each | {"truncated": row.truncated} | _unknown(model, row.ids, parts)
@@ -211,9 +272,20 @@ def _judged(names: Sequence[str], logits: Tensor, top_k: int) -> Prediction:
     return {"label": next(iter(ranked)), "index": int(classes[0]), "probabilities": ranked}
 
 
+def _judged_apart(names: Sequence[str], threshold: float, logits: Tensor, top_k: int) -> Prediction:
+    """Every label above the threshold, and beside them the likeliest others, up to `top_k`."""
+    shares = logits.sigmoid()
+    given = int((shares > threshold).sum())
+    classes = logits.topk(min(max(top_k, given), len(logits))).indices
+    ranked = {names[i]: p for i, p in zip(classes.tolist(), shares[classes].tolist(), strict=True)}
+    return {"labels": [*ranked][:given], "probabilities": ranked}
+
+
 def _judge(model: Model, top_k: int) -> Callable[[Tensor], Prediction]:
     if scores_by_sigmoid(model):
         return lambda logit: {"value": logit.item(), "probability": logit.sigmoid().item()}
+    if (threshold := label_threshold(model)) is not None:
+        return partial(_judged_apart, _names(model), threshold, top_k=top_k)
     return partial(_judged, _names(model), top_k=top_k)
 
 

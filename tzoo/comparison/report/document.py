@@ -11,6 +11,7 @@ from tzoo.comparison.results import Results, Row
 from tzoo.comparison.statistics import Estimate, Noise
 from tzoo.comparison.trends import Fit, Multiplier
 from tzoo.comparison.trials import Trial
+from tzoo.core.spreadsheets import inert
 
 FORMAT = 2
 
@@ -164,11 +165,6 @@ def seeds(results: Results) -> list[int]:
 
 
 def spreadsheet(results: Results) -> str:
-    def inert(cell: Any) -> Any:
-        # A spreadsheet would run such a cell as a formula.
-        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if is_formula else cell
-
     lines = variants(results)
     columns = list(dict.fromkeys(key for line in lines for key in line))
     stream = io.StringIO()
