@@ -78,7 +78,7 @@ class CallPlan:
 
     def _planned_before(self, pattern: Mask, seen: Tokens) -> AttentionPlan | None:
         """The plan of an equal pattern in this call, or on equal tokens in an earlier one."""
-        if self.cache is not None or seen.layout is None:
+        if self.cache is not None or seen.layout is None or seen.has_gaps:
             return next((plan for known, plan in self._attention if known == pattern), None)
         key = pattern, self.causal, seen.layout, self.steady, torch.is_inference_mode_enabled()
         plan = _recent.pop(key, None) or AttentionPlan.of(pattern, self.causal, seen, seen.length)

@@ -27,6 +27,7 @@ MODEL_ARGUMENTS = {
     "max_length": ("max_length", "max_len", "max_seq_len", "seq_len"),
     "patch_size": ("patch_size",),
     "channels": ("channels", "in_channels", "in_chans"),
+    "size": ("size", "image_size", "img_size"),
 }
 # These have other meanings too, so the model fills them only where they have no default.
 MODEL_ARGUMENTS_IF_REQUIRED = ("bias", "dropout", "depth")
@@ -51,14 +52,17 @@ class Plain(Part):
     """Maps each constructor argument that the model fills to the value's name, such as `dim`."""
     fixed: ClassVar[dict[str, Any]] = {}
 
-    def construct(self, **facts: Any) -> Any:  # type: ignore[override]
-        """Calls the constructor with these options, and with the model's values that it takes."""
+    def arguments(self, **facts: Any) -> dict[str, Any]:
+        """These options, and the model's values that the constructor takes."""
         arguments = {name: facts[fact] for name, fact in self.facts.items()} | self.fixed
         for name, option in type(self).model_fields.items():
             # A default is left to the constructor, which may tell it from an equal value.
             if (value := getattr(self, name)) != option.default:
                 arguments[str(option.alias)] = value
-        module = self.wrapped[0](**arguments)
+        return arguments
+
+    def construct(self, **facts: Any) -> Any:  # type: ignore[override]
+        module = self.wrapped[0](**self.arguments(**facts))
         if not hasattr(module, "named_parameters"):
             raise TzooError(
                 f"{self.entry().place}: {self.entry().target} gives a {type(module).__name__}. "
@@ -79,9 +83,14 @@ class Plain(Part):
         return cls.wrapped[0]
 
     @classmethod
+    def parameters_of(cls, target: Callable[..., Any], place: str) -> list[Parameter]:
+        """The target's parameters that the model or a config may fill."""
+        return _parameters(target, place)
+
+    @classmethod
     @cache
     def around(cls, target: Callable[..., Any], name: str, place: str) -> type[Self]:
-        parameters = _parameters(target, place)
+        parameters = cls.parameters_of(target, place)
         bound = target.keywords if isinstance(target, partial) else {}
         free = [each for each in parameters if each.name not in bound]
         facts = _facts_for(free, cls.provides)

@@ -44,7 +44,8 @@ class Pool(Generic[T]):
         """Holds out the fractions, stratified by class. See `draw` for `taken`."""
 
         def stratum(row: T) -> Hashable:
-            return row.answer if needs.form == "classes" else None
+            # Pretraining holds out the same images as the fine-tuning that follows it.
+            return row.answer if needs.form in ("classes", "images") else None
 
         if not self.fractions:
             return self

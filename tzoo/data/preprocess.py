@@ -13,7 +13,7 @@ from tzoo.core.options import Options
 from tzoo.ops.host import upload
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from PIL.Image import Image, Resampling
 
 
 class Preprocess(Options):
@@ -43,24 +43,35 @@ class Preprocess(Options):
             raise OptionError("resize", f"must be at least the size, {self.size}")
         return self
 
+    @property
+    def filter(self) -> "Resampling":
+        from PIL.Image import Resampling
+
+        return Resampling[self.resampling.upper()]
+
     def __call__(self, image: "Image | Path | str") -> Tensor:
         """Floats of shape (channels, size, size)."""
         return self.normalize(torch.from_numpy(self.pixels(image)))
 
     def pixels(self, image: "Image | Path | str") -> np.ndarray:
         """Bytes of shape (channels, size, size)."""
-        from PIL.Image import Resampling
-
         image = decoded(image, image) if isinstance(image, Path | str) else upright(image)
-        image = image.convert("L" if self.channels == 1 else "RGB")
+        return planes(self.fitted(self.converted(image)))
+
+    def converted(self, image: "Image") -> "Image":
+        """In the model's colours."""
+        mode = "L" if self.channels == 1 else "RGB"
+        return image if image.mode == mode else image.convert(mode)
+
+    def fitted(self, image: "Image") -> "Image":
+        """Resized and cut to the model's size."""
         side = self.resize or self.size
         width, height = (
             side * n // min(image.size) if self.keep_aspect else side for n in image.size
         )
         left, top = (width - self.size) // 2, (height - self.size) // 2
-        image = image.resize((width, height), Resampling[self.resampling.upper()])
-        image = image.crop((left, top, left + self.size, top + self.size))
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy()
+        image = image.resize((width, height), self.filter)
+        return image.crop((left, top, left + self.size, top + self.size))
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """Values from 0 to 255, of shape (..., channels, size, size), as the model's input."""
@@ -68,12 +79,23 @@ class Preprocess(Options):
         return (pixels / 255).sub_(mean[:, None, None]).div_(std[:, None, None])
 
 
-def decoded(file: Path | str | BinaryIO, place: object) -> "Image":
-    """The upright image in a file, or an error that names `place`."""
+def planes(image: "Image") -> np.ndarray:
+    """Bytes of shape (channels, height, width)."""
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy()
+
+
+def decoded(file: Path | str | BinaryIO, place: object, least_side: int | None = None) -> "Image":
+    """The upright image in a file, or an error that names `place`.
+
+    With `least_side`, a JPEG is shrunk as it is decoded, as far as both sides stay that long.
+    """
     from PIL import Image, UnidentifiedImageError
 
     try:
         with Image.open(file) as opened:
+            if least_side:
+                opened.draft(None, (least_side, least_side))
+            opened.load()
             return upright(opened)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -86,9 +108,11 @@ def decoded(file: Path | str | BinaryIO, place: object) -> "Image":
 
 def upright(source: "Image") -> "Image":
     """The image as a viewer shows it: turned as its EXIF says, on white, in 8-bit grey or RGB."""
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image, ImageOps
 
-    image = ImageOps.exif_transpose(source)
+    # Pillow would copy the whole picture for each step, even one that changes nothing.
+    is_turned = source.getexif().get(ExifTags.Base.Orientation, 1) != 1
+    image = ImageOps.exif_transpose(source) if is_turned else source
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips at 255, which turns a 16-bit image white.
         levels = np.asarray(image) * (255.0 if image.mode == "F" else 1 / 257)
@@ -96,4 +120,4 @@ def upright(source: "Image") -> "Image":
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
+    return image if image.mode == mode else image.convert(mode)

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Annotated, ClassVar, Unpack
 
 import torch
+from einops import rearrange
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from tzoo.blocks.context import AuxLoss
 from tzoo.blocks.dropout import Dropout
@@ -20,7 +22,8 @@ from tzoo.blocks.stems import Stem
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Choice, as_written
 from tzoo.models.base import Family, Interface, Model, ReadOut
-from tzoo.ops.tokens import Tokens
+from tzoo.ops.host import is_on_host, on_host, upload
+from tzoo.ops.tokens import Tokens, readable
 
 SMALLEST_PATCH = 4
 _PATCHES_A_SIDE = 14  # as in ViT-B/16 at 224 pixels
@@ -53,7 +56,7 @@ class Vit(Family):
 
     @property
     def has_cls(self) -> bool:
-        default = self.head.reads_first_token or self.head.predicts == "states"
+        default = self.head.reads_first_token or self.head.predicts in ("states", "pixels")
         return default if self.cls_token is None else self.cls_token
 
     @property
@@ -89,6 +92,18 @@ class Vit(Family):
         bounded = [it.bounded for it in self.attention] + [it.bounded for it in self.feedforward]
         if self.registers and any(bounded):
             raise OptionError("registers", "a layer takes a fixed number of tokens. Remove them")
+
+    def refuse_hidden_patches(self) -> None:
+        """Raises if a layer cannot do with only some of the patches."""
+        layered = [("attention", self.attention), ("feedforward", self.feedforward)]
+        for key, part in ((key, part) for key, parts in layered for part in parts):
+            on_grid = getattr(part, "needs_grid", False) and not part.attention_mask
+            if part.bounded or on_grid:
+                needs = "the whole grid of patches" if on_grid else "a fixed place for each token"
+                raise TzooError(
+                    f"model.{key}: '{part.entry().name}' needs {needs}, so it cannot read only the "
+                    "visible patches. Pretrain with another."
+                )
 
     def _suitable_patch(self) -> int:
         """The divisor of both sides that is nearest to a power of two giving 14 patches a side."""
@@ -134,17 +149,29 @@ class VitModel(Model):
         self,
         pixel_values: Tensor,
         *,
+        visible: Tensor | None = None,
         aux_losses: list[AuxLoss] | None = None,
         **read_out: Unpack[ReadOut],
     ) -> Tensor:
-        grid = self._grid_of(pixel_values)
-        tokens = _locate(*grid, self.options.has_cls, pixel_values.device)
+        """`visible`, (batch, count), lists in rising order the only patches that are to be read."""
+        grid, first = self._grid_of(pixel_values), int(self.options.has_cls)
+
+        def locate(leading: int) -> Tokens:
+            tokens = _locate(*grid, leading, pixel_values.device)
+            return tokens if visible is None else tokens.subset(_after(leading, visible))
+
+        if visible is not None:
+            self._check_visible(visible, len(pixel_values), math.prod(grid))
+            pixel_values = _blanked(pixel_values, visible, grid)
+        tokens = locate(first)
         dtype = next(it.dtype for it in self.parameters() if it.is_floating_point())
         x = self.stem(pixel_values.to(dtype)).to(dtype)  # the residual stream is not autocast
+        if visible is not None:
+            x = x.gather(1, visible[..., None].expand(-1, -1, x.shape[-1]))
         if self.cls:
             x = torch.cat([self.cls.weight.expand(x.shape[0], 1, -1), x], 1)
         x = self.stack.position(x, tokens)
-        first, count = int(self.options.has_cls), self.options.registers
+        count = self.options.registers
         if self.registers:  # they come between the CLS token and the patches, and get no offsets
             x = _inserted(x, first, self.registers.weight.expand(x.shape[0], -1, -1))
         x = self.dropout(self.norm(x) if self.norm else x)
@@ -154,11 +181,22 @@ class VitModel(Model):
                 return self.stack(x, tokens, aux_losses=aux_losses, read=read)
             if read is not None:
                 read = _inserted(read, first, read.new_zeros(read.shape[0], count))
-            all_tokens = _locate(*grid, first + count, x.device)
-            hidden = self.stack(x, all_tokens, aux_losses=aux_losses, read=read)
+            hidden = self.stack(x, locate(first + count), aux_losses=aux_losses, read=read)
             return torch.cat([hidden[:, :first], hidden[:, first + count :]], 1)
 
         return self.read_out(run_stack, tokens, **read_out)
+
+    def _check_visible(self, visible: Tensor, batch: int, patches: int) -> None:
+        self.options.refuse_hidden_patches()
+        fits = visible.dtype == torch.long and visible.ndim == 2 and len(visible) == batch
+        if fits and readable(visible) and is_on_host(visible):
+            bounded = F.pad(F.pad(on_host(visible), (1, 0), value=-1), (0, 1), value=patches)
+            fits = visible.shape[1] > 0 and bool((bounded.diff() > 0).all())
+        if not fits:
+            raise TzooError(
+                f"visible: expected for each of the {batch} images equally many indices of "
+                f"patches, as int64, rising and below {patches}."
+            )
 
     def _grid_of(self, pixels: Tensor) -> tuple[int, int]:
         options, size = self.options, self.options.patch_size
@@ -187,6 +225,21 @@ def _locate(rows: int, columns: int, leading: int, device: torch.device) -> Toke
 
     run = Tokens.run(rows * columns + leading, device)
     return replace(run.through_host(on_grid), layout=(run.layout, columns, leading))
+
+
+def _after(leading: int, patches: Tensor) -> Tensor:
+    """The places of `leading` global tokens and of these patches, worked out on the host."""
+    known = on_host(patches) if readable(patches) and is_on_host(patches) else patches
+    first = torch.arange(leading, device=known.device).expand(known.shape[0], -1)
+    return upload(torch.cat([first, known + leading], 1), patches.device)
+
+
+def _blanked(pixels: Tensor, visible: Tensor, grid: tuple[int, int]) -> Tensor:
+    """With zeros for the other patches, since a convolutional stem reads past a patch's border."""
+    shown = visible.new_zeros(visible.shape[0], math.prod(grid), dtype=torch.bool)
+    shown = shown.scatter(1, visible, True).view(-1, 1, grid[0], 1, grid[1], 1)
+    patches = rearrange(pixels, "b c (h y) (w x) -> b c h y w x", h=grid[0], w=grid[1])
+    return patches.where(shown, 0).reshape(pixels.shape)
 
 
 def _inserted(x: Tensor, place: int, new: Tensor) -> Tensor:

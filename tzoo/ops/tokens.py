@@ -44,7 +44,10 @@ class Tokens:
     marks: Mapping[str, Tensor] = field(default_factory=dict)
     """Further attributes, read as `tokens["row"]`: `is_global`, a patch's `row`, `column`, ..."""
     layout: Hashable | None = None
-    """Set if all rows are one unpadded document. Equal layouts mean equal tokens."""
+    """Set if all rows are one unpadded document. Equal layouts mean equal tokens.
+
+    It is a `Subset` where each row holds only some of its document's tokens.
+    """
     edges: Tensor | None = None
     """(batch, documents, documents): true where one reads another, by extra-hop attention."""
 
@@ -167,6 +170,21 @@ class Tokens:
         marks = {name: change(mark) for name, mark in self.marks.items()}
         return Tokens(change(self.position), change(self.segment), marks)
 
+    def subset(self, index: Tensor) -> "Tokens":
+        """The tokens at `index`, (batch, count) and rising, of one unpadded document."""
+
+        def picked(tokens: Tokens) -> Tokens:
+            places = (index if index.device == tokens.position.device else on_host(index))[:, None]
+            return tokens.map(lambda fact: fact.take_along_dim(places, -1))
+
+        some = self.through_host(picked) if is_on_host(index) else picked(self)
+        return replace(some, layout=Subset(self, index))
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether tokens are left out, so that neighbours in a row may lie far apart."""
+        return isinstance(self.layout, Subset)
+
     def last(self, count: int) -> "Tokens":
         return self.map(lambda fact: fact.narrow(-1, self.length - count, count))
 
@@ -175,3 +193,11 @@ class Tokens:
 
     def as_keys(self, index: slice | Tensor | None = None) -> "Tokens":
         return self.map(lambda fact: (fact if index is None else fact[:, :, index])[:, :, None])
+
+
+@dataclass(frozen=True, eq=False)
+class Subset:
+    """The layout of `whole.subset(index)`. It equals no other, as each batch has its own."""
+
+    whole: Tokens
+    index: Tensor

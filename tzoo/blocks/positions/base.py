@@ -1,10 +1,11 @@
 """The three hooks through which a stack learns where its tokens are."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from tzoo.blocks.declarations import declares, overrides
 from tzoo.blocks.layer_options import LayerOptions
@@ -12,7 +13,7 @@ from tzoo.blocks.seeding import seeded
 from tzoo.core.options import Part
 from tzoo.ops.attention.scores import Bias
 from tzoo.ops.rotation import Rotation
-from tzoo.ops.tokens import Tokens
+from tzoo.ops.tokens import Subset, Tokens
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -110,7 +111,7 @@ class PositionEncoder(nn.Module):
         """Adds each scheme's offsets to the embeddings `x`."""
         for other in self.others or ():
             x = other(x, tokens)
-        offsets = self.scheme.offsets(tokens, self)
+        offsets = self._at(tokens, self.scheme.offsets)
         return x if offsets is None else x + offsets[:, 0].to(x.dtype)
 
     @property
@@ -125,8 +126,18 @@ class PositionEncoder(nn.Module):
 
     def rotation(self, tokens: Tokens, dtype: torch.dtype) -> Rotation | None:
         """What rotates the queries and keys of these tokens, if the scheme has angles."""
-        angles = self.scheme.angles(tokens, self)
+        angles = self._at(tokens, self.scheme.angles)
         return None if angles is None else Rotation(angles, dtype, self.scheme.rotation_gain)
+
+    def _at(self, tokens: Tokens, hook: Callable[..., Tensor | None]) -> Tensor | None:
+        """A scheme is shown the whole document, since it may go by its length."""
+        if not isinstance(tokens.layout, Subset):
+            return hook(tokens, self)
+        whole = hook(tokens.layout.whole, self)
+        if whole is None:
+            return None
+        # Unlike indexing, this adds up the gradients of a trained table in a fixed order.
+        return F.embedding(tokens.layout.index, whole[0, 0])[:, None]
 
     def score_bias(self, device: torch.device) -> Bias | None:
         """The scheme's bias for one forward pass, if it has one."""
