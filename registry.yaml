@@ -487,6 +487,10 @@ head:
   token_classifier:
     target: tzoo.blocks.heads.classifier:TokenClassifier
     summary: Logits over the classes at each token.
+  pixels:
+    target: tzoo.blocks.heads.pixels:Pixels
+    summary: A small Transformer that draws every patch from the visible ones (MAE's decoder).
+    paper: He et al. (2022), arXiv:2111.06377
 
 init:
   normal:
@@ -519,6 +523,10 @@ task:
     target: tzoo.tasks.masked_lm:MaskedLm
     summary: Restore masked tokens.
     paper: Devlin et al. (2019), arXiv:1810.04805
+  masked_image:
+    target: tzoo.tasks.masked_image:MaskedImage
+    summary: Draw the hidden patches of an image from the visible ones (MAE).
+    paper: He et al. (2022), arXiv:2111.06377
   span_corruption:
     target: tzoo.tasks.span_corruption:SpanCorruption
     summary: Write out the spans that sentinels replaced.
@@ -703,6 +711,16 @@ data:
     target: tzoo.data.probes:Nested
     summary: "Generated: evaluate a nested expression (ListOps)."
     paper: Nangia and Bowman (2018), arXiv:1804.06028
+
+transform:
+  random_resized_crop:
+    target: tzoo.data.transforms:RandomResizedCrop
+    summary: A random box of a training picture, resized to the model's size.
+    paper: Szegedy et al. (2015), arXiv:1409.4842
+  rand_augment:
+    target: tzoo.data.transforms:RandAugment
+    summary: A few random changes of geometry and colour, all of one strength.
+    paper: Cubuk et al. (2020), arXiv:1909.13719
 
 tokenizer:
   char:

@@ -48,6 +48,7 @@ def sources(tmp_path_factory):
         "causal_classification": ("decoder", "classification", table),
         "seq2seq_pairs": ("seq2seq", "classification", table | {"text": ["text", "other"]}),
         "images": ("vit", "classification", images),
+        "masked_image": ("vit", "masked_image", images),
         "token_classification": ("encoder", "token_classification", table | {"label": "tags"}),
         "regression": ("encoder", "regression", table | {"label": "number"}),
     }

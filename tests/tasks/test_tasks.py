@@ -27,7 +27,8 @@ def plain_outputs(it, batch):
     return it.model(**inputs)
 
 
-@pytest.mark.parametrize("name", CASES)
+# test_masked_image.py holds that task's loss against `transformers`.
+@pytest.mark.parametrize("name", [name for name in CASES if name != "masked_image"])
 def test_the_reported_loss_is_the_plain_formula(case, name):
     it = case(name)
     batch = it.batch(it.rows)

@@ -33,6 +33,7 @@ TASKS = {
     "token_classification": ("encoder", "token_classification", {"type": "table", "label": "tags"}),
     "regression": ("encoder", "regression", {"type": "table", "label": "value"}),
     "images": ("vit", "classification", {"type": "images", "size": 8}),
+    "masked_image": ("vit", "masked_image", {"type": "images", "size": 8}),
 }
 
 

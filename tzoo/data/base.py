@@ -35,7 +35,9 @@ OWN_SEED_BITS = 43
 Batch = dict[str, Tensor]
 """Tensors with one row per example, padded on the right."""
 
-Form = Literal["text", "pairs", "classes", "label_sets", "numbers", "tags", "spans", "captions"]
+Form = Literal[
+    "text", "pairs", "classes", "label_sets", "numbers", "tags", "spans", "captions", "images"
+]
 """What a task wants of each example, and so the keys of a batch.
 
 - `text`: `input_ids`; `attention_mask` if padded; `segment_ids` (from 1, 0 on padding) if packed;
@@ -51,6 +53,7 @@ Form = Literal["text", "pairs", "classes", "label_sets", "numbers", "tags", "spa
   token) and `labels` of shape (windows, 2): the answer's first and last token, or 0 for none.
 - `captions`: `pixel_values`, `input_ids` and `attention_mask`, with `image_ids` and `caption_ids`,
   which are equal within a split where the images or the captions are.
+- `images`: `pixel_values` alone.
 """
 
 Use = Form | Literal["next_tokens"]
@@ -66,6 +69,7 @@ _TASKS: dict[Use, str] = {
     "next_tokens": "causal_lm",
     "text": "language modelling",
     "captions": "contrastive",
+    "images": "masked_image",
 }
 
 

@@ -133,6 +133,10 @@ class Task(Part, ABC):
         """New layers that only the loss runs. They are trained and count as cost, but not saved."""
         return None
 
+    def target_settings(self, model: Family) -> tuple[Any, ...]:
+        """What decides the held-out targets, beside the data. Scores under others go unranked."""
+        return ()
+
     def at(self, done: float) -> Self:
         """The task whose loss applies when this share of the run is done."""
         return self

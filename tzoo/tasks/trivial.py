@@ -33,6 +33,8 @@ def from_answers(records: Sequence[Record]) -> Trivial | None:
         gold = keys & {"reference", "references", "weight"}
         guesses = [{key: record[key] for key in gold} | {"hypothesis": text} for record in records]
         return Trivial("always writing the commonest target", guesses)
+    if "blank_loss" in keys:
+        return Trivial("drawing blank patches", [r | {"loss": r["blank_loss"]} for r in records])
     if "image_id" in keys:
         # Embeddings this small rank at random, at the loss of an even guess.
         draws = 1e-3 * np.random.default_rng(0).standard_normal((len(records), 2, 8), np.float32)

@@ -263,6 +263,11 @@ def _from_trained(run: Run, start: Pretrained, teachers: list[Model]) -> Setup:
         if given != family:
             raise TzooError(f"model.type: {start.source} is of type {family}. Remove '{given}'.")
         start = Pretrained.model_validate({k: v for k, v in start.dump().items() if k != "type"})
+    if "head" in start.changes:  # a new classifier needs a size until the data gives the true one
+        asked_for = sources.options_of(start.source, **start.changes)
+        if asked_for.head.predicts in ("classes", "token_classes") and not asked_for.num_classes:
+            sized = {"from": start.source, **start.changes, "num_classes": 1}
+            start = Pretrained.model_validate(sized)
     if run.train.steps == 0:  # nothing is learnt, so no teacher is needed
         run = run.model_copy(update={"task": run.task.scored})
     trained = recover(sources.outline(start.source, **start.changes), start.source, run.data)
