@@ -93,7 +93,7 @@ class ImageFiles(TableOptions, UserFiles, PictureSource):
 class ImageFolder(LabelColumn, ImageFiles):
     """Folders of images named by class, or tables with an image and a label in each row."""
 
-    forms: ClassVar[tuple[Form, ...]] = ("classes", "numbers")
+    forms: ClassVar[tuple[Form, ...]] = ("classes", "numbers", "images")
 
     def prepare(self, needs: Needs) -> Data:
         self.refuse_unread(needs)
@@ -105,7 +105,11 @@ class ImageFolder(LabelColumn, ImageFiles):
         found: dict[str, list[ImageFile]] = {each.split: [] for each in listed}
         ignored, notices = dict.fromkeys(found, 0), list[Notice]()
         for each, table in zip(listed, is_table, strict=True):
-            if table:
+            if table and needs.form == "images":
+                self.refuse_unread_for({each.split: each.files}, needs)
+                unread = self.rows(each.files, [self.image])
+                found[each.split] += [ImageFile(image_in(row), None, row.place) for row in unread]
+            elif table:
                 files = {each.split: each.files}
                 self.refuse_unread_for(files, needs)
                 rows, unlabelled = self.labelled_rows(files, [self.image, self.label], needs)
@@ -139,6 +143,9 @@ class ImageFolder(LabelColumn, ImageFiles):
         suffixes = _image_suffixes()
         for file in (file for file in files if file.suffix.lower() in suffixes):
             folders = file.relative_to(path).parts[:-1] if path.is_dir() else (file.parent.name,)
+            if not folders and form == "images":
+                yield ImageFile(file, None, str(file))
+                continue
             if not folders:
                 raise TzooError(f"{file}: has no class. Move it into a folder named for its class.")
             if len(folders) > 1 and folders[0].lower() in _SPLIT_NAMES:

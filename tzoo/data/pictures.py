@@ -19,6 +19,7 @@ from tzoo.data.hashes import Hashes, hash_of
 from tzoo.data.labels import answer_array
 from tzoo.data.pool import Pool
 from tzoo.data.preprocess import Preprocess
+from tzoo.data.subset import with_train_fraction
 
 _STATISTICS_FROM = 2**23  # values
 _LARGEST = 4096  # pixels on a side
@@ -65,11 +66,17 @@ class Pictures(Split):
 
     def batch(self, rows: np.ndarray, seeds: np.ndarray) -> Batch:
         pixels, wanted = self.pixels[self.rows[rows]], self.preprocess
-        if pixels.shape[1:3] != (wanted.channels, wanted.size):
+        augment = self.augment if self.augment and self.augment.transforms else None
+        if augment or pixels.shape[1:3] != (wanted.channels, wanted.size):
             from PIL import Image
 
             planes = pixels[:, 0] if pixels.shape[1] == 1 else pixels.transpose(0, 2, 3, 1)
-            pixels = np.stack([wanted.pixels(Image.fromarray(each)) for each in planes])
+            pixels = np.stack(
+                [
+                    augment.picture(it, wanted, int(seed)) if augment else wanted.pixels(it)
+                    for it, seed in zip(map(Image.fromarray, planes), seeds, strict=True)
+                ]
+            )
         images = torch.from_numpy(np.ascontiguousarray(pixels))
         if not self.leaves_bytes:
             images = _transformed(wanted, self.augment, seeds, images)
@@ -98,13 +105,13 @@ class PictureSource(DataSource):
     """1 for grey, 3 for colour. Unset, the model's, or else 1 only if every image is grey."""
     augment: Augment = True  # type: ignore[assignment]
     """`true`, `false`, or changes to the usual `shift`, `flip` and `erase`. For training only."""
+    train_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Trains on this share of the training images: a fixed draw that keeps the classes' shares."""
 
     @field_validator("augment", mode="before")
     @classmethod
     def _expand_augment(cls, given: Any) -> Any:
-        if given is None or isinstance(given, bool):
-            return cls.usual if given else {}
-        return {**cls.usual.dump(), **given} if isinstance(given, Mapping) else given
+        return cls.usual.overridden(given)
 
     def shape(self, needs: Needs) -> dict[str, int]:
         """The `size` and `channels` that the options or the model settle."""
@@ -135,6 +142,7 @@ class PictureSource(DataSource):
         preprocess: Preprocess,
         needs: Needs,
     ) -> Data:
+        pool = with_train_fraction(pool, self.train_fraction, needs)
         splits = pool.splits
         if needs.preprocess is None and "train" in splits:
             preprocess = _standardizing(preprocess, stores, splits["train"])
@@ -144,7 +152,7 @@ class PictureSource(DataSource):
             data.splits[name] = Pictures(
                 stores[store[0]],
                 np.array(rows),
-                None if needs.form == "captions" else answer_array(answers, labels),
+                None if needs.form in ("captions", "images") else answer_array(answers, labels),
                 preprocess,
                 self.augment if name == "train" else None,
             )

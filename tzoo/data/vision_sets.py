@@ -19,7 +19,7 @@ from tzoo.data.pool import Pool
 class VisionSet(PictureSource):
     """A published training and test set, which torchvision downloads and checks."""
 
-    forms: ClassVar[tuple[Form, ...]] = ("classes",)
+    forms: ClassVar[tuple[Form, ...]] = ("classes", "images")
     loader: ClassVar[str]
     """Its class in `torchvision.datasets`."""
     folder: ClassVar[str]
@@ -44,7 +44,7 @@ class VisionSet(PictureSource):
             ]
         pool = Pool(splits, {"val": self.val} if self.val else {}, "images").drawn(needs)
         placed = {"test": [(label, place) for label in classes]}
-        labels = label_set(placed, needs.labels or classes)
+        labels = label_set(placed, needs.labels or classes) if needs.form == "classes" else None
         _, channels, size, _ = stores[0].shape
         preprocess = self.preprocessing(needs, {"size": size, "channels": channels})
         return self.assemble(stores, pool, labels, preprocess, needs)
