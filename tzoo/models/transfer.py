@@ -85,11 +85,16 @@ class Trained:
         name = options.head.entry().name
         if origin and name in origin.heads and type(options.head) is not type(self.options.head):
             options = options.changed({"head": merge(origin.heads[name], overrides["head"])})
-        if type(options.parametrization) is not type(self.options.parametrization):
+        trained = self.options.parametrization
+        if not options.parametrization.keeps_meaning(trained, self.options.depth, options.depth):
             raise TzooError(
                 f"{self.source}: its weights mean something else under another parametrization. "
-                "Leave `parametrization` as it was, or build a new model."
+                f"Leave `parametrization` as it was, {trained.dump()}, or build a new model."
             )
+        named = overrides.get("parametrization")
+        following = trained.at_depth(self.options.depth, options.depth)
+        if not (isinstance(named, Mapping) and named.keys() & following.keys()):
+            overrides.pop("parametrization", None)  # naming it again changes nothing
         for old, new in zip(self.options.stacks, options.stacks, strict=True):
             if old.heads != new.heads and old.dim == new.dim:
                 raise TzooError(
