@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tzoo import api
+from tzoo.cli.conversing import converse
 from tzoo.cli.output import AsJson, print_json
 from tzoo.cli.predicting import Columns, Prefix, placed, reads_table, refuse_file_names
 from tzoo.cli.running import ModelName
@@ -33,8 +34,9 @@ def generate(
         list[str] | None,
         typer.Argument(
             metavar="[TEXT] [KEY=VALUE]...",
-            help="The prompt, unless --file is given; then options such as num_beams=5, "
-            "temperature=0.8, top_p=0.9, seed=0, max_new_tokens=50 or model.attention=dense.",
+            help="The prompt, unless --file is given; without one, a chat model converses. Then "
+            "options such as num_beams=5, temperature=0.8, top_p=0.9, seed=0, max_new_tokens=50 "
+            "or model.attention=dense.",
         ),
     ] = None,
     file: Annotated[
@@ -43,6 +45,17 @@ def generate(
     ] = None,
     column: Columns = None,
     prefix: Prefix = None,
+    chat: Annotated[
+        bool | None,
+        typer.Option(
+            "--chat/--no-chat",
+            help="Put the prompt in the chat template. By default, if the model has one.",
+            show_default=False,
+        ),
+    ] = None,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A chat's system prompt.")
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Lines computed at once.")] = 32,
     special_tokens: Annotated[
         bool, typer.Option("--special-tokens", help="Read and show tokens such as <extra_id_0>.")
@@ -57,7 +70,7 @@ def generate(
     device: Annotated[str | None, typer.Option(help="[default: a GPU if there is one]")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Continue a text, or translate one text or a file of them."""
+    """Continue, answer or translate a text or a file of them, or hold a conversation."""
     prompts, overrides = ([], arguments or []) if file else _prompt_and_options(arguments or [])
     options = merge({}, parse_overrides(overrides))
     swaps = options.pop("model", {})
@@ -67,7 +80,7 @@ def generate(
         raise TzooError(f"model.dtype: is no option of a model. Write --dtype {swaps['dtype']}.")
 
     from tzoo.data.files import read_chunks, read_lines
-    from tzoo.decoding import texts
+    from tzoo.decoding import texts, turns
     from tzoo.decoding.options import Generation
     from tzoo.decoding.prompts import has_source
     from tzoo.decoding.truncation import Completion, losses
@@ -79,18 +92,26 @@ def generate(
         options["json_schema"] = "".join(read_chunks(json_schema))
     refuse_file_names(prompts)
     loaded = placed(api.load(model, dtype=dtype, **swaps), device)
+    chats = bool(turns.template_for(loaded, chat, system is not None))
     if reads_table(loaded, file, column, prefix):
         prompts = table_inputs(loaded, file, column, prefix)
         if not all(isinstance(prompt, str) for prompt in prompts):
             raise TzooError(f"{file}: a prompt is one text. Name its column with --column.")
     elif file:
         prompts = list(read_lines(file))
+    elif not prompts:
+        taken = f" '{overrides[0]}' is taken as an option." if overrides else ""
+        if not (chats and not as_json and converse(loaded, system, special_tokens, options)):
+            raise TzooError(f"there is nothing to continue.{taken} Give a TEXT, or --file FILE.")
+        return
     copies = Generation.over(loaded.generation, options).num_return_sequences
-    lead = "" if file or has_source(loaded) else prompts[0]
+    lead = "" if file or chats or has_source(loaded) else prompts[0]
     streams = not (file or as_json or copies > 1)
     # A blank line is answered by a blank line, so that the output stays aligned with the file.
     asked = [line for line, prompt in enumerate(prompts) if prompt.strip() or not file]
-    encodings = texts.encode(loaded, [prompts[line] for line in asked], special_tokens)
+    encodings = texts.encode(
+        loaded, [prompts[line] for line in asked], special_tokens, chats, system
+    )
     encoded, sizes = dict(zip(asked, encodings, strict=True)), [len(it.ids) for it in encodings]
     by_context = defaultdict(list)
     for line, size in zip(asked, sizes, strict=True):
@@ -98,7 +119,7 @@ def generate(
     results = [Completion("", cut_off=False)] * (len(prompts) * copies)
     notes: list[Warning | str] = []
     for context, lines in by_context.items():
-        chosen = {"context": context} | _length(loaded, options) | options
+        chosen = {"context": context} | ({} if chats else _length(loaded, options)) | options
         if streams:
             written = [_print_stream(loaded, encoded[0], lead, special_tokens, chosen)]
         else:
@@ -142,8 +163,7 @@ def _prompt_and_options(arguments: list[str]) -> tuple[list[str], list[str]]:
     for place, argument in enumerate(arguments):
         if not sets_option(argument):
             return [argument], arguments[:place] + arguments[place + 1 :]
-    taken = f" '{arguments[0]}' is taken as an option." if arguments else ""
-    raise TzooError(f"there is nothing to continue.{taken} Give a TEXT, or --file FILE.")
+    return [], arguments
 
 
 def _print_stream(

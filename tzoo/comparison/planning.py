@@ -200,7 +200,8 @@ class Planner:
                     untrained = setups[-1].build_model()
                     merge_lora(untrained)
                     storage.save(untrained, start)
-                setups.append(prepare(self._run(cell, changes, str(start) if setups else "")))
+                run = self._run(cell, changes, str(start) if setups else "")
+                setups.append(prepare(run, compared=True))
             self._check_extras(setups[-1])
             return setups, any(map(_draws_weights, setups))
 

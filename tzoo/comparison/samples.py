@@ -10,7 +10,9 @@ from torch import Tensor
 from tzoo.core.pages import as_png
 from tzoo.data.base import IGNORED, Batch
 from tzoo.data.captions import Captioned
-from tzoo.decoding.texts import completions
+from tzoo.data.chat import Chat
+from tzoo.data.conversations import Conversations
+from tzoo.decoding.texts import Encoded, completions
 from tzoo.models.base import Model
 from tzoo.tasks.token_prediction import TokenPrediction
 from tzoo.training.setup import Setup
@@ -38,6 +40,8 @@ def _answer(model: Model, setup: Setup, split: str, row: np.ndarray) -> dict[str
     task, batch = setup.run.task, setup.batch(split, row, row)
     if isinstance(examples := setup.data.splits[split], Captioned):
         return _chosen_caption(model, examples, batch)
+    if isinstance(examples, Conversations):
+        return _first_answer(model, *examples.example(row[0]))
     record = task.records(model, batch, setup.data.splits[split], row, final=True)[0]
     if "predictions" in record:
         answers = " ".join(record["predictions"]), " ".join(record["labels"])
@@ -64,6 +68,17 @@ def _chosen_caption(model: Model, split: Captioned, batch: Batch) -> dict[str, s
     return _sample("", chosen, captions[own], _thumbnail(batch["pixel_values"][0]))
 
 
+def _first_answer(model: Model, ids: np.ndarray, scored: np.ndarray) -> dict[str, str]:
+    assert model.tokenizer
+    start = int(scored.argmax())
+    end = start + int(np.append(scored[start:], False).argmin())
+    prompt = Encoded("", ids[:start].tolist(), is_chat=True)
+    room = (model.options.length_limit or start + NEW_TOKENS) - start + 1
+    (written,) = completions(model, [prompt], max_new_tokens=min(NEW_TOKENS, room), do_sample=False)
+    asked, expected = ids[:start][-SHOWN_TOKENS:], ids[start:end][:SHOWN_TOKENS]
+    return _sample(model.tokenizer.decode(asked), written.text, model.tokenizer.decode(expected))
+
+
 def _predicted_tokens(
     model: Model, setup: Setup, task: TokenPrediction, batch: Batch
 ) -> dict[str, str]:
@@ -87,8 +102,9 @@ def _write(model: Model, setup: Setup, prompt: str) -> str:
     if setup.options.interface != "decoder":
         return completions(model, [prompt])[0].text
     # Sampled, because greedy text from a small model only repeats itself.
-    context = max(setup.data.length or 0, 2)
-    options: dict[str, Any] = {"temperature": 0.7, "seed": 0, "context": context}
+    chat = isinstance(setup.run.data, Chat)
+    context = model.options.length_limit if chat else max(setup.data.length or 0, 2)
+    options: dict[str, Any] = {"temperature": 0.7, "seed": 0, "context": context, "chat": chat}
     return completions(model, [prompt], max_new_tokens=NEW_TOKENS, **options)[0].text
 
 

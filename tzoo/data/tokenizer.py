@@ -22,6 +22,11 @@ from tzoo.data import vocabulary
 from tzoo.data.frame import Frame
 
 FORMAT = 2
+ROLE_KEYS = {
+    **{role: f"{role}_token" for role in ("pad", "mask", "cls", "sep")},
+    **{"start": "bos_token", "end": "eos_token", "unknown": "unk_token"},
+}
+"""The name that `transformers` and chat templates have for the token of each role."""
 _CLEAN_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
@@ -38,7 +43,7 @@ class TokenizerConfig(Options):
     padding_side: Literal["right", "left"] = "right"
     """For exports only: no result here depends on padding."""
     extras: dict[str, Any] = Field(default_factory=dict)
-    """Keys that change no id here and are kept for the export, such as `chat_template`."""
+    """Keys that change no id of a plain text, such as `chat_template`. An export has them too."""
 
 
 def _role_id(role: str) -> Any:

@@ -44,9 +44,18 @@ class Prompts:
 
     @classmethod
     def of(
-        cls, model: Model, ids: Tensor, mask: Tensor | None, options: Generation, format: int = 2
+        cls,
+        model: Model,
+        ids: Tensor,
+        mask: Tensor | None,
+        options: Generation,
+        format: int = 2,
+        new_tokens: int = DEFAULT_NEW_TOKENS,
     ) -> "Prompts":
-        """Runs of `format` 1 took the default length of an answer from its source alone."""
+        """Runs of `format` 1 took the default length of an answer from its source alone.
+
+        `new_tokens` is a decoder's limit if the options give none.
+        """
         require_generator(model)
         require_ids(ids)
         if not (mask is None or isinstance(mask, Tensor)):
@@ -76,7 +85,7 @@ class Prompts:
         else:
             given, source, sizes = ids, None, [len(row) for row in contents]
             aligned = ids.masked_fill(~real, PADDING).gather(1, real.byte().argsort(stable=True))
-            aligned, defaults = aligned[:, -max(sizes) :], [DEFAULT_NEW_TOKENS] * len(ids)
+            aligned, defaults = aligned[:, -max(sizes) :], [new_tokens] * len(ids)
         minimums = [_minimum(options, size) for size in sizes]
         limits = [_limit(model, options, *each) for each in zip(sizes, defaults, strict=True)]
         given, aligned = upload(given, device), upload(aligned, device)

@@ -66,7 +66,7 @@ def _weights(model: Model, counterpart: counterparts.Counterpart) -> dict[str, T
     state, weights = plain_weights(model), {}
     pieces: dict[str, list[tuple[Tensor, Tensor]]] = {}
     if model.target_scale:
-        state |= _unscaled_head(state, *model.target_scale)
+        state |= unscaled_head(state, *model.target_scale)
     prefix = f"{architecture.prefix}." if architecture.prefix and head != "none" else ""
     for ours, empty in outline.state_dict().items():
         weight = state[ours] if ours in state else next(iter(state.values())).new_zeros(empty.shape)
@@ -88,7 +88,7 @@ def _weights(model: Model, counterpart: counterparts.Counterpart) -> dict[str, T
     return weights
 
 
-def _unscaled_head(state: dict[str, Tensor], mean: float, deviation: float) -> dict[str, Tensor]:
+def unscaled_head(state: dict[str, Tensor], mean: float, deviation: float) -> dict[str, Tensor]:
     """Folds the targets' mean and deviation into a regression's output layer."""
     weight, bias = "head.output.weight", "head.output.bias"
     if bias not in state:

@@ -6,8 +6,7 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers
 
-from tzoo.data.tokenizer import Tokenizer
-from tzoo.hub.tokenizer_files import ROLE_KEYS
+from tzoo.data.tokenizer import ROLE_KEYS, Tokenizer
 from tzoo.models.base import Model
 
 
@@ -24,6 +23,9 @@ def for_transformers(model: Model, tokenizer: Tokenizer) -> dict[str, str]:
     }
     if _fills_masks(model):  # transformers reads all special tokens or none
         config["split_special_tokens"] = False
+    elif config.get("chat_template") and config["split_special_tokens"]:
+        # The template's own tokens must be read, and those in a message must stay text.
+        config |= {"split_special_tokens": False, "sanitize_control_tokens": True}
     return {
         "tokenizer.json": _backend(model, tokenizer).to_str(),
         "tokenizer_config.json": json.dumps(config, indent=2, ensure_ascii=False) + "\n",

@@ -9,16 +9,12 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from tzoo.core.errors import TzooError
 from tzoo.core.options import parse
-from tzoo.data.tokenizer import Tokenizer, TokenizerConfig
+from tzoo.data.tokenizer import ROLE_KEYS, Tokenizer, TokenizerConfig
 from tzoo.hub.architectures.base import Architecture
 from tzoo.hub.checkpoint import CHAT_TEMPLATES, Checkpoint
 
 log = logging.getLogger("tzoo")
 
-ROLE_KEYS = {
-    **{role: f"{role}_token" for role in ("pad", "mask", "cls", "sep")},
-    **{"start": "bos_token", "end": "eos_token", "unknown": "unk_token"},
-}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CHAT_KEYS = (
     *("chat_template", "response_template", "chat_control_tokens", "sanitize_control_tokens"),

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from tzoo.blocks.context import AuxLoss
 from tzoo.core.errors import TzooError
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
+from tzoo.data.chat_template import ChatTemplate
+from tzoo.data.conversations import Conversations
+from tzoo.decoding.turns import turn_ends
 from tzoo.models.base import Family, Model
 from tzoo.models.text import TextFamily
 from tzoo.ops.tokens import Tokens
@@ -47,6 +50,14 @@ class CausalLm(TokenPrediction):
                 f"to predict in rows of {data.length}. Lower it, or raise data.length."
             )
         return super().model_options(data, model)
+
+    def calibrate(self, model: Model, data: Data) -> None:
+        """A model that learns to end its turns stops there, also once it is exported."""
+        if isinstance(data.splits["train"], Conversations):
+            template = ChatTemplate.of(data.tokenizer)
+            assert template
+            if (ends := turn_ends(model, template)) != [model.special.end]:
+                model.generation = model.generation | {"eos_token_id": ends}
 
     def batch(
         self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: Family

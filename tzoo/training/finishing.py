@@ -8,8 +8,10 @@ from pathlib import Path
 
 import torch
 
+from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
 from tzoo.core.storage import read_json, write_json
+from tzoo.hub.adapter import adapter_of
 from tzoo.hub.naming import fingerprint
 from tzoo.models import storage
 from tzoo.models.base import Model
@@ -24,6 +26,7 @@ from tzoo.training.choices import (
     noting_kernels,
     pick_device,
 )
+from tzoo.training.config import Pretrained
 from tzoo.training.folder import FORMAT, RunFolder
 from tzoo.training.memory import PeakMemory, capped
 from tzoo.training.scoring import Scores, score
@@ -68,6 +71,7 @@ def finish(
         folder.checkpoints.load(step, model)
     model.scaffold = None
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    adapter_notices = _save_adapter(setup, model, folder)
     merge_lora(model)
     ranks.together(partial(storage.write, model, folder.model, writes=ranks.rank() == 0))
 
@@ -78,6 +82,7 @@ def finish(
                 scores[split] = score(model.to(device), setup, split, choices.precision)
     memory.read()
     assessment = Assessment.of(setup, scores)
+    assessment.notices += adapter_notices
     metrics = assessment.metrics
     if progress.step:
         metrics["train/tokens_per_second"] = progress.tokens_per_second
@@ -126,3 +131,17 @@ def finish(
         folder.checkpoints.prune(kept=1)
 
     ranks.on_first(publish)
+
+
+def _save_adapter(setup: Setup, model: Model, folder: RunFolder) -> list[Notice]:
+    """Saves LoRA's updates alone, if the weights that they change began in `transformers`."""
+    start = setup.run.model
+    if not (setup.run.train.lora and isinstance(start, Pretrained) and model.origin):
+        return []
+    try:
+        adapter = adapter_of(model, setup.outline, start.source)
+    except TzooError as error:
+        text = f"No adapter for peft is saved: {error}. The saved model holds LoRA's updates."
+        return [Notice("changed", "", text)]
+    ranks.on_first(partial(adapter.write, folder.adapter))
+    return []

@@ -31,6 +31,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.csv"
         self.model = path / "model"
+        self.adapter = path / "adapter"
         self.result = path / "result.json"
         self.identity = path / RUN.marker
         self.records = path / "records"
@@ -96,7 +97,8 @@ class RunFolder:
         with replacing(self.config) as draft:
             draft.write_text(to_yaml(setup.run.dump()), encoding="utf-8")
         self.checkpoints.prune()
-        for debris in self.path.glob(".model.*.partial"):  # of a kill while the model was saved
+        # What a kill leaves while the model or its adapter is saved.
+        for debris in (*self.path.glob(".model.*.partial"), *self.path.glob(".adapter.*.partial")):
             shutil.rmtree(debris, ignore_errors=True)
         return earlier
 
@@ -107,16 +109,17 @@ class RunFolder:
             return
         name = self.checkpoints.path(self.checkpoints.latest().step).name
         places = (self.path / "earlier" / f"{name}{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+        finished = [it for it in (self.model, self.adapter, self.records) if it.exists()]
         with replacing(next(place for place in places if not place.exists())) as draft:
             draft.mkdir()
             for file in filter(
                 Path.exists, (self.identity, self.config, self.metrics, self.result)
             ):
                 shutil.copy2(file, draft)
-            for folder in filter(Path.exists, (self.model, self.records, self.checkpoints.folder)):
+            for folder in filter(Path.exists, (*finished, self.checkpoints.folder)):
                 shutil.copytree(folder, draft / folder.name, copy_function=_link)
         self.result.unlink(missing_ok=True)
-        for folder in filter(Path.exists, (self.model, self.records)):
+        for folder in finished:
             shutil.rmtree(folder)
         self.checkpoints.remove(later)
 

@@ -101,7 +101,8 @@ class Distillation(Task):
         return self.model_copy(update={"recipe": self.recipe.at(done)})
 
     def needs(self, model: Family) -> Needs:
-        return self.task.needs(model)
+        needs = self.task.needs(model)
+        return replace(needs, packs=False) if self.cache else needs  # it keeps a row an example
 
     def settled_needs(self, model: Family, start: str | None) -> Needs:
         teacher, needs = self._outline(), self.needs(model)

@@ -1,0 +1,42 @@
+"""What a run on chat data assumes where its file is silent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tzoo.core.notices import Notice
+from tzoo.data.base import Data
+
+BATCH_SIZE = 8
+EPOCHS = 3
+LEAST_STEPS = 100
+FEWEST_TO_DIVIDE = 200  # conversations, of which the usual tenth is then 20
+
+
+def filled(document: Any) -> Any:
+    """A run's document, with the task and the batches that suit chat data if it has such."""
+    data = document.get("data") if isinstance(document, Mapping) else None
+    if not (isinstance(data, Mapping) and data.get("type") == "chat"):
+        return document
+    train = document.get("train", {})
+    if isinstance(train, Mapping):
+        # Packed batches have no padding to save, so they may as well be drawn at random.
+        usual: dict[str, Any] = {"group_by_length": False}
+        if not (train.get("batch_size") or train.get("batch_tokens")):
+            usual["batch_size"] = BATCH_SIZE
+        train = {**train, **{key: it for key, it in usual.items() if train.get(key) is None}}
+    return {**document, "task": document.get("task", "causal_lm"), "train": train}
+
+
+def steps_for(per_epoch: int) -> int:
+    """A trained model's budget. A few facts need many more passes than a large set does."""
+    return max(EPOCHS * per_epoch, LEAST_STEPS)
+
+
+def too_few_to_divide(data: Data) -> Notice | None:
+    """A small file is most often a list of facts, and those held out would never be learnt."""
+    count = sum(len(data.splits.get(name, ())) for name in ("train", "val"))
+    text = (
+        f"All {count:,} conversations are learnt, since a tenth of so few would measure little. "
+        "For a score, set data.val to a file or a fraction."
+    )
+    return Notice("changed", "", text) if count < FEWEST_TO_DIVIDE else None
