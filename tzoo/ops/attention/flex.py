@@ -96,7 +96,7 @@ def prepare(q: Tensor, plan: AttentionPlan, bias: Bias | None) -> "tuple[BlockMa
     Read from its own small table, all pairs would queue up to add to the same few gradients.
     """
     mask = plan.derive("flex", lambda: compiling.eagerly(block_mask, plan))
-    if not (bias and bias.by_distance and bias.needs_gradient and plan.is_square):
+    if plan.has_gaps or not (bias and bias.by_distance and bias.needs_gradient and plan.is_square):
         return mask, None
     return mask, bias.shared(plan, "flex", lambda: bias.at_each_distance(plan.keys))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tzoo.ops.compiling import eagerly
-from tzoo.ops.tokens import Tokens, readable
+from tzoo.ops.tokens import Subset, Tokens, readable
 
 T = TypeVar("T")
 
@@ -70,6 +70,8 @@ class AttentionPlan:
     """It was made inside a compiled graph, so the host knows nothing of its tokens."""
     steady: bool = False
     """Its shape comes again and again, so a kernel may spend time on tuning itself for it."""
+    has_gaps: bool = False
+    """Each row holds only some of its document's tokens, such as an image's visible patches."""
     derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -77,13 +79,20 @@ class AttentionPlan:
         cls, pattern: Mask, causal: bool, seen: Tokens, new: int, keys: Tensor | None = None
     ) -> "AttentionPlan":
         """Self-attention of the last `new` of the tokens `seen`."""
-        if keys is None:
-            marked = seen.through_host(lambda tokens: pattern.mark(tokens, causal, None))
-        else:
+        if keys is not None:
             marked = pattern.mark(seen, causal, keys)
+        elif isinstance(seen.layout, Subset):  # a mark may depend on the tokens that are left out
+            whole = seen.layout.whole.through_host(lambda it: pattern.mark(it, causal, None))
+            marked = whole.subset(seen.layout.index)
+        else:
+            marked = seen.through_host(lambda tokens: pattern.mark(tokens, causal, None))
         queries = marked if new == seen.length else marked.last(new)
-        traced = torch.compiler.is_compiling()
-        return cls(pattern, causal, queries, marked, seen.layout is not None, traced=traced)
+        unpadded, gaps, traced = (
+            seen.layout is not None,
+            seen.has_gaps,
+            torch.compiler.is_compiling(),
+        )
+        return cls(pattern, causal, queries, marked, unpadded, traced=traced, has_gaps=gaps)
 
     def allows(self, q: Tokens, k: Tokens) -> Tensor:
         """The whole definition: the pattern, with global tokens, causality and documents."""
@@ -124,7 +133,7 @@ class AttentionPlan:
     @property
     def contiguous(self) -> bool:
         """Whether two tokens of a document are known to lie as far apart as their positions."""
-        if self.round or not self.is_square:
+        if self.round or self.has_gaps or not self.is_square:
             return False
         return self.unpadded or self.derive("contiguous", self._has_no_gaps)
 
@@ -132,7 +141,7 @@ class AttentionPlan:
     def spans(self) -> list[Span] | None:
         if self.round:
             return [self.round.span]
-        if self.pattern is None or not self.aligned:
+        if self.pattern is None or self.has_gaps or not self.aligned:
             return None
         return self.pattern.spans(self.queries, self.causal)
 
