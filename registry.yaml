@@ -624,6 +624,9 @@ data:
   table:
     target: tzoo.data.table:Table
     summary: Rows of a CSV, TSV, JSON or Parquet file.
+  chat:
+    target: tzoo.data.chat:Chat
+    summary: Conversations, or prompts with their answers, in the model's chat template.
   conll:
     target: tzoo.data.conll:Conll
     summary: A word and its tag on each line, with a blank line between sentences.

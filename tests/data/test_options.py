@@ -61,6 +61,9 @@ OTHER = {
     "tokens": 5,
     "items": 4,
     "moves": "swaps",
+    "messages": "messages",
+    "answer": "other",
+    "chat.prompt": "other",
     "conll.text": 1,
     "conll.label": 1,
     "conll.header": True,
@@ -104,6 +107,8 @@ def write_files(folder, seed):
             "other_label": n % 2,
             "tags": " ".join("O" if len(word) == 3 else "B-X" for word in text.split()),
             "caption": text,
+            "prompt": text[:3] + "abc"[n % 3] * (n // 3),
+            "answer": text[:7],
             "image": f"images/{'abc'[n % 3]}/{n}.png",
             "other_image": f"images/{'abc'[(23 - n) % 3]}/{23 - n}.png",
             "passages": [text, "a"],
@@ -164,6 +169,7 @@ def usual_data(kind, task, folder):
         "conll": {"train": str(folder / "words.txt")},
         "parallel": {"train": [str(folder / "a.txt"), str(folder / "b.txt")]},
         "images": images,
+        "chat": rows,
         "captions": rows,
         "graphs": rows,
         "class_captions": {"pictures": {"type": "images", **images}},
@@ -172,15 +178,15 @@ def usual_data(kind, task, folder):
     if kind in PROBES:
         options = PROBES[kind] | {"length": 40, "train": 8, "val": 4}
     elif "tokenizer" in registry.entries("data")[kind].load().model_fields:
-        options = options | {"tokenizer": "char", "length": 24}
+        options = options | {"tokenizer": "char", "length": 40 if kind == "chat" else 24}
     return {"type": kind, **options}
 
 
 def model_for(task, kind):
     """A small model of the first family that suits both, if the task can read such data."""
     source, objective = registry.entries("data")[kind].load(), choose("task", task)
-    if kind in PROBES and task in ("masked_lm", "span_corruption"):
-        return None  # a probe chooses what is scored, so it refuses these
+    if kind in (*PROBES, "chat") and task in ("masked_lm", "span_corruption"):
+        return None  # such data chooses what is scored, so it refuses these
     for family in objective.families:
         options = {"type": family, **SIZES} | ({"hops": 1} if kind in ("graphs", "two_hop") else {})
         try:

@@ -112,7 +112,7 @@ RUN = Workspace(
     ("run", "data", "choices"),
     (
         *("config.yaml", "metrics.csv", "model", "result.json", "checkpoints", "records"),
-        *("logs/csv", "logs/tensorboard", "earlier"),
+        *("logs/csv", "logs/tensorboard", "earlier", "adapter"),
     ),
 )
 COMPARISON = Workspace(

@@ -103,6 +103,8 @@ class Needs:
     """For `pairs`: what comes before each source, if not the trained model's own."""
     hops: bool = False
     """The model follows edges between passages."""
+    packs: bool = True
+    """Separate training examples may share a row of a batch."""
     open_labels: bool = False
     """The model scores any label, so held-out splits may hold classes of their own."""
     image_size: int | None = None

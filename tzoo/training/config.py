@@ -29,8 +29,9 @@ from tzoo.models.base import Family
 from tzoo.models.migration import from_format_1
 from tzoo.tasks.base import Metric, Task
 from tzoo.tasks.benchmarks.options import Benchmarks
+from tzoo.training import chat_defaults
 from tzoo.training.schedules import Schedule
-from tzoo.training.settings import ALTERNATIVES, Train
+from tzoo.training.settings import ALTERNATIVES, BUDGETS, Train
 
 _SIZES = {
     "vocab_size": "Remove it, or size the tokenizer: {type: bpe, vocab_size: N} in data.tokenizer.",
@@ -77,6 +78,20 @@ class Run(Options):
     benchmarks: Benchmarks = ()
     """Tasks of lm-evaluation-harness on which the trained decoder is scored."""
     _written_sizes: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _leaves_budget: bool = PrivateAttr(False)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _fill_chat_defaults(cls, given: Any, validate: Any) -> Self:
+        run = validate(chat_defaults.filled(given))
+        if isinstance(given, Mapping) and isinstance(train := given.get("train", {}), Mapping):
+            run._leaves_budget = all(train.get(key) is None for key in BUDGETS)
+        return run
+
+    @property
+    def leaves_budget(self) -> bool:
+        """No budget was written, so `train.steps` is only its default."""
+        return self._leaves_budget
 
     @model_validator(mode="wrap")
     @classmethod

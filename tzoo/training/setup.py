@@ -14,6 +14,7 @@ from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.notices import Notice
 from tzoo.data.base import IGNORED, Batch, Data, Needs
 from tzoo.data.batching import TrainingBatches
+from tzoo.data.chat import Chat
 from tzoo.data.class_names import distinct
 from tzoo.data.history import SeenData
 from tzoo.hub import sources
@@ -23,7 +24,7 @@ from tzoo.models.metadata import Metadata, SpecialIds
 from tzoo.models.transfer import skeleton
 from tzoo.tasks.base import Task
 from tzoo.tasks.regression import Regression
-from tzoo.training import provenance
+from tzoo.training import chat_defaults, provenance
 from tzoo.training.adaptation import adapt
 from tzoo.training.config import Pretrained, Run
 from tzoo.training.learning_rate import fine_tuning_rate, from_scratch_rate
@@ -180,8 +181,8 @@ def _special_ids(data: Data) -> SpecialIds:
     return SpecialIds(writer.pad_id, writer.start_id, writer.end_id) if writer else SpecialIds()
 
 
-def prepare(run: Run) -> Setup:
-    """Reads and encodes the data, and settles the model's options."""
+def prepare(run: Run, compared: bool = False) -> Setup:
+    """Reads and encodes the data, and settles the options. A `compared` run needs a score."""
     if run.train.precision == "bf16-true" and isinstance(run.task.scored, Regression):
         raise TzooError(
             "train.precision: bf16-true would round a regression's targets. Use bf16-mixed."
@@ -192,6 +193,8 @@ def prepare(run: Run) -> Setup:
     teachers = _teachers(run)
     if isinstance(run.model, Pretrained):
         setup = _from_trained(run, run.model, teachers)
+        if isinstance(run.data, Chat) and run.train.steps != 0:
+            setup = _sized_for_chat(setup, run, teachers, compared)
     else:
         setup = _anew(run, teachers)
     splits = setup.data.splits
@@ -213,6 +216,20 @@ def prepare(run: Run) -> Setup:
         if teacher.trained_on:  # it was saved without the hashes of its rows
             provenance.check_unknown_rows(teacher.trained_on, run.data, setup.data)
     return _with_rate(setup)
+
+
+def _sized_for_chat(setup: Setup, run: Run, teachers: list[Model], compared: bool) -> Setup:
+    """Lets the hold-out and the budget that `run` leaves open follow the size of its data."""
+    assert isinstance(run.model, Pretrained)
+    needs_score = compared or run.train.watches or "val" in run.data.model_fields_set
+    if not needs_score and (notice := chat_defaults.too_few_to_divide(setup.data)):
+        run = run.model_copy(update={"data": run.data.changed({"val": 0.0})})
+        setup = _from_trained(run, run.model, teachers)
+        setup.data.notices.append(notice)
+    if not (run.leaves_budget and "train" in setup.data.splits):
+        return setup
+    train = run.train.model_copy(update={"steps": chat_defaults.steps_for(setup.batches.per_epoch)})
+    return replace(setup, run=setup.run.model_copy(update={"train": train}))
 
 
 def _teachers(run: Run) -> list[Model]:
