@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import sys
+import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,19 @@ import numpy as np
 
 from tzoo.core.errors import TzooError
 from tzoo.core.storage import replacing
+from tzoo.data.pruning import MANIFEST, cache_limit, entries, in_use, prune, usage
 
 FORMAT = 2
 """Part of every key: raise it when the same input would be stored differently."""
 
-_MANIFEST = ".manifest.json"
 # A larger file is not checksummed while its size and mtime are unchanged, to start faster.
 _ALWAYS_CHECKED = 2**22  # bytes
+# A teacher's page takes a batch to compute and is read for single rows, so a run that lost its
+# own pages would be slower than with no cache. They outlast the limit until it is over.
+_TEACHERS_SPARED = 3600  # seconds
+
+_unchecked: dict[Path, float] = {}
+"""By cache, the bytes that this process has added since it last held that cache to its limit."""
 
 
 def cache_folder() -> Path:
@@ -57,6 +65,8 @@ def cached(kind: str, content: Any, build: Callable[[Path], object]) -> Path:
     An entry that has been damaged since is built again.
     """
     folder = cache_folder() / kind / key_of(FORMAT, content)
+    with suppress(OSError):  # before it is checked, so that it is not pruned right after that
+        os.utime(folder / MANIFEST)
     if not _is_intact(folder):
         with locked(folder):
             for abandoned in folder.parent.glob(f".{folder.name}.*"):  # left by a killed process
@@ -68,7 +78,18 @@ def cached(kind: str, content: Any, build: Callable[[Path], object]) -> Path:
                     draft.mkdir()
                     build(draft)
                     _write_manifest(draft)
+                grown(usage(folder)[0])
     return folder
+
+
+def grown(size: int) -> None:
+    """Notes that `size` bytes were added, and removes the least recently used past the limit."""
+    root, limit = cache_folder(), cache_limit()
+    _unchecked[root] = _unchecked.get(root, math.inf) + size
+    if _unchecked[root] >= limit / 100:  # listing the cache after each small entry would be slow
+        _unchecked[root], found, since = 0, entries(root), time.time() - _TEACHERS_SPARED
+        spare = (entry for entry in found if entry.kind != "teachers" or entry.used < since)
+        prune(spare, sum(entry.size for entry in found) - limit)
 
 
 def cached_json(kind: str, content: Any, compute: Callable[[], Any]) -> Any:
@@ -83,12 +104,12 @@ def _write_manifest(folder: Path) -> None:
         for file in folder.rglob("*")
         if file.is_file()
     }
-    (folder / _MANIFEST).write_text(json.dumps({"files": files}))
+    (folder / MANIFEST).write_text(json.dumps({"files": files}))
 
 
 def _is_intact(folder: Path) -> bool:
     try:
-        files = json.loads((folder / _MANIFEST).read_bytes())["files"]
+        files = json.loads((folder / MANIFEST).read_bytes())["files"]
         for name, (size, modified, crc) in files.items():
             now = (folder / name).stat()
             trusted = size > _ALWAYS_CHECKED and now.st_mtime_ns == modified
@@ -108,9 +129,13 @@ def _crc(file: Path) -> int:
 
 
 def mapped(path: Path, dtype: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """An array in the cache, whose memory is shared by all processes that read it."""
+    """An array in the cache, whose memory is shared by all processes that read it.
+
+    Its entry is not pruned for as long as the array exists.
+    """
     try:
-        found: Any = np.memmap(path, dtype, "r", shape=shape) if path.stat().st_size else []
+        with in_use(path) as stream:
+            found: Any = np.memmap(stream, dtype, "r", shape=shape) if path.stat().st_size else []
         return np.asarray(found, dtype)
     except (OSError, ValueError):
         raise TzooError(f"{path.parent}: the cache changed during the run. Start again.") from None
