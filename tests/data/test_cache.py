@@ -35,8 +35,8 @@ def test_a_large_file_is_hashed_once_until_it_is_written_to(large, reads):
 
 
 def test_a_write_within_one_tick_of_the_clock_is_seen(large, monkeypatch):
-    stamp = files._stamp(large)
-    monkeypatch.setattr(files, "_stamp", lambda _: stamp)
+    stamp = files.stamp(large)
+    monkeypatch.setattr(files, "stamp", lambda _: stamp)
     monkeypatch.setattr(files.time, "time_ns", lambda: stamp[-1] + 10**9)
     first = files.digest(large)
     large.write_bytes(b"b" * 2**20)

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, TextIO
 
@@ -21,9 +22,10 @@ from tzoo.core.outputs import COMPARISON, RUN
 from tzoo.data.cache import cached_json
 
 Files = UserPath | Annotated[tuple[UserPath, ...], Field(min_length=1)]
-"""A file, a folder or a glob, or a list of them."""
+"""A file, a folder, a glob or a pattern with braces, or a list of them."""
 
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "icon\r", "__pycache__", "lost+found"}
+_MOST_NAMED = 10**6
 _WORTH_CACHING = 2**20  # bytes
 # Some file systems keep times in steps of two seconds, and a second write within one step leaves
 # them as they were. So the digest of a file that is newer than this is not kept.
@@ -47,21 +49,25 @@ def is_hidden(name: str) -> bool:
 
 def expand(given: Path | tuple[Path, ...]) -> list[Path]:
     """The files that paths name: in the given order, and by name within a folder or a glob."""
+    return [*map(Path, walk(given))]
+
+
+def walk(given: Path | tuple[Path, ...]) -> list[str]:
+    """`expand` as strings, which for a million files are many times quicker to make."""
     if isinstance(given, tuple):
-        return [file for path in given for file in expand(path)]
+        return [file for path in given for file in walk(path)]
     with _reading(given):
         if given.is_file():
-            return [given]
+            return [str(given)]
+        if (named := _braces_expanded(given)) != (given,):
+            return list(dict.fromkeys(walk(named)))
         root = next(path for path in (given, *given.parents) if path.exists())
-        pattern = str(given.relative_to(root)) if root != given else "*"
-        if any("**" in part and part != "**" for part in Path(pattern).parts):
-            raise TzooError(f"{given}: '**' stands alone, as in folder/**/*.txt.")
-        _enter_folders(root, Path(pattern))
-        matches = sorted(root.glob(pattern))
-        shown = [path for path in matches if not any(map(is_hidden, path.relative_to(root).parts))]
-        found = _outside_work([file for path in shown for file in _files_at(path)], root)
+        if root == given:
+            pattern, found = "", [*_files_in(str(root), is_root=True)]
+        else:
+            found = _matching(root, pattern := str(given.relative_to(root)))
     if found:
-        return list(dict.fromkeys(found))
+        return found
     if root == given or re.search(r"[*?[]", pattern):
         raise TzooError(f"{given}: no files found. Check the path.")
     if (missing := root / Path(pattern).parts[0]) != given:
@@ -70,16 +76,45 @@ def expand(given: Path | tuple[Path, ...]) -> list[Path]:
     raise TzooError(f"{given}: no such file. {hint if hint[0] == 'D' else 'Check the path.'}")
 
 
-def _outside_work(files: list[Path], root: Path) -> list[Path]:
-    """Those that are in no run or comparison folder below `root`."""
+def _braces_expanded(given: Path) -> tuple[Path, ...]:
+    """As a shell reads `shard-{000..127}.tar` and `{a,b}.csv`, unless a file has that very name."""
+    if not re.search(r"{.*}", str(given)):
+        return (given,)
+    from braceexpand import UnbalancedBracesError, braceexpand
+
+    root = next(path for path in (given, *given.parents) if os.path.lexists(path))
+    try:
+        names = [*islice(braceexpand(str(given.relative_to(root)), escape=False), _MOST_NAMED + 1)]
+    except UnbalancedBracesError:
+        return (given,)
+    if len(names) > _MOST_NAMED:
+        raise TzooError(f"{given}: stands for over {_MOST_NAMED:,} paths. Narrow the range.")
+    return tuple(root / name for name in names)
+
+
+def _matching(root: Path, pattern: str) -> list[str]:
+    """The files at or below a glob's matches that are in no run or comparison folder."""
 
     @cache
-    def is_work(folder: Path) -> bool:
+    def is_left_out(folder: Path) -> bool:
         return folder != root and (
-            is_work(folder.parent) or RUN.is_at(folder) or COMPARISON.is_at(folder)
+            is_hidden(folder.name) or is_left_out(folder.parent) or _is_work(folder)
         )
 
-    return [file for file in files if not is_work(file.parent)]
+    if any("**" in part and part != "**" for part in Path(pattern).parts):
+        raise TzooError(f"{root / pattern}: '**' stands alone, as in folder/**/*.txt.")
+    _enter_folders(root, Path(pattern))
+    found: list[str] = []
+    for path in sorted(root.glob(pattern)):
+        if path == root:
+            found += _files_in(str(root), is_root=True)
+        elif not (is_hidden(path.name) or is_left_out(path.parent)):
+            found += [str(path)] if path.is_file() else _files_in(str(path))
+    return list(dict.fromkeys(found))
+
+
+def _is_work(folder: Path) -> bool:
+    return RUN.is_at(folder) or COMPARISON.is_at(folder)
 
 
 def _enter_folders(root: Path, pattern: Path) -> None:
@@ -90,13 +125,14 @@ def _enter_folders(root: Path, pattern: Path) -> None:
             os.scandir(folder).close()
 
 
-def _files_at(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise TzooError(f"{path}: is no file or folder; a broken link, perhaps. Remove it.")
-    inside = sorted(each for each in path.iterdir() if not is_hidden(each.name))
-    return [file for each in inside for file in _files_at(each)]
+def _files_in(folder: str, is_root: bool = False) -> Iterator[str]:
+    if not Path(folder).is_dir():
+        raise TzooError(f"{folder}: is no file or folder; a broken link, perhaps. Remove it.")
+    if is_root or not _is_work(Path(folder)):
+        with os.scandir(folder) as inside:
+            found = [(it.path, it.is_file()) for it in inside if not is_hidden(it.name)]
+        for path, is_file in sorted(found, key=lambda each: os.path.normcase(each[0])):
+            yield from [path] if is_file else _files_in(path)
 
 
 def suffix_of(path: Path) -> str:
@@ -115,26 +151,45 @@ def digests(files: Sequence[Path]) -> list[str]:
     def compute() -> list[str]:
         return [*map(_sha256, files)]
 
-    now, stamps = time.time_ns(), [*map(_stamp, files)]
-    settled = all(now - changed > _SETTLED_AFTER for *_, changed in stamps)
-    if settled and sum(size for size, *_ in stamps) >= _WORTH_CACHING:
+    stamps = [*map(stamp, files)]
+    if is_settled(stamps) and sum(size for size, *_ in stamps) >= _WORTH_CACHING:
         with suppress(TzooError):  # a cache that cannot be written only costs time here
             return cached_json("digests", stamps, compute)
     return compute()
 
 
-def _stamp(file: Path) -> tuple[int, ...]:
+def stamp(file: Path | str) -> tuple[int, ...]:
     """Returns file metadata that every write changes, since a program cannot set the ctime."""
-    with _reading(file):
-        found = file.stat()
+    found = _stat(file)
     return found.st_size, found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
 
 
-def identity_of(file: Path) -> tuple[int, int]:
+def is_settled(stamps: Sequence[tuple[int, ...]]) -> bool:
+    """Whether any further write to these files would change their stamps."""
+    return time.time_ns() - max((each[-1] for each in stamps), default=0) > _SETTLED_AFTER
+
+
+def identity_of(file: Path | str) -> tuple[int, int]:
     """Returns the device and inode, which are the same for every link to one file."""
-    with _reading(file):
-        found = file.stat()
+    found = _stat(file)
     return found.st_dev, found.st_ino
+
+
+def _stat(file: Path | str) -> os.stat_result:
+    try:
+        return os.stat(file)  # noqa: PTH116
+    except OSError as error:
+        raise _unreadable(file, error) from None
+
+
+def read_bytes(file: Path | str, offset: int = 0, length: int = -1) -> bytes:
+    try:
+        with open(file, "rb", buffering=0) as stream:  # noqa: PTH123
+            if offset:
+                stream.seek(offset)
+            return stream.read(length)
+    except OSError as error:
+        raise _unreadable(file, error) from None
 
 
 def _sha256(file: Path) -> str:
@@ -171,10 +226,12 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise TzooError(
-            f"{getattr(error, 'filename', 0) or path}: cannot be read: {cause}."
-        ) from None
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path | str, error: Exception) -> TzooError:
+    cause = getattr(error, "strerror", None) or error
+    return TzooError(f"{getattr(error, 'filename', 0) or path}: cannot be read: {cause}.")
 
 
 def _open(path: Path, encoding: str, newline: str | None, errors: str = "strict") -> TextIO:

@@ -13,7 +13,7 @@ from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Options
 from tzoo.data.base import Needs
 from tzoo.data.draw import stratified_order
-from tzoo.data.files import Files, expand, identity_of
+from tzoo.data.files import Files, identity_of, walk
 from tzoo.data.snapshot import is_dataset, snapshot
 
 T = TypeVar("T")
@@ -98,19 +98,23 @@ class SplitFiles(NamedTuple):
 
     split: str
     path: Path
-    files: list[Path]
+    names: list[str]
+
+    @property
+    def files(self) -> list[Path]:
+        return [*map(Path, self.names)]
 
 
 def listing(given: Mapping[str, Files], needs: Needs) -> list[SplitFiles]:
     """Each file goes to one split: a folder or a glob leaves out the files of the others."""
     listed = [
-        SplitFiles(name, path, expand(path))
+        SplitFiles(name, path, walk(path))
         for name, paths in given.items()
         for path in (paths if isinstance(paths, tuple) else (paths,))
     ]
     if needs.format == 1 or len(given) == 1:
         return listed
-    ids = [[*map(identity_of, each.files)] for each in listed]
+    ids = [[*map(identity_of, each.names)] for each in listed]
     sets = [set(each) for each in ids]
     left_out: list[set[tuple[int, int]]] = [set() for _ in listed]
     for (i, first), (j, second) in combinations(enumerate(listed), 2):
@@ -124,7 +128,7 @@ def listing(given: Mapping[str, Files], needs: Needs) -> list[SplitFiles]:
                 f"Give each its own files, or make data.{second.split} a fraction such as 0.1."
             )
     return [
-        each._replace(files=[f for f, id_ in zip(each.files, own, strict=True) if id_ not in out])
+        each._replace(names=[f for f, id_ in zip(each.names, own, strict=True) if id_ not in out])
         for each, own, out in zip(listed, ids, left_out, strict=True)
     ]
 

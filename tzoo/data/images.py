@@ -134,7 +134,7 @@ class ImageFolder(LabelColumn, ImageFiles):
 
     def _in_folders(self, listed: SplitFiles, form: Form) -> Iterator[ImageFile]:
         """Each image, with the class that its folder names."""
-        _, path, files = listed
+        path, files = listed.path, listed.files
         if form == "numbers":
             raise TzooError(
                 f"{path}: folders give classes. For regression, name a table with the columns "

@@ -116,7 +116,7 @@ def _matches(column: str, names: Sequence[str], place: str) -> int | None:
     return found[0] if found else None
 
 
-def _outer(column: str, names: Sequence[str], place: str) -> tuple[str, str]:
+def outer_column(column: str, names: Sequence[str], place: str) -> tuple[str, str]:
     """The longest start of a dotted `column` that is one of `names`, and the rest."""
     start = column
     while start:
@@ -132,7 +132,7 @@ def _field(value: Any, column: str, place: str) -> Any:
             value = {str(index): item for index, item in enumerate(value)}
         if not isinstance(value, Mapping):
             raise TzooError(f"{place}: {str(value)[:40]!r} is one value, with no field '{column}'.")
-        name, column = (column, "") if column in value else _outer(column, list(value), place)
+        name, column = (column, "") if column in value else outer_column(column, list(value), place)
         value = value[name]
     return value
 
@@ -143,7 +143,9 @@ def _parquet(file: Path, columns: Sequence[str], whole: bool) -> Iterator[tuple[
     try:
         with parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
             schema = table.schema_arrow
-            names = list(dict.fromkeys(_outer(it, schema.names, str(file))[0] for it in columns))
+            names = list(
+                dict.fromkeys(outer_column(it, schema.names, str(file))[0] for it in columns)
+            )
             classes = _class_columns(schema.metadata or {}) & set(names)
             batches = table.iter_batches(1024, columns=None if whole else names)
             for number, row in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
@@ -152,12 +154,30 @@ def _parquet(file: Path, columns: Sequence[str], whole: bool) -> Iterator[tuple[
         raise TzooError(f"{file}: cannot be read as Parquet: {error}") from None
 
 
+def _features(metadata: Mapping[bytes, bytes]) -> dict[str, Any]:
+    """The types of the columns, if Hugging Face wrote the file."""
+    with suppress(LookupError, ValueError, TypeError):
+        return dict(json.loads(metadata[b"huggingface"])["info"]["features"])
+    return {}
+
+
 def _class_columns(metadata: Mapping[bytes, bytes]) -> set[str]:
     """Those that Hugging Face wrote as a `ClassLabel`, or as a list of them."""
-    with suppress(LookupError, ValueError, TypeError):
-        features = json.loads(metadata[b"huggingface"])["info"]["features"]
-        return {name for name in features if '"ClassLabel"' in json.dumps(features[name])}
-    return set()
+    features = _features(metadata)
+    return {name for name in features if '"ClassLabel"' in json.dumps(features[name])}
+
+
+def class_names(file: Path, column: str) -> list[str]:
+    """What the numbers in a Parquet file's `ClassLabel` column stand for, if it is one."""
+    from pyarrow import ArrowException, parquet
+
+    with suppress(ArrowException, OSError, LookupError, TypeError, AttributeError):
+        features = _features(parquet.read_schema(file).metadata or {})
+        if (index := _matches(column, [*features], str(file))) is not None:
+            kind = [*features.values()][index]
+            kind = kind[0] if isinstance(kind, list) else kind.get("feature", kind)
+            return [*map(str, kind["names"])]
+    return []
 
 
 def _marked(label: Any) -> Any:
