@@ -10,6 +10,7 @@ import typer
 
 from tzoo.cli import (
     browsing,
+    caching,
     checking,
     comparing,
     exporting,
@@ -40,6 +41,7 @@ for commands in (
     inspecting,
     quantizing,
     exporting,
+    caching,
 ):
     app.add_typer(commands.app)
 

@@ -162,6 +162,11 @@ class Split(ABC):
     width: int | None = None
     """Tokens in every example, where they do not differ."""
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether a batch may take longer to make than to train on, as images are decoded."""
+        return False
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -172,6 +177,14 @@ class Split(ABC):
         Whatever is random about an example (its offset in a text, its augmentation) comes from its
         own seed, so it is the same however a batch is split over devices.
         """
+
+    def local_order(self, rows: np.ndarray, random: np.random.Generator) -> np.ndarray | None:
+        """If `rows` are costly to read in just any order: a random one that is not, by place."""
+        return None
+
+    def notices(self, name: str) -> list[Notice]:
+        """What has come to light while its batches were read."""
+        return []
 
     def as_bytes(self) -> "tuple[Split, ImageTransform] | None":
         """The split with `pixel_values` left as uint8, and what makes them those of `batch`."""
