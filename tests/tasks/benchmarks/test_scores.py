@@ -105,6 +105,14 @@ def test_a_perplexity_has_the_jackknife_of_the_harness_own_figure(scores):
     assert variance(scores, "prose/byte_perplexity") == pytest.approx(11 * np.var(without))
 
 
+def test_the_intervals_of_f1_and_mcc_stay_within_their_range(saved, tasks):
+    two = {"doc_to_choice": ["a", "b"], "metric_list": [{"metric": "f1"}, {"metric": "mcc"}]}
+    path = write_task(tasks, "two", **CHOICE | two)
+    found = Suite([Benchmark(path=path, limit=4)]).score(tzoo.load(saved)).intervals
+    for name, least in (("two/f1", 0), ("two/mcc", -1)):
+        assert least <= found[name][0] < found[name][1] <= 1
+
+
 def test_an_untrained_model_is_said_to_be_no_better_than_chance(scores):
     assert scores.baselines["quiz/acc"] == pytest.approx((1 / 2 + 1 / 3) / 2)
     assert [it.split for it in scores.notices if it.kind == "trivial"] == ["quizzes"]

@@ -1,5 +1,8 @@
 """Faulty benchmarks are refused early, and no task file runs code unless it is trusted."""
 
+import json
+import os
+
 import pytest
 import yaml
 
@@ -36,7 +39,10 @@ def test_a_misspelt_task_is_refused_before_training(run, tmp_path, few_shipped):
         ({"dataset_kwargs": {"data_files": "/no/such.jsonl"}}, {}, "cannot run .*such.jsonl"),
         ({"metric_lst": []}, {}, "metric_lst"),
         ({"task": "val"}, {}, "is a split's name"),
-        ({}, {"num_fewshot": 6}, "cannot run"),
+        ({}, {"num_fewshot": 6}, "there are 5 examples to draw"),
+        ({"doc_to_text": "qestion"}, {}, "no column 'qestion'. Did you mean 'question'"),
+        ({"doc_to_target": "answr"}, {}, "doc_to_target: the data has no column 'answr'"),
+        ({"metric_list": [{"metric": "perplexity"}]}, {}, "task has no 'perplexity'"),
         ({"num_fewshot": 0}, {"num_fewshot": 2}, "is defined without examples"),
         ({"output_type": "generate_until", "generation_kwargs": {"top_q": 1}}, {}, "top_q"),
         ({"include": "faulty.yaml"}, {}, "include each other"),
@@ -48,6 +54,55 @@ def test_a_faulty_task_is_refused_before_training(run, tasks, changes, options, 
     with pytest.raises(tzoo.TzooError, match=message):
         tzoo.train(run, tasks / "out", {"benchmarks": [{"path": path} | options]})
     assert not (tasks / "out").exists()
+
+
+def write_examples(folder, *changes):
+    rows = ({"question": "q", "choices": ["a", "b"], "answer": 0} | it for it in changes)
+    text = "\n".join(map(json.dumps, rows))
+    for split in ("train", "test"):
+        (folder / f"{split}.jsonl").write_text(text)
+        os.utime(folder / f"{split}.jsonl", (1e9, 1e9))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({"answer": 1}, {"answer": 2}, "its answer 2 is none of the choices"),
+        ({}, {"answer": -1}, "its answer -1 is none"),
+        ({"answer": "a"}, {"answer": "B"}, "its answer 'B' is none"),
+        ({"answer": "a"}, {"answer": "1"}, "its answer '1' is none"),
+        ({"answer": [0]}, {"answer": [0, 2]}, "its answer 2 is none"),
+        ({}, {"answer": None}, "it has no value for doc_to_target"),
+        ({}, {"question": None}, "it lacks a value that a template writes"),
+        ({}, {"choices": []}, "doc_to_choice: expected a list of texts"),
+    ],
+)
+def test_an_example_that_cannot_be_scored_is_named(tasks, first, second, message):
+    write_examples(tasks, first, second)
+    path = write_task(tasks, "mine", **CHOICE)
+    assert suite({"path": path, "limit": 1}).loaded
+    with pytest.raises(tzoo.TzooError, match=f"mine: example 2: {message}"):
+        _ = suite(path).loaded
+
+
+def test_broken_data_is_refused_with_its_cause(tasks):
+    with (tasks / "test.jsonl").open("a") as file:
+        file.write('\n{"question": ')
+    with pytest.raises(tzoo.TzooError, match="JSON parse error"):
+        _ = suite(tasks / "quiz.yaml").loaded
+
+
+def test_a_template_may_ask_for_a_missing_value(tasks):
+    write_examples(tasks, {"hint": "h"}, {})
+    text = "{% if hint %}{{hint}} {% endif %}{{question}}"
+    assert suite(write_task(tasks, "mine", **CHOICE | {"doc_to_text": text})).loaded
+
+
+def test_data_that_changed_under_the_same_date_is_read_again(tasks):
+    for answer in (0, 1):
+        write_examples(tasks, {"answer": answer})
+        ((_, loaded),) = suite(tasks / "quiz.yaml").loaded
+        assert loaded["tasks"]["quiz"].eval_docs[0]["answer"] == answer
 
 
 @pytest.mark.parametrize(

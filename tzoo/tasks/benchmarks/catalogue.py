@@ -1,7 +1,7 @@
 """Finds the tasks that a benchmark names, among the user's files and the harness's own."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
@@ -41,6 +41,10 @@ class Selection:
                 entry = Entry(name, entry.kind, None, file.for_harness())
             manager.task_index[name] = entry
         return manager.load(self.names)
+
+    def is_own(self, name: str) -> bool:
+        """Whether a loaded task is the user's. One that a group defines in place has no entry."""
+        return name in self.own or (bool(self.files) and name not in self.entries)
 
     def content(self) -> list[Any]:
         """Whatever decides the scores, apart from the model."""
@@ -90,7 +94,7 @@ class Selection:
         return Entry(name, Kind[kind], file and Path(file), None, set(tags))
 
 
-def _members(config: dict[str, Any], is_known: Any = bool) -> Iterator[str]:
+def _members(config: dict[str, Any], is_known: Callable[[str], bool] = bool) -> Iterator[str]:
     """The names in a group. An item that brings its own data or members needs no known name."""
     items = config.get("task", []) if "group" in config else []
     for item in items if isinstance(items, list) else [items]:

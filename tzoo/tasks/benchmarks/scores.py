@@ -129,6 +129,13 @@ class _Mean(Ratio):
 class _Aggregated(Metric):
     aggregate: Callable[[list[Any]], float]
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        from lm_eval.api import metrics
+
+        known = {metrics.f1_score: (0, 1), metrics.matthews_corrcoef: (-1, 1)}
+        return known.get(self.aggregate, (-math.inf, math.inf))
+
     def compute(self, records: Sequence[Record]) -> float:
         return self.aggregate([record["value"] for record in records])
 

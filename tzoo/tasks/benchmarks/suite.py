@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from functools import cached_property, lru_cache
 from importlib.metadata import PackageNotFoundError, version
@@ -17,6 +17,7 @@ from tzoo.core.process import environment, preserved
 from tzoo.data.cache import key_of
 from tzoo.data.holdout import SPLITS
 from tzoo.models.base import Model
+from tzoo.tasks.benchmarks import examples
 from tzoo.tasks.benchmarks.options import Benchmark
 from tzoo.tasks.benchmarks.scores import BenchmarkScores, metric_name
 
@@ -51,7 +52,7 @@ class Suite:
             with _harness(), _blaming(benchmark):
                 loaded = selection.load()
                 for name, task in loaded["tasks"].items():
-                    _prepare(name, task, benchmark)
+                    _prepare(name, task, benchmark, selection.is_own(name))
             for name in (*loaded["tasks"], *loaded["groups"]):
                 if name in names or name in SPLITS:
                     fix = "is a split's name. Rename it" if name in SPLITS else "is listed twice"
@@ -96,14 +97,24 @@ class Suite:
         return scores
 
 
-def _prepare(name: str, task: Any, benchmark: Benchmark) -> None:
+def _prepare(name: str, task: Any, benchmark: Benchmark, is_own: bool) -> None:
     if getattr(task, "MULTIMODAL", False):
         raise benchmark.fault(f"'{name}' needs a model that reads images or sound.")
-    own, asked = task.get_config("num_fewshot"), benchmark.num_fewshot
-    if own == 0 and asked:  # the harness would ignore the option
+    usual, asked = task.get_config("num_fewshot"), benchmark.num_fewshot
+    if usual == 0 and asked:  # the harness would ignore the option
         raise benchmark.fault(f"num_fewshot: '{name}' is defined without examples. Remove it.")
-    task.set_config("num_fewshot", own or 0 if asked is None else asked)
-    task.build_all_requests(limit=1)
+    task.set_config("num_fewshot", usual or 0 if asked is None else asked)
+    if not is_own:  # its published scores include whatever faults its data has
+        task.build_all_requests(limit=1)
+        return
+    try:
+        with _harness(finalize=examples.refuse_missing):
+            examples.check_examples(task, benchmark.limit)
+        examples.check_shots(task)
+        task.build_all_requests(limit=1)
+        examples.check_metrics(task)
+    except TzooError as error:
+        raise benchmark.fault(f"{name}: {error}") from None
 
 
 def _reports(task: Any) -> Iterator[tuple[str, str, bool]]:
@@ -117,11 +128,8 @@ def _score(model: Model, benchmark: Benchmark, loaded: Any, scores: BenchmarkSco
 
     from tzoo.tasks.benchmarks.model import HarnessModel
 
-    reader, tasks, groups = (
-        HarnessModel(model, benchmark.max_length),
-        loaded["tasks"],
-        loaded["groups"],
-    )
+    reader = HarnessModel(model, benchmark.max_length)
+    tasks, groups = loaded["tasks"], loaded["groups"]
     for task in tasks.values():
         task.set_fewshot_seed(_SEED)
     # A task that runs code has been refused already, unless it is trusted.
@@ -167,7 +175,8 @@ def _blaming(benchmark: Benchmark) -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}".rstrip(".")
+        reason = error.__cause__ or error  # `datasets` wraps what is wrong with a file
+        cause = f"{type(reason).__name__}: {' '.join(str(reason).split())[:400]}".rstrip(".: ")
         raise benchmark.fault(
             f"the harness cannot run {benchmark.name or benchmark.path} ({cause}). Check the "
             "task's file, and that its data can be reached."
@@ -175,7 +184,7 @@ def _blaming(benchmark: Benchmark) -> Iterator[None]:
 
 
 @contextmanager
-def _harness() -> Iterator[None]:
+def _harness(finalize: Callable[[Any], Any] | None = None) -> Iterator[None]:
     """Seeds the harness as its own command does, and keeps its templates from running code."""
     # Otherwise `datasets` reports to a server even when it reads a local file.
     with preserved(), environment({"HF_UPDATE_DOWNLOAD_COUNTS": "0"}):
@@ -185,7 +194,9 @@ def _harness() -> Iterator[None]:
         np.random.seed(_SEED)
         usual = utils.env
         sandbox = SandboxedEnvironment(
-            undefined=usual.undefined, keep_trailing_newline=usual.keep_trailing_newline
+            undefined=usual.undefined,
+            keep_trailing_newline=usual.keep_trailing_newline,
+            finalize=finalize,
         )
         sandbox.filters.update(usual.filters)
         # The harness would compile a template again for each example.

@@ -15,7 +15,7 @@ from lm_eval.api.registry import metric_registry
 from lm_eval.tasks.manager import load_yaml
 
 from tzoo.core.errors import TzooError
-from tzoo.data.cache import cache_folder
+from tzoo.data.cache import cache_folder, key_of
 from tzoo.data.files import digest
 from tzoo.tasks.benchmarks.options import SUFFIXES
 
@@ -82,26 +82,34 @@ class TaskFile:
         """The config with its functions imported, and with the paths of its data made absolute."""
         self.refuse_code()
         config = load_yaml(self.path) if self._functions() else deepcopy(self.config)
+        # By content, as `datasets` would take a file with the same date for the same file.
+        cache = cache_folder() / "benchmarks" / key_of(self._digests())
         for holder in [*_mappings(config)]:
             if isinstance(options := holder.get("dataset_kwargs"), dict):
                 for key in options.keys() & {"data_files", "data_dir"}:
                     options[key] = self._anchored(options[key])
-                    options.setdefault("cache_dir", str(cache_folder() / "benchmarks"))
+                    options.setdefault("cache_dir", str(cache))
             if (name := holder.get("dataset_path")) and str(name).startswith("."):
                 holder["dataset_path"] = self._anchored(name)
         return config
 
     def content(self) -> list[Any]:
         """What decides its scores: its config, and hashes of its data and its functions' files."""
-        found, places = [], [it.file.parent / "*.py" for it in self._functions()]
+        plain = [
+            [(k, v) for k, v in holder.items() if not isinstance(v, _Function | dict)]
+            for holder in _mappings(self.config)
+        ]
+        return [repr(plain), [it.name for it in self._functions()], self._digests()]
+
+    def _digests(self) -> list[str]:
+        places = [it.file.parent / "*.py" for it in self._functions()]
         for holder in _mappings(self.config):
-            found.append([(k, v) for k, v in holder.items() if not isinstance(v, _Function | dict)])
             for key in holder.keys() & {"data_files", "data_dir", "dataset_path"}:
                 paths = holder[key].values() if isinstance(holder[key], dict) else [holder[key]]
                 places += [self._anchored(it) for each in paths for it in _listed(each)]
         matches = (Path(it) for place in places for it in glob(str(place), recursive=True))  # noqa: PTH207
         files = {file for it in matches for file in (it, *it.rglob("*")) if file.is_file()}
-        return [repr(found), [it.name for it in self._functions()], sorted(map(digest, files))]
+        return sorted(map(digest, files))
 
     def _functions(self) -> list[_Function]:
         values = (value for holder in _mappings(self.config) for value in holder.values())
