@@ -51,3 +51,8 @@ class Parametrization(Part):
     def at_depth(self, old: int, new: int) -> dict[str, Any]:
         """The options under which trained layers compute the same in a stack of another depth."""
         return {}
+
+    def keeps_meaning(self, trained: "Parametrization", old: int, new: int) -> bool:
+        """Whether weights trained under `trained`, in `old` layers, may go on in `new` layers."""
+        rescaled = trained.changed(trained.at_depth(old, new))
+        return self.dump() in (trained.dump(), rescaled.dump())

@@ -118,8 +118,14 @@ def copied_weights(student: Model, teacher: Model, recipe: Recipe) -> dict[str, 
         return {}
     if teacher.options.quantization:
         raise TzooError(f"task.teacher: is quantized. Use the original, {_UNCOPIED}.")
+    ours, theirs = student.options, teacher.options
+    if not ours.parametrization.keeps_meaning(theirs.parametrization, theirs.depth, ours.depth):
+        raise TzooError(
+            "model.parametrization: the student starts from the teacher's weights, which mean "
+            f"something else under it. Give it {theirs.parametrization.dump()}, {_UNCOPIED}."
+        )
     held, names = teacher.state_dict(), {}
-    same_head = student.options.head == teacher.options.head
+    same_head = ours.head == theirs.head
     for name, weight in student.state_dict().items():
         source = _BLOCK.sub(lambda found: blocks[found[1], found[2]], name)
         if source not in held or (name.startswith("head.") and not same_head):
