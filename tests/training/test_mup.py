@@ -95,15 +95,30 @@ def test_an_optimizer_without_a_rule_is_refused():
         read_run(run)
 
 
-def test_trained_layers_keep_their_meaning_when_loaded(tmp_path):
+@pytest.mark.parametrize(
+    "named_again", [{}, *({"parametrization": it} for it in ("mup", {"type": "mup"}))]
+)
+def test_trained_layers_keep_their_meaning_when_loaded(tmp_path, named_again):
     model = tzoo.build(MUP | {"dim": 16, "heads": 2, "depth": 3}).eval()
     tzoo.save(model, tmp_path / "model")
-    shallow, ids = tzoo.load(tmp_path / "model", depth=1), torch.randint(50, (1, 5))
+    shallow, ids = tzoo.load(tmp_path / "model", depth=1, **named_again), torch.randint(50, (1, 5))
     with tzoo.record(model, "0.hidden") as deep, tzoo.record(shallow, "0.hidden") as kept:
         model(ids), shallow(ids)
     torch.testing.assert_close(kept["stack.0.hidden"], deep["stack.0.hidden"])
-    with pytest.raises(TzooError, match="another parametrization"):
-        tzoo.load(tmp_path / "model", parametrization="standard")
+    for other in ("standard", {"base_dim": 7}, {"base_head_dim": 7}, {"base_depth": 7}):
+        with pytest.raises(TzooError, match="another parametrization"):
+            tzoo.load(tmp_path / "model", parametrization=other)
+
+
+@pytest.mark.parametrize("other", ["standard", {"type": "mup", "base_dim": 7}])
+def test_a_student_is_not_copied_from_a_teacher_of_another_parametrization(tmp_path, other):
+    model = {"type": "decoder", "dim": 16, "heads": 2, "depth": 2, "parametrization": "mup"}
+    run = {"model": model, "task": "causal_lm", "data": {"type": "copy", "length": 8, "val": 4}}
+    tzoo.save(tzoo.build(run), teacher := tmp_path / "teacher")
+    task = {"type": "distillation", "task": "causal_lm", "teacher": teacher, "recipe": "distilbert"}
+    assert tzoo.build(run | {"task": task, "model": model | {"depth": 1}})
+    with pytest.raises(TzooError, match="mean something else"):
+        tzoo.build(run | {"task": task, "model": model | {"parametrization": other}})
 
 
 class Gru(nn.Module):
