@@ -49,7 +49,13 @@ def compiled(function: Callable[..., T], fullgraph: bool = False) -> Callable[..
     optimized = torch.compile(function, fullgraph=fullgraph)
 
     def call(*arguments: Any) -> T:
-        with _setting(torch._dynamo.config, "recompile_limit", _MOST_VARIANTS):
+        config = torch._dynamo.config
+        # Under DDP torch would cut a layer's graph after each bucket of gradients. Layers are
+        # compiled apart, so their gradients already travel while others are computed.
+        with (
+            _setting(config, "recompile_limit", _MOST_VARIANTS),
+            _setting(config, "optimize_ddp", False),
+        ):
             return optimized(*arguments)
 
     return call
