@@ -1,3 +1,4 @@
+import copy
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import tzoo
 from tests.simulated import CUDA, watch
 from tzoo.blocks.cache import Cache
+from tzoo.decoding import static
 from tzoo.ops import grouped
 from tzoo.ops.host import upload
 from tzoo.ops.tokens import Tokens
@@ -202,15 +204,85 @@ def test_a_plain_module_serves_as_a_routed_and_as_a_shared_expert(static):
     torch.testing.assert_close(layer(x, context.replace(cache=cache))[0], wanted)
 
 
-@torch.no_grad()
-def test_lora_on_experts_is_not_lost_in_grouped_products():
-    model, x, cache = adapt(build(), None, Lora(targets=("up",))), torch.randn(1, 9, 16), Cache()
-    layer, cache.static = model.stack.blocks[0].feedforward, True
-    for expert in layer.experts:
-        expert.up.lora.b.normal_()
+def adapted(**lora):
+    model = adapt(build(expert="gated"), None, Lora(**lora))
+    for name, weight in model.named_parameters():
+        if name.endswith("lora.b"):
+            torch.nn.init.normal_(weight, std=0.1)
+    return model
+
+
+def assert_grouping_changes_nothing(model):
+    layer, cache = model.stack.blocks[0].feedforward, Cache()
+    x, cache.static = torch.randn(1, 9, 16, requires_grad=True), True
+    leaves = [x, *(it for it in layer.parameters() if it.requires_grad)]
     context = model.stack.plan(x, Tokens.of(x[..., 0]))[0].replace(cache=cache)
     wanted = torch.stack([by_formula(layer, token) for token in x[0]])
-    torch.testing.assert_close(layer(x, context)[0], wanted)
+    results = [with_gradients(it, leaves) for it in (layer(x, context)[0], wanted)]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("targets", ["*", "up", "experts.0", "experts.2.down"])
+def test_lora_on_experts_is_not_lost_in_grouped_products(targets):
+    assert_grouping_changes_nothing(adapted(targets=(targets,)))
+
+
+class Wrapped(torch.nn.Module):
+    """As in peft, it shows the weights of the map inside."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.in_features = inner, inner.in_features
+        self.weight, self.bias = inner.weight, inner.bias
+
+    def forward(self, x):
+        return 2 * self.inner(x)
+
+
+def test_a_wrapper_or_a_hook_on_an_experts_map_is_not_lost_in_grouped_products():
+    wrapped, hooked = build(), adapted()
+    for expert in wrapped.stack.blocks[0].feedforward.experts:
+        expert.up = Wrapped(expert.up)
+    for expert in hooked.stack.blocks[0].feedforward.experts:
+        expert.up.register_forward_hook(lambda module, inputs, output: 2 * output)
+    for model in (wrapped, hooked):
+        assert_grouping_changes_nothing(model)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("card", "rank"), [("A100", 8), ("H100", 8), ("H100", 3)])
+def test_experts_with_lora_never_wait_for_a_gpu(card, rank):
+    model, ids = adapted(rank=rank), torch.randint(50, (3, 9))
+    wanted, ids = model(ids), upload(ids, CUDA)
+    model.cuda()
+    with watch() as seen:
+        with torch.autocast("cuda", torch.bfloat16):
+            logits = model(ids)
+        logits.sum().backward()
+    assert not seen.syncs
+    assert all(it.grad.isfinite().all() for it in model.parameters() if it.requires_grad)
+    assert (logits.cpu() - wanted).abs().median() < 0.02 * wanted.abs().median()
+
+
+@pytest.mark.filterwarnings("ignore::tzoo.CutOff")
+def test_decoding_holds_no_second_copy_of_the_experts(monkeypatch, tmp_path):
+    def step(model, cache, *inputs):
+        logits = plain_step(model, cache, *inputs)
+        held.update(weights.untyped_storage().data_ptr() for weights, _ in cache.constants.values())
+        return logits
+
+    model, ids, held, plain_step = build(), torch.randint(50, (1, 5)), set(), static.step
+    before, wanted = copy.deepcopy(model), tzoo.generate(model, ids, max_new_tokens=4)
+    monkeypatch.setattr(static, "step", step)
+    for _ in range(2):
+        found = tzoo.generate(model, ids, max_new_tokens=4, cache_implementation="static")
+        assert found.equal(wanted)
+    assert len(held) == 4 and held < {it.untyped_storage().data_ptr() for it in model.parameters()}
+    for each in (model, before):  # the weights still train and save as separate ones
+        each(ids, targets=ids).backward()
+        torch.optim.SGD(each.parameters(), 0.1).step()
+    tzoo.save(model, tmp_path / "model")
+    torch.testing.assert_close(tzoo.load(tmp_path / "model").state_dict(), before.state_dict())
 
 
 def test_the_bias_evens_out_the_loads_and_keeps_its_small_steps_in_bfloat16():

@@ -6,16 +6,18 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.nn.parallel import DistributedDataParallel
 
 import tzoo
 from tzoo.blocks import skipping
 from tzoo.core import registry
 from tzoo.core.options import choose
 from tzoo.ops import compiling
-from tzoo.training.adaptation import recompute_blocks
+from tzoo.training.adaptation import Lora, adapt, recompute_blocks
 
 SIZES = {"dim": 16, "depth": 2, "heads": 2}
 SMALL = {
@@ -119,6 +121,33 @@ def test_the_planned_loop_is_one_graph():
     model.stack.run = as_one_graph(model.stack.run)
     torch.testing.assert_close(model(**given), expected)
     assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_ddp_does_not_cut_a_layers_graph(tmp_path, monkeypatch):
+    def compile_graph(graph, examples, **_):
+        graphs.append(graph)
+        return graph
+
+    # The last map of the layer fills DDP's first bucket, of 1 MB.
+    model, graphs = tzoo.build("decoder", vocab_size=11, dim=256, heads=2, depth=1).train(), []
+    model.compile_blocks()
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", staticmethod(compile_graph))
+    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        with torch.compiler.set_stance("default"):
+            DistributedDataParallel(model)(torch.randint(11, (2, 5)))
+    finally:
+        dist.destroy_process_group()
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_experts_with_lora_are_one_graph():
+    model = tzoo.build("decoder", vocab_size=11, dim=8, heads=1, depth=1, feedforward="moe")
+    model, given = adapt(model, None, Lora()).train(), inputs("decoder", 7)
+    expected = gradients(model, partial(model, **given))
+    found = gradients(model, partial(as_one_graph(model), **given))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
 def assert_compiling_stops(options):

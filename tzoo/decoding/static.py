@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tzoo.blocks.cache import Cache
 from tzoo.blocks.declarations import declares, overrides
+from tzoo.blocks.feedforward.expert_list import ExpertList
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.blocks.skipping import is_watched
 from tzoo.blocks.static_cache import StaticCache
@@ -101,6 +102,9 @@ class StaticStep:
         self.model, self.compile = model, options.compile
         self.usage = _usage.setdefault(model, _Usage())
         self.device = next(model.parameters()).device
+        for module in model.modules():  # not on a side stream, which would read freed weights
+            if isinstance(module, ExpertList):
+                module.share_storage()
         self.first = self.held = cache.length
         self.most = self.first + steps
         rows = torch.arange(bucket(count), device=self.device)

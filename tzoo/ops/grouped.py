@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 _ALIGNMENT = 16  # rows; the fused kernel needs groups that start at multiples of 16 bytes
 _MOST_GROUPS = 1024
+FUSED_WIDTH = 8  # the fused kernel takes only widths that are multiples of this
 
 
 class Tiles(NamedTuple):
@@ -30,7 +31,7 @@ class Tiles(NamedTuple):
 
 def has_fused_kernel(x: Tensor, count: int, widths: tuple[int, ...]) -> bool:
     """Whether `grouped_mm` has a kernel for this. Otherwise it reads its sizes on the host."""
-    fits = count < _MOST_GROUPS and all(width % 8 == 0 for width in widths)
+    fits = count < _MOST_GROUPS and all(width % FUSED_WIDTH == 0 for width in widths)
     built = sys.platform == "linux" and torch.version.hip is None
     if not (x.is_cuda and x.dtype == torch.bfloat16 and fits and built):
         return False
@@ -69,6 +70,32 @@ def tiled(groups: Tensor, count: int, fused: bool) -> Tiles:
     ends = torch.cat([taken[:-1].cumsum(0), taken.new_full((1,), tiles)])
     owners = (torch.arange(tiles, device=groups.device)[:, None] >= ends).sum(1)
     return Tiles(size, owners, sources, places, (ends * size).int() if fused else None)
+
+
+def stacked(weights: list[Tensor]) -> Tensor:
+    """`torch.stack` without a gradient. It copies nothing after `share_storage`."""
+    first = weights[0].detach()
+    if not _are_adjacent(weights):
+        return torch.stack([it.detach() for it in weights])
+    return first.as_strided((len(weights), *first.shape), (first.numel(), *first.stride()))
+
+
+def share_storage(weights: list[Tensor]) -> None:
+    """Moves parameters of one shape into one block of memory. Their values stay as they are."""
+    if not _are_adjacent(weights):
+        with torch.inference_mode(weights[0].is_inference()):
+            for weight, view in zip(weights, stacked(weights), strict=True):
+                weight.data = view
+
+
+def _are_adjacent(weights: list[Tensor]) -> bool:
+    first = weights[0]
+    return all(
+        weight.untyped_storage() is first.untyped_storage()
+        and weight.storage_offset() == first.storage_offset() + index * first.numel()
+        and weight.is_contiguous()
+        for index, weight in enumerate(weights)
+    )
 
 
 def grouped_linear(

@@ -127,7 +127,7 @@ def streamed(model: Model) -> Iterator[None]:
     @tokenwise_hook
     def drop(layer: nn.Module, inputs: tuple[Any, ...], output: object) -> None:
         present.close()
-        if cache := inputs[1].cache:  # it may hold copies of the weights, such as stacked experts
+        if cache := inputs[1].cache:  # it may hold copies of the weights
             cache.constants.clear()
 
     with ExitStack() as undo:

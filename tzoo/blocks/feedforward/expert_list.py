@@ -7,9 +7,12 @@ from torch import Tensor, nn
 
 from tzoo.blocks.context import Context
 from tzoo.blocks.declarations import declares
+from tzoo.blocks.linear import Linear
 from tzoo.ops import grouped
 from tzoo.ops.exporting import is_exporting
 from tzoo.ops.hardware import compute_dtype
+
+_MAPS = "up", "down"
 
 
 class ExpertList(nn.ModuleList):
@@ -31,13 +34,24 @@ class ExpertList(nn.ModuleList):
             return self._all_on_all(rows, chosen, gates, context)
         return context.eagerly(self._one_by_one, rows, chosen, gates, real, context)
 
+    def share_storage(self) -> None:
+        """Lays the experts' weights side by side, so that decoding needs no stacked copy."""
+        for name in _MAPS if self._groupable() else ():
+            weights = [getattr(expert, name).weight for expert in self]
+            if isinstance(weights[0], Tensor):
+                grouped.share_storage(weights)
+
     def _groupable(self) -> bool:
-        """Grouped products call no expert, and so would miss hooks such as LoRA's."""
-        experts: list[Any] = list(self)
-        if not all(declares(expert, "groupable") for expert in experts):
+        """Grouped products call no module, and so would miss a wrapper or any hook but LoRA's."""
+        if not all(declares(it, "groupable") and _has_hooks(it, 0) for it in self):
             return False
-        modules = [it for expert in experts for it in (expert, expert.up, expert.down)]
-        return not any(it._forward_hooks or it._forward_pre_hooks for it in modules)
+        for name in _MAPS:
+            maps = [getattr(expert, name) for expert in self]
+            adapted = hasattr(maps[0], "lora")
+            alike = all(type(it) is Linear and hasattr(it, "lora") == adapted for it in maps)
+            if not (alike and all(_has_hooks(it, int(adapted)) for it in maps)):
+                return False
+        return True
 
     def _one_by_one(
         self, rows: Tensor, chosen: Tensor, gates: Tensor, real: Tensor | None, context: Context
@@ -63,25 +77,37 @@ class ExpertList(nn.ModuleList):
         widths = x.shape[1], first.down.in_features
         fused = grouped.has_fused_kernel(x, len(self), widths)
         tiles = grouped.tiled(chosen.flatten(), len(self), fused)
-        up, down = (self._maps(name, x.dtype, context) for name in ("up", "down"))
         x = x.index_select(0, tiles.sources // chosen.shape[1]).unflatten(0, (-1, tiles.size))
-        inner = first.inner(grouped.grouped_linear(x, *up, tiles)).to(x.dtype)
-        x = grouped.grouped_linear(inner, *down, tiles).flatten(0, 1)
+        inner = first.inner(self._map("up", x, tiles, context)).to(x.dtype)
+        x = self._map("down", inner, tiles, context).flatten(0, 1)
         return _weighted_sum(x, tiles.places, gates)
 
-    def _maps(
+    def _map(self, name: str, x: Tensor, tiles: grouped.Tiles, context: Context) -> Tensor:
+        """Each tile through its expert's linear map of that name, with any low-rank update."""
+        y = grouped.grouped_linear(x, *self._weights(name, x.dtype, context), tiles)
+        if not hasattr(getattr(self[0], name), "lora"):
+            return y
+        updates = [getattr(expert, name).lora for expert in self]
+        if updates[0].a.shape[0] % grouped.FUSED_WIDTH:
+            tiles = tiles._replace(ends=None)
+        thin = grouped.grouped_linear(x, [it.a for it in updates], None, tiles)
+        update = grouped.grouped_linear(thin, [it.b for it in updates], None, tiles)
+        return y + updates[0].scale * update
+
+    def _weights(
         self, name: str, dtype: torch.dtype, context: Context
     ) -> tuple[Tensor | list[Tensor], Tensor | None]:
-        """All experts' weights and biases of one name. Decoding stacks them only once."""
-        if context.cache and (context.layer, name) in context.cache.constants:
-            return context.cache.constants[context.layer, name]
+        """All experts' weights and biases of one name. Static decoding stacks them only once."""
+        cache = context.cache
+        if cache and (context.layer, name) in cache.constants:
+            return cache.constants[context.layer, name]
         maps = [getattr(expert, name) for expert in self]
         # An int8 weight gives its floats when it is indexed.
         weights = [it.weight if isinstance(it.weight, Tensor) else it.weight[:] for it in maps]
         biases = None if maps[0].bias is None else torch.stack([it.bias for it in maps])
-        if not context.cache or torch.is_grad_enabled():
+        if not (cache and cache.static) or torch.is_grad_enabled():
             return weights, biases
-        context.cache.constants[context.layer, name] = made = torch.stack(weights).to(dtype), biases
+        cache.constants[context.layer, name] = made = grouped.stacked(weights).to(dtype), biases
         return made
 
     def _all_on_all(self, rows: Tensor, chosen: Tensor, gates: Tensor, context: Context) -> Tensor:
@@ -89,6 +115,10 @@ class ExpertList(nn.ModuleList):
         weights = gates.new_zeros(rows.shape[0], len(self)).scatter(-1, chosen, gates)
         outputs = torch.stack([expert(rows, context) for expert in self], -1)
         return (outputs * weights[:, None]).sum(-1).to(rows.dtype)
+
+
+def _has_hooks(module: nn.Module, count: int) -> bool:
+    return len(module._forward_hooks) == count and not module._forward_pre_hooks
 
 
 def _rounded_up(rows: int) -> int:
