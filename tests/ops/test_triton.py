@@ -52,3 +52,26 @@ def test_layers_compile_both_ways_within_shared_memory(card, tmp_path):
 def test_the_trial_of_flex_shows_that_a_t4_cannot_hold_wide_float32_heads(tmp_path):
     [found] = compile_for("T4", [{"dtype": "float32", "width": 128}], tmp_path)
     assert max(shared for _, shared in found["kernels"]) > SHARED_MEMORY["T4"]
+
+
+def test_grouped_experts_compile_for_an_h100(tmp_path):
+    case = {"dtype": "bfloat16", "options": NARROW | {"feedforward": "moe"}, "lengths": [900, 710]}
+    [found] = compile_for("H100", [case], tmp_path)
+    assert 0 < max(shared for _, shared in found["kernels"]) <= SHARED_MEMORY["H100"]
+
+
+def test_the_decoding_step_compiles_as_one_graph(tmp_path):
+    decoder = NARROW | {"depth": 1, "feedforward": "moe"}
+    [found] = compile_for("H100", [{"dtype": "bfloat16", "decoder": decoder}], tmp_path)
+    assert found["graphs"] == 1
+    assert 0 < max(shared for _, shared in found["kernels"]) <= SHARED_MEMORY["H100"]
+
+
+def test_new_lengths_and_documents_soon_need_no_new_graph(tmp_path):
+    lengths = [520, 610, 733, 548, 901, 1040, 677, 1290, 1500, 2100, 830, 1024, 1700, 2600]
+    case = {"dtype": "bfloat16", "lengths": lengths, "generates_code": False}
+    cases = [case | {"options": NARROW | {"position": it}} for it in ("rotary", "relative")]
+    cases[1]["options"]["attention_dropout"] = 0
+    found = compile_for("H100", cases, tmp_path)
+    assert [it["attention"] for it in found] == [["varlen"], ["flex"]]
+    assert all(0 < it["graphs"] <= 4 for it in found), found

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.device_interface import CudaInterface
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._inductor.compile_fx import compile_fx
@@ -24,6 +25,9 @@ from triton.backends.compiler import GPUTarget
 
 import tzoo
 from tests.simulated import CARDS, CUDA, device
+from tzoo.blocks.cache import Cache
+from tzoo.blocks.static_cache import StaticCache
+from tzoo.decoding import static
 from tzoo.ops.attention import flex
 from tzoo.ops.attention.dispatch import kernels_used
 from tzoo.ops.host import upload
@@ -103,35 +107,60 @@ def install(card, limit):
     return kernels
 
 
-def lower(function, *arguments, generates_code=True):
-    """Compiles the function as one graph, forward and backward."""
+class Backend:
+    """Counts the graphs that it is given. For each it derives the backward pass, and any code."""
 
-    def refuse(*_):
-        raise NotLaunched
+    graphs, generates_code = 0, True
 
-    def backend(graph, examples):
-        if generates_code:
-            compile_fx(graph, examples)
+    def __call__(self, graph, examples):
+        def refuse(*_):
+            raise NotLaunched
+
+        self.graphs += 1
+        derive = aot_autograd(fw_compiler=lambda graph, examples: graph)
+        (compile_fx if self.generates_code else derive)(graph, examples)
         return refuse
 
+
+backend = Backend()
+
+
+def lower(function, *arguments, generates_code=True):
+    """Compiles the function as one graph, forward and backward."""
+    backend.generates_code = generates_code
     with suppress(NotLaunched):
         torch.compile(function, backend=backend, fullgraph=True)(*arguments)
 
 
-def compile_layer(dtype, options, lengths):
+def compile_layer(dtype, options, lengths, generates_code=True):
     """Code is generated for the last length. After another length, its shapes are left open."""
     model = tzoo.build("decoder", vocab_size=8, depth=1, **options).train()
     with HollowDevice():
         model.to(CUDA).compile_blocks()
     for length in lengths:
-        documents = (torch.arange(length) // 700 + 1).expand(2, -1)
+        documents = (torch.arange(length) // (length % 500 + 100) + 1).expand(2, -1)
         with torch.autocast("cuda", dtype):
             with HollowDevice(), kernels_used(training=True) as used:
                 x = torch.empty(2, length, options["dim"], device=CUDA, requires_grad=True)
                 documents = upload(documents, CUDA)
                 [context] = model.stack.plan(x, Tokens.of(documents, None, documents))
-            lower(model.stack.blocks[0].branches, x, context, generates_code=length == lengths[-1])
+            is_last = length == lengths[-1]
+            layer = model.stack.blocks[0].branches
+            lower(layer, x, context, generates_code=generates_code and is_last)
     return used
+
+
+@torch.no_grad()
+def compile_step(dtype, decoder):
+    """The static step of decoding, after a prompt and the one step that always runs uncompiled."""
+    model, cache = tzoo.build("decoder", vocab_size=8, **decoder).eval(), Cache()
+    with HollowDevice():
+        ids = upload(torch.zeros(2, 5, dtype=torch.long), CUDA)
+        model.to(CUDA, dtype)(ids, cache=cache)
+        cache = StaticCache(cache, torch.arange(2, device=CUDA), 64, 0, None)
+        arguments = model, cache, ids[:, :1].clone(), None
+        static.step(*arguments)
+    lower(static.step, *arguments)
 
 
 def compile_trial(dtype, width):
@@ -142,11 +171,15 @@ def compile_trial(dtype, width):
     lower(flex._trial, *inputs)
 
 
+BY_ARGUMENT = {"options": compile_layer, "decoder": compile_step, "width": compile_trial}
+
 if __name__ == "__main__":
     compiled = install(sys.argv[1], int(sys.argv[2]))
     for case in json.load(sys.stdin):
         compiled.clear()
+        backend.graphs = 0
         torch.compiler.reset()
-        function = compile_layer if "options" in case else compile_trial
+        [function] = (it for key, it in BY_ARGUMENT.items() if key in case)
         attention = function(**case | {"dtype": getattr(torch, case["dtype"])})
-        print(json.dumps({"attention": attention, "kernels": compiled}), flush=True)
+        found = {"attention": attention, "kernels": compiled, "graphs": backend.graphs}
+        print(json.dumps(found), flush=True)
