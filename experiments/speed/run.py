@@ -44,6 +44,7 @@ SCRIPTS = (
     "releases",
     "shakespeare",
     "sparse_encoders",
+    "speculation",
     "window_attention",
 )
 

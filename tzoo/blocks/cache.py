@@ -89,6 +89,18 @@ class Cache:
         return other
 
     @property
+    def rewinds(self) -> bool:
+        """Whether `rewind` alone forgets tokens. A state that sums them up cannot."""
+        return all(key[-1] == "cross" or not state for key, state in self.states.items())
+
+    def rewind(self, count: int) -> None:
+        """Drops the keys and values of the last `count` tokens, all real and of the last call."""
+        self.length -= count
+        self._real = None if self._real is None else self._real - count
+        for history in self.histories.values():
+            history.rewind(count)
+
+    @property
     def entries(self) -> int:
         """How many states and buffers the layers have put in."""
         return len(self.states) + sum(len(each.buffers) for each in self.histories.values())
@@ -156,6 +168,14 @@ class KVCache:
             new = old.new_empty(shapes[index]) if self._block is None else self._block[index]
             new[:, :, :count] = old[:, :, :count].index_select(0, rows)
             self.buffers[key] = new
+
+    def rewind(self, count: int) -> None:
+        old, held = self.tokens, len(self.tokens) - count
+        if old.layout is not None:
+            self.tokens = Tokens.run(held, old.position.device, int(old.position[0, 0, 0]))
+        else:
+            self.tokens = old.map(lambda fact: fact[..., :held])
+        self._writers = None if self._writers is None else self._writers[:, :held]
 
     def fork(self, more: int) -> "KVCache":
         """It shares this one's buffers until its first `select`, which must come next."""

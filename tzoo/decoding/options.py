@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.options import Options, parse
 
 MAX_TOKENS = 1_000_000
 MAX_COPIES = 1024
+MAX_GUESSES = 256
 
 Length = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Copies = Annotated[int, Field(ge=1, le=MAX_COPIES)]
@@ -127,6 +129,10 @@ class Generation(Options):
     """If unset, `static` on a GPU where the model allows it: its steps are replayed CUDA graphs."""
     compile: bool | None = None
     """Compiles the static step; if unset, on a GPU once enough steps were taken to repay it."""
+    prompt_lookup_num_tokens: Annotated[int, Field(ge=0, le=MAX_GUESSES)] | None = None
+    """Tokens to guess at most from the text so far; if unset, 15 for one text on a CPU."""
+    assistant_model: SkipJsonSchema[Any] = Field(None, exclude=True)
+    """A smaller model with the same tokenizer, which guesses instead. Not for run files."""
 
     @classmethod
     def over(cls, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
@@ -181,6 +187,13 @@ class Generation(Options):
         given = any(getattr(self, key) is not None for key in _SAMPLING)
         return given if self.do_sample is None else self.do_sample
 
+    @property
+    def speculation(self) -> str | None:
+        """The option that asks for speculative decoding, if one does."""
+        if self.assistant_model is not None:
+            return "assistant_model"
+        return "prompt_lookup_num_tokens" if self.prompt_lookup_num_tokens else None
+
     def named_ids(self) -> dict[str, list[int]]:
         """The token ids that each option names, which the vocabulary must hold."""
         return {
@@ -200,6 +213,7 @@ class Generation(Options):
             ("regex", "json_schema"),
             ("max_length", "max_new_tokens"),
             ("min_length", "min_new_tokens"),
+            ("assistant_model", "prompt_lookup_num_tokens"),
         ):
             if getattr(self, one) is not None and getattr(self, other) is not None:
                 raise OptionError(one, f"give it or {other}, not both")
@@ -210,6 +224,12 @@ class Generation(Options):
                 raise OptionError(key, "has no effect while do_sample is false. Drop one of them")
         if self.compile and self.cache_implementation == "dynamic":
             raise OptionError("compile", "needs the static cache. Drop cache_implementation")
+        if not (self.assistant_model is None or callable(self.assistant_model)):
+            raise OptionError("assistant_model", "expected a model that tzoo.load returned")
+        if self.speculation and (self.compile or self.cache_implementation == "static"):
+            raise OptionError(self.speculation, "needs the dynamic cache, and is never compiled")
+        if self.speculation and self.beams > 1:
+            raise OptionError(self.speculation, "beam search cannot guess ahead. Set num_beams=1")
         if self.num_beams == 1 and self.length_penalty not in (None, 1):
             raise OptionError("length_penalty", "it ranks beams. Set num_beams above 1")
         if self.num_return_sequences > self.beams and (self.beams > 1 or not self.samples):

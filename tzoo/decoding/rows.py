@@ -3,6 +3,7 @@
 import math
 import operator
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from tzoo.blocks.patterns.base import Pattern
 from tzoo.core.options import Part
 from tzoo.decoding.options import Generation
 from tzoo.decoding.prompts import PADDING, Prompts, position_limit
+from tzoo.decoding.speculation import Speculation, speculates
 from tzoo.decoding.static import RESERVED, StaticStep, is_static
 from tzoo.models.base import Model
 from tzoo.ops.hardware import compute_dtype
@@ -29,6 +31,8 @@ class Rows:
     cache: Cache
     step: StaticStep | None
     """Takes the cache over at the first static step, and until the text is read afresh."""
+    speculation: Speculation | None
+    """Does the same for a row that guesses ahead."""
 
     def __init__(self, model: Model, prompts: Prompts, copies: int, options: Generation) -> None:
         self.model, self.prompts, self.copies, self.options = model, prompts, copies, options
@@ -42,13 +46,15 @@ class Rows:
         self.verified = 0 if may_misuse_cache(model) else math.inf
         """The length up to which decoding from the cache is known to equal a full pass."""
         self.rereads = False
+        may_guess = speculates(model, options, len(self.ids) * copies, self.verified == math.inf)
         self.memory: Memory | None = None
         """The encoder's output for each prompt."""
         self._keep_places(list(range(0, len(self.ids) * copies, copies)))
         self.logits = self._read_afresh()
         """The next-token logits of each row."""
         self.memory = self.cache.memory
-        self.static = is_static(model, options, self.cache)
+        self.static = not options.speculation and is_static(model, options, self.cache)
+        self.guesses = may_guess and not self.static
         if copies > 1:
             self._keep_places(list(range(len(self.ids) * copies)))
             self.ids, self.logits = self.ids[self.prompt_index], self.logits[self.prompt_index]
@@ -83,6 +89,8 @@ class Rows:
             full = True  # a module that keeps a state of its own has now lost it
         if full or self.rereads:
             self.logits = self._read_afresh()
+        elif self.guesses:
+            self.logits = self._read_ahead(int(tokens))
         elif self.step:
             self.logits = self.step(tokens, sources, kept)
         else:
@@ -97,6 +105,14 @@ class Rows:
         self.step = StaticStep(self.model, self.cache, len(tokens), steps, self.options)
         self.cache = Cache()
         return self.step(tokens)
+
+    def _read_ahead(self, token: int) -> Tensor:
+        if not self.speculation:
+            text = self.ids[0, self._first() : -1].tolist()
+            self.speculation = Speculation(self.model, self.prompts, self.options, text, self.cache)
+        held = self.ids.shape[1] - self._first()
+        room = min(self.limit - self.written - 1, (self.context or sys.maxsize) - held)
+        return self.speculation.after(token, room, partial(self._logits, cache=self.cache))
 
     def _keep_places(self, places: list[int]) -> None:
         self.places = places
@@ -143,7 +159,7 @@ class Rows:
             self.firsts = [width - kept if width - it > context else it for it in self.firsts]
         firsts = torch.tensor([self.firsts[prompt] for prompt in self.prompt_of], device="cpu")
         columns = torch.arange(self._first(), width, device="cpu")
-        self.step = None
+        self.step = self.speculation = None
         self.cache = Cache(len(columns) + min(self.limit, RESERVED))
         if self.memory:
             self.cache.memory = self.memory
@@ -155,7 +171,10 @@ class Rows:
         real = self.prompts.tensor(columns >= firsts[:, None], torch.bool)
         return self._read(self.ids[:, self._first() :].clamp(min=0), self.cache, real, **marks)
 
-    def _read(
+    def _read(self, ids: Tensor, cache: Cache, *inputs: Any, **marks: Any) -> Tensor:
+        return self._logits(ids, cache, *inputs, last_only=True, **marks)[:, -1]
+
+    def _logits(
         self,
         ids: Tensor,
         cache: Cache,
@@ -165,10 +184,8 @@ class Rows:
     ) -> Tensor:
         if source := source or self.prompts.source:
             marks["decoder_attention_mask"] = real
-            logits = self.model(*source, ids, cache=cache, last_only=True, **marks)
-        else:
-            logits = self.model(ids, real, cache=cache, last_only=True, **marks)
-        return logits[:, -1].float()
+            return self.model(*source, ids, cache=cache, **marks).float()
+        return self.model(ids, real, cache=cache, **marks).float()
 
 
 def may_misuse_cache(model: Model) -> bool:

@@ -1,0 +1,114 @@
+"""Speculative decoding: one pass gives the logits after several guessed tokens.
+
+Each token is still chosen from the model's own logits, by the usual rules. A right guess only means
+that the next logits are already there. So the text is the same, also when it is sampled.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tzoo.blocks.cache import Cache
+from tzoo.blocks.skipping import is_watched
+from tzoo.core.errors import TzooError
+from tzoo.decoding.guessing import DraftModel, Guesser, PromptLookup, require_draft
+from tzoo.decoding.options import Generation
+from tzoo.decoding.prompts import Prompts, has_source
+from tzoo.models.base import Model
+
+MOST_GUESSES = 15
+_FIRST_RATE, _FORGETTING = 0.5, 0.15
+_MOST_REREAD = 32
+
+
+def speculates(model: Model, options: Generation, rows: int, trusts_cache: bool) -> bool:
+    """Whether a request with this many rows guesses ahead. If asked to, it must."""
+    if not options.speculation and (rows > 1 or options.prompt_lookup_num_tokens == 0):
+        return False
+    obstacle = None
+    if rows > 1:
+        obstacle = "it writes one text at a time. Give one prompt, and ask for one result"
+    elif not trusts_cache:
+        obstacle = "a part of your own may keep a state that a wrong guess would spoil"
+    elif is_watched(model) or any(vars(it).get("hooks") for it in model.modules()):
+        obstacle = "the model has hooks, which would see the wrong guesses"
+    if asked := options.speculation:
+        if obstacle:
+            raise TzooError(f"{asked}: {obstacle}.")
+        if options.assistant_model is not None:
+            require_draft(options.assistant_model, model)
+        return True
+    return not obstacle and next(model.parameters()).is_cpu
+
+
+class Speculation:
+    """Takes over the steps of one row, whose tokens `text` are in `cache`."""
+
+    def __init__(
+        self, model: Model, prompts: Prompts, options: Generation, text: list[int], cache: Cache
+    ) -> None:
+        source, draft = prompts.contents[0] if has_source(model) else [], options.assistant_model
+        self.guesser: Guesser = (
+            PromptLookup(source, text) if draft is None else DraftModel(draft, model, source, text)
+        )
+        self.cache, self.tensor = cache, prompts.tensor
+        self.most = options.prompt_lookup_num_tokens or MOST_GUESSES
+        self.rate = _FIRST_RATE
+        """A running mean of how often the guess at the next token was right."""
+        self.ahead: deque[tuple[int, Tensor]] = deque()
+        """The guesses that the cache holds, each with the logits that follow it."""
+        self.expected: list[int] = []
+        """The guess at the next token, whether or not it was read."""
+        self.kept: list[int] = []
+        """The written tokens that the last pass read."""
+        self.states: dict | None = None
+        """From before that pass, if the model has states that cannot drop a token."""
+
+    def after(self, token: int, room: int, read: Callable[[Tensor], Tensor]) -> Tensor:
+        """The logits after `token`. At most `room` more tokens will ever be read."""
+        self.guesser.append(token)
+        if self.expected:
+            self.rate += _FORGETTING * ((self.expected[0] == token) - self.rate)
+        if self.ahead and self.ahead[0][0] == token:
+            self.kept.append(token)
+            logits = self.ahead.popleft()[1]
+            self._expect()
+            return logits
+        self.kept = [*self._drop_guesses(), token]
+        count = min(self._worth_guessing(), room) if len(self.kept) < _MOST_REREAD else 0
+        guesses = self.guesser.guess(count) if count > 0 else []
+        if guesses and not self.cache.rewinds:
+            self.states = {k: tuple(map(torch.clone, it)) for k, it in self.cache.states.items()}
+        logits, *later = read(self.tensor([self.kept + guesses]))[:, -len(guesses) - 1 :].unbind(1)
+        self.ahead.extend(zip(guesses, later, strict=True))
+        self._expect()
+        return logits
+
+    def _expect(self) -> None:
+        if self.ahead:
+            self.expected = [self.ahead[0][0]]
+        else:
+            self.expected = self.guesser.guess(1) if self.guesser.is_free else []
+
+    def _worth_guessing(self) -> int:
+        """A guess is kept only if all before it are, so its chance is a power of the rate."""
+        rate = min(max(self.rate, 1e-3), 1 - 1e-3)
+        count = int(math.log(self.guesser.worthwhile) / math.log(rate))
+        # The rate of a guesser that is not free could never rise again without guesses.
+        return min(max(count, not self.guesser.is_free), self.most)
+
+    def _drop_guesses(self) -> list[int]:
+        """Takes wrong guesses out of the cache. Returns the written tokens that left with them."""
+        wrong = len(self.ahead)
+        self.ahead.clear()
+        if not wrong:
+            return []
+        if self.states is None:
+            self.cache.rewind(wrong)
+            return []
+        self.cache.rewind(wrong + len(self.kept))
+        self.cache.states = self.states
+        return self.kept
