@@ -11,7 +11,7 @@ from tzoo.core.errors import TzooError
 from tzoo.data.conll import CONLL_SUFFIXES, Conll, holds_tagged_lines
 from tzoo.data.delimited import Delimited
 from tzoo.data.files import is_hidden, read_lines, suffix_of
-from tzoo.data.images import _image_suffixes as image_suffixes
+from tzoo.data.image_index import image_suffixes
 from tzoo.data.inputs import fitting_layout, input_of, input_rows, is_table
 from tzoo.data.layout import Layout
 from tzoo.data.rows import TABLE_SUFFIXES, is_delimited
