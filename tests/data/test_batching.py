@@ -6,11 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tzoo.core.errors import TzooError
+from tzoo.data.base import Split
 from tzoo.data.batching import TrainingBatches, evaluation_batches
 
 
 class Sized(SimpleNamespace):
     lengths = width = None
+
+    local_order = Split.local_order
 
     def __len__(self):
         return self.count

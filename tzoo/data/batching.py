@@ -29,7 +29,7 @@ class TrainingBatches:
         tokens: int | None = None,
         by_length: bool = True,
     ) -> None:
-        self.count, self.seed, self.tokens = len(split), seed, tokens
+        self.split, self.count, self.seed, self.tokens = split, len(split), seed, tokens
         self.lengths = split.lengths if by_length or tokens else None
         if tokens:
             longest = split.width if self.lengths is None else int(self.lengths.max())
@@ -54,14 +54,16 @@ class TrainingBatches:
     def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray, int]:
         """The epoch's rows, the order of its batches, and the part of the seed that they share."""
         random = np.random.default_rng([self.seed, 0, epoch])
-        rows = np.pad(random.permutation(self.count), (0, self.borders[-1] - self.count), "wrap")
+        local = self.split.local_order(np.arange(self.count), random)
+        rows = random.permutation(self.count) if local is None else local
+        rows = np.pad(rows, (0, self.borders[-1] - self.count), "wrap")
         if self.lengths is not None:
             # With a token budget, the sorted lengths and batch borders are the same every epoch.
             pool = len(rows) if self.tokens else _POOL * self.borders[1]
             rows = rows[np.lexsort((self.lengths[rows], np.arange(len(rows)) // pool))]
         return (
             rows,
-            random.permutation(self.per_epoch),
+            random.permutation(self.per_epoch) if local is None else np.arange(self.per_epoch),
             int(random.integers(2 ** (63 - OWN_SEED_BITS))),
         )
 

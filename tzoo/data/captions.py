@@ -9,12 +9,13 @@ import torch
 from pydantic import AfterValidator, Field, model_validator
 
 from tzoo.core.errors import OptionError, TzooError
+from tzoo.core.notices import Notice
 from tzoo.core.options import Choice
 from tzoo.data.base import Batch, Data, DataSource, Form, ImageTransform, Length, Needs, Split
 from tzoo.data.cache import key_of
 from tzoo.data.corpus import Stream, settle, tokenize, tokenizer_with_cls
 from tzoo.data.holdout import files_by_split
-from tzoo.data.images import ImageFile, ImageFiles, digests_of, image_in
+from tzoo.data.images import ImageFile, ImageFiles, digests_of, image_in, store_of, tables_in
 from tzoo.data.pictures import Pictures, PictureSource
 from tzoo.data.rows import Row
 from tzoo.data.sentences import EncodedTexts
@@ -60,6 +61,16 @@ class Captioned(Split):
         pictures, transform = found
         return Captioned(pictures, self.pairing, self.texts, self.pad), transform
 
+    @property
+    def is_slow(self) -> bool:
+        return self.pictures.is_slow
+
+    def local_order(self, rows: np.ndarray, random: np.random.Generator) -> np.ndarray | None:
+        return self.pictures.local_order(self.pairing.image[rows], random)
+
+    def notices(self, name: str) -> list[Notice]:
+        return self.pictures.notices(name)
+
     def batch(self, rows: np.ndarray, seeds: np.ndarray) -> Batch:
         _, image, choices = self.pairing
         captions = choices[rows, np.asarray(seeds) % choices.shape[1]]
@@ -103,13 +114,14 @@ class CaptionSource(DataSource):
 
 
 class CaptionTable(CaptionSource, ImageFiles):
-    """Tables with an image and a caption in each row. An image's captions stay in one split."""
+    """Tables or shards of images with captions. An image's captions stay in one split."""
 
     caption: str = "caption"
     """The column of the caption, or of a list of captions."""
 
     def prepare(self, needs: Needs) -> Data:
         files = files_by_split(self.files(), needs)
+        files = {name: tables_in([*map(str, each)]) or each for name, each in files.items()}
         self.refuse_unread_for(files, needs)
         found = {name: self._read(name, each) for name, each in files.items()}
         pictures, splits = self.gather(found, needs)
@@ -131,7 +143,7 @@ class CaptionTable(CaptionSource, ImageFiles):
         images: dict[str, ImageFile] = {}
         rows = self.rows(files, [self.image, self.caption])
         found = [ImageFile(image_in(row), self._captions(row), row.place) for row in rows]
-        for each, digest in zip(found, digests_of(found), strict=True):
+        for each, digest in zip(found, digests_of(store_of(found)), strict=True):
             images.setdefault(digest, each._replace(answer=[])).answer.extend(each.answer)
         if not images:
             raise TzooError(f"data.{split}: holds no rows. Give an image and a caption in each.")

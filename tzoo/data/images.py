@@ -1,14 +1,11 @@
-"""A user's images: a folder for each class, or a table that lists them."""
+"""A user's images: a folder for each class, a table that lists them, or shards that hold them."""
 
 import base64
 import io
-import math
-import mimetypes
-import shutil
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from statistics import median
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,17 +14,20 @@ from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
 from tzoo.data.augment import Augment
 from tzoo.data.base import Data, Form, Needs
-from tzoo.data.cache import cached, cached_json, mapped, progress
-from tzoo.data.files import digests, suffix_of
-from tzoo.data.hashes import Hashes
+from tzoo.data.class_names import distinct
+from tzoo.data.files import suffix_of
 from tzoo.data.holdout import SplitFiles, UserFiles, listing
+from tzoo.data.image_copies import hashes_of
+from tzoo.data.image_index import InMemory, LooseFiles, Source, image_suffixes
+from tzoo.data.image_store import FileStore
 from tzoo.data.label_column import LabelColumn, TableOptions
 from tzoo.data.labels import label_set
 from tzoo.data.layout import Layout
-from tzoo.data.pictures import ImageExample, PictureSource, digest_of, hash_pixels
+from tzoo.data.pictures import ImageExample, PictureSource
 from tzoo.data.pool import Pool
-from tzoo.data.preprocess import Preprocess, decoded
-from tzoo.data.rows import TABLE_SUFFIXES, Row
+from tzoo.data.preprocess import decoded
+from tzoo.data.rows import TABLE_SUFFIXES, MissingColumn, Row, class_names
+from tzoo.data.shards import SHARD_SUFFIXES, Member, open_shards
 from tzoo.data.snapshot import INLINE
 
 if TYPE_CHECKING:
@@ -35,51 +35,80 @@ if TYPE_CHECKING:
 
 _PATCHES_A_SIDE = range(4, 29)
 _LARGEST_DEFAULT = 224
-_DECODED_AT_ONCE = 2**27  # bytes
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+
+Content = Path | str | bytes | Member
+"""An image's file, its bytes, or where a shard holds them."""
 
 
 class ImageFile(NamedTuple):
-    content: Path | bytes
+    content: Content
     answer: Any
     place: str
 
     def open(self) -> "Image":
-        if isinstance(self.content, Path):
-            return decoded(self.content, self.content)
-        return decoded(io.BytesIO(self.content), self.place)
+        content = self.content
+        if isinstance(content, Path | str):
+            return decoded(content, content)
+        encoded = content if isinstance(content, bytes) else content.shard.read(content.row)
+        return decoded(io.BytesIO(encoded), self.place)
 
 
-def digests_of(found: Sequence[ImageFile]) -> list[str]:
-    files = list(dict.fromkeys(it.content for it in found if isinstance(it.content, Path)))
-    known = dict(zip(files, digests(files), strict=True))
-    contents = (each.content for each in found)
-    return [known[it][:32] if isinstance(it, Path) else digest_of(it) for it in contents]
+def store_of(found: Sequence[ImageFile]) -> FileStore:
+    files: list[str] = []
+    inline: list[tuple[bytes, str]] = []
+    shards: dict[Source, int] = {}
+    places = np.empty((len(found), 2), np.int64)
+    for number, (content, _, place) in enumerate(found):
+        if isinstance(content, Member):
+            places[number] = shards.setdefault(content.shard, 2 + len(shards)), content.row
+        elif isinstance(content, bytes):
+            places[number] = 1, len(inline)
+            inline.append((content, place))
+        else:
+            places[number] = 0, len(files)
+            files.append(str(content))
+    in_memory = InMemory([each for each, _ in inline], [place for _, place in inline])
+    return FileStore([LooseFiles(files), in_memory, *shards], *places.T)
+
+
+def digests_of(store: FileStore) -> list[str]:
+    return [digest.hex() for digest in store.facts["digest"].tolist()]
 
 
 class ImageFiles(TableOptions, UserFiles, PictureSource):
-    """A user's images, which are decoded once."""
+    """A user's images, which are decoded as they are read."""
 
     augment: Augment = False  # type: ignore[assignment]
     """`true` shifts and mirrors training images; a mapping sets `shift`, `flip` and `erase`."""
     image: str = "image"
     """In a table, the column of the image: its bytes, or its path from the table's folder."""
 
+    def rows(self, files: Iterable[Path], columns: Sequence[str]) -> Iterator[Row]:
+        """The first of `columns` is the image's. A shard's images stay in their file."""
+        files = list(files)
+        shards = open_shards([it for it in files if suffix_of(it) in SHARD_SUFFIXES], columns[0])
+        for file in files:
+            if file in shards and not self.header:
+                raise TzooError(f"{file}: its columns have names, so header: false does not apply.")
+            yield from (
+                shards[file].rows(columns) if file in shards else super().rows([file], columns)
+            )
+
     def gather(
-        self, found: dict[str, list[ImageFile]], needs: Needs
+        self, found: dict[str, list[ImageFile]], needs: Needs, classes: Sequence[str] = ()
     ) -> tuple[Data, dict[str, list[ImageExample]]]:
-        """The data, and the pictures of each of its splits."""
-        known = {name: digests_of(each) for name, each in found.items()}
-        first = next(iter(found))
+        """The data, and the pictures of each split. Labels follow the order of `classes`."""
+        stores = {name: store_of(each) for name, each in found.items()}
         settled = needs.preprocess or len(self.shape(needs)) == 2
-        native = {} if settled else _native_shape(found[first], known[first], needs.format)
-        preprocess, stores, splits = self.preprocessing(needs, native), [], {}
-        for store, (name, each) in enumerate(found.items()):
-            pixels, keys = _stored(each, known[name], preprocess)
-            stores.append(pixels)
+        native = {} if settled else _native_shape(next(iter(stores.values())), needs.format)
+        preprocess, splits = self.preprocessing(needs, native), {}
+        for number, (name, hashes) in enumerate(hashes_of(stores, needs.history).items()):
+            stores[name].cache_pixels(preprocess)
+            each = zip(found[name], digests_of(stores[name]), hashes, strict=True)
             splits[name] = [
-                ImageExample(store, row, it.answer, known[name][row], it.place, Hashes(keys[row]))
-                for row, it in enumerate(each)
+                ImageExample(number, row, image.answer, digest, image.place, own)
+                for row, (image, digest, own) in enumerate(each)
             ]
         layout = Layout((self.image,), "image", self.header, self.encoding)
         pool, labels = Pool(splits, self.fractions(), "images", (layout,)).drawn(needs), None
@@ -87,86 +116,137 @@ class ImageFiles(TableOptions, UserFiles, PictureSource):
             placed = {n: [(p.answer, p.place) for p in each] for n, each in pool.splits.items()}
             everything = {"train": [label for each in placed.values() for label in each]}
             labels = label_set(everything if needs.open_labels else placed, needs.labels)
-        return self.assemble(stores, pool, labels, preprocess, needs), pool.splits
+            if classes and not needs.labels:
+                rank = {name: index for index, name in enumerate(classes)}
+                labels = tuple(sorted(labels, key=lambda label: rank.get(label, len(rank))))
+        return self.assemble([*stores.values()], pool, labels, preprocess, needs), pool.splits
 
 
 class ImageFolder(LabelColumn, ImageFiles):
-    """Folders of images named by class, or tables with an image and a label in each row."""
+    """Folders of images named by class, or tables or tar shards of images with their labels."""
 
     forms: ClassVar[tuple[Form, ...]] = ("classes", "numbers", "images")
 
     def prepare(self, needs: Needs) -> Data:
         self.refuse_unread(needs)
         listed = listing(self.files(), needs)
-        is_table = [all(suffix_of(file) in TABLE_SUFFIXES for file in it.files) for it in listed]
-        if not any(is_table):
+        tables = [tables_in(each.names) for each in listed]
+        if not any(tables):
             unread = ("image", "label", "header", "encoding", "no_label")
             self.refuse_set(needs, unread, "the images are in folders, not in a table")
         found: dict[str, list[ImageFile]] = {each.split: [] for each in listed}
-        ignored, notices = dict.fromkeys(found, 0), list[Notice]()
-        for each, table in zip(listed, is_table, strict=True):
-            if table and needs.form == "images":
-                self.refuse_unread_for({each.split: each.files}, needs)
-                unread = self.rows(each.files, [self.image])
-                found[each.split] += [ImageFile(image_in(row), None, row.place) for row in unread]
-            elif table:
-                files = {each.split: each.files}
-                self.refuse_unread_for(files, needs)
-                rows, unlabelled = self.labelled_rows(files, [self.image, self.label], needs)
+        ignored, notices, classes = dict.fromkeys(found, 0), list[Notice](), list[str]()
+        for each, files in zip(listed, tables, strict=True):
+            if files:
+                names = {file: self._class_names(file, needs) for file in files}
+                classes = classes or [*map(self.named, names[files[0]].values())]
+                images, unlabelled = self._in_tables(each.split, names, needs)
                 notices += unlabelled
-                found[each.split] += [
-                    ImageFile(image_in(row), self.answer(row, needs.form), row.place)
-                    for row in rows[each.split]
-                ]
             else:
                 images = list(self._in_folders(each, needs.form))
-                found[each.split] += images
-                ignored[each.split] += len(each.files) - len(images)
-        if not any(is_table):
-            folders = {part for each in listed for file in each.files for part in file.parent.parts}
-            self.refuse_unused_names(folders, needs)
+            found[each.split] += images
+            ignored[each.split] += len(each.names) - len(files or images)
+        if not any(tables):
+            parents = {name.rpartition(os.sep)[0] for each in listed for name in each.names}
+            self.refuse_unused_names({part for it in parents for part in Path(it).parts}, needs)
         for each in (each for each in listed if not found[each.split]):
             raise TzooError(f"{each.path}: holds no images. Give a folder of class folders.")
-        data, _ = self.gather(found, needs)
+        data, _ = self.gather(found, needs, classes)
         data.counts |= {f"{name}/ignored_files": count for name, count in ignored.items()}
         data.notices += notices
         return data
 
+    def _in_tables(
+        self, split: str, names: dict[Path, dict[str, str]], needs: Needs
+    ) -> tuple[list[ImageFile], list[Notice]]:
+        """`names` has the files, each with what its numbered classes stand for."""
+        files = {split: [*names]}
+        self.refuse_unread_for(files, needs)
+        if needs.form == "images":
+            return self._with_any_labels(names), []
+        named = any(names.values())  # then `label_names` is about those names, not the numbers
+        reader = self.model_copy(update={"label_names": {}}) if named else self
+        rows, notices = reader.labelled_rows(files, [self.image, self.label], needs)
+        if named:
+            self.refuse_unused_names({it for own in names.values() for it in own.values()}, needs)
+        return [
+            ImageFile(
+                image_in(row), self.answer(_named(row, names[row.file]), needs.form), row.place
+            )
+            for row in rows[split]
+        ], notices
+
+    def _with_any_labels(self, names: dict[Path, dict[str, str]]) -> list[ImageFile]:
+        """Labels are not learnt, but the splits are drawn by them as for a later fine-tuning."""
+        is_optional = self.label == type(self).model_fields["label"].default
+        with suppress(*[MissingColumn] * is_optional):
+            return [
+                ImageFile(image_in(row), self.named(str(row.cells[-1])), row.place)
+                for row in self.rows(names, [self.image, self.label])
+            ]
+        return [ImageFile(image_in(row), None, row.place) for row in self.rows(names, [self.image])]
+
+    def _class_names(self, file: Path, needs: Needs) -> dict[str, str]:
+        """Parquet's names by number, unless `label_names` or the model goes by the numbers."""
+        if suffix_of(file) != ".parquet" or needs.format == 1 or needs.form == "numbers":
+            return {}
+        names = {str(n): name for n, name in enumerate(distinct(class_names(file, self.label)))}
+        given = {*self.label_names} or {*(needs.labels or ())}
+        return {} if given & names.keys() and given.isdisjoint(names.values()) else names
+
     def _in_folders(self, listed: SplitFiles, form: Form) -> Iterator[ImageFile]:
         """Each image, with the class that its folder names."""
-        path, files = listed.path, listed.files
+        _, path, files = listed
         if form == "numbers":
             raise TzooError(
                 f"{path}: folders give classes. For regression, name a table with the columns "
                 f"'{self.image}' and '{self.label}'."
             )
-        suffixes = _image_suffixes()
-        for file in (file for file in files if file.suffix.lower() in suffixes):
-            folders = file.relative_to(path).parts[:-1] if path.is_dir() else (file.parent.name,)
-            if not folders and form == "images":
-                yield ImageFile(file, None, str(file))
-                continue
-            if not folders:
-                raise TzooError(f"{file}: has no class. Move it into a folder named for its class.")
-            if len(folders) > 1 and folders[0].lower() in _SPLIT_NAMES:
-                raise TzooError(
-                    f"{path}: '{folders[0]}' looks like a split, not a class. "
-                    "Point data.train, data.val and data.test each at its own folder."
-                )
-            yield ImageFile(file, self.named(folders[0]), str(file))
+        suffixes, classes = image_suffixes(), dict[str, str | None]()
+        for file in (file for file in files if file[file.rfind(".") :].lower() in suffixes):
+            if (folder := file.rpartition(os.sep)[0]) not in classes:
+                classes[folder] = self._class_of(Path(file), path, form)
+            yield ImageFile(file, classes[folder], file)
+
+    def _class_of(self, file: Path, path: Path, form: Form) -> str | None:
+        folders = file.relative_to(path).parts[:-1] if path.is_dir() else (file.parent.name,)
+        if not folders and form == "images":
+            return None
+        if not folders:
+            raise TzooError(f"{file}: has no class. Move it into a folder named for its class.")
+        if len(folders) > 1 and folders[0].lower() in _SPLIT_NAMES:
+            raise TzooError(
+                f"{path}: '{folders[0]}' looks like a split, not a class. "
+                "Point data.train, data.val and data.test each at its own folder."
+            )
+        return self.named(folders[0])
 
 
-def _image_suffixes() -> set[str]:
-    """Image suffixes, even those that Pillow cannot open, so that no image is silently skipped."""
-    known = {suffix for suffix, kind in mimetypes.types_map.items() if kind.startswith("image/")}
-    return known | {".webp", ".jfif", ".avif", ".heic", ".jp2", ".tga", ".apng"}
+def tables_in(names: Sequence[str]) -> list[Path]:
+    """The tables or shards among files that are no images. Shards may have notes beside them."""
+    suffixes = image_suffixes()
+    if any(name[name.rfind(".") :].lower() in suffixes for name in names):
+        return []
+    files = [*map(Path, names)]
+    if archives := [file for file in files if suffix_of(file) in (".tar", ".tgz")]:
+        return archives
+    if all(suffix_of(file) in TABLE_SUFFIXES for file in files):
+        return files
+    return [file for file in files if suffix_of(file) == ".parquet"]
 
 
-def image_in(row: Row) -> Path | bytes:
+def _named(row: Row, names: dict[str, str]) -> Row:
+    def named(cell: Any) -> Any:
+        return [*map(named, cell)] if isinstance(cell, list) else names.get(str(cell), cell)
+
+    return row._replace(cells=[*row.cells[:-1], named(row.cells[-1])]) if names else row
+
+
+def image_in(row: Row) -> Content:
     cell = row.cells[0]
     if isinstance(cell, dict):  # as Hugging Face stores an image
         cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, bytes):
+    if isinstance(cell, bytes | Member):
         return cell
     written = row._replace(cells=[cell]).text(0)
     try:
@@ -181,50 +261,11 @@ def image_in(row: Row) -> Path | bytes:
     )
 
 
-def _native_shape(found: list[ImageFile], known: list[str], format: int) -> dict[str, int]:
-    def measure() -> dict[str, int]:
-        sizes = [each.open().size for each in found[:: 1 + len(found) // 200]]
-        side = int(median(map(min, sizes)))
-        if len(set(sizes)) > 1 and side > 16:
-            side -= side % 16  # so that the usual patch sizes divide it
-        grey = all(each.open().mode == "L" for each in found)
-        return {"size": min(side, _LARGEST_DEFAULT), "channels": 1 if grey else 3}
-
-    shape = cached_json("shapes", known, measure)
-    side = shape["size"]
+def _native_shape(store: FileStore, format: int) -> dict[str, int]:
+    rows = range(0, len(store.facts), 1 + len(store.facts) // 200)
+    side = min(int(np.median(store.facts["short"][rows])), _LARGEST_DEFAULT)
+    if side > 16 and side % 16 and len({store.picture(row).size for row in rows}) > 1:
+        side -= side % 16  # so that the usual patch sizes divide it
     has_grid = any(side % patches == 0 for patches in _PATCHES_A_SIDE if patches < side)
-    return shape if has_grid or side <= 16 or format == 1 else shape | {"size": side - side % 8}
-
-
-def _stored(
-    found: list[ImageFile], known: list[str], preprocess: Preprocess
-) -> tuple[np.ndarray, list[int]]:
-    """The images decoded and resized once, on all cores, with a hash of each one's own pixels."""
-    shape = (len(found), preprocess.channels, preprocess.size, preprocess.size)
-
-    def decode(each: ImageFile) -> tuple[np.ndarray, int]:
-        image = each.open()
-        planes = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-        return preprocess.pixels(image), hash_pixels(planes)
-
-    def build(folder: Path) -> None:
-        if (size := math.prod(shape)) > shutil.disk_usage(folder).free:
-            raise TzooError(
-                f"data.size: {len(found):,} images of {preprocess.size} pixels a side take "
-                f"{size / 1e9:,.1f} GB, which the cache lacks. Lower it, or move TZOO_CACHE."
-            )
-        step = max(1, min(256, _DECODED_AT_ONCE // math.prod(shape[1:])))
-        with (
-            (folder / "pixels").open("wb") as pixels_file,
-            (folder / "keys").open("wb") as keys_file,
-            ThreadPoolExecutor() as threads,
-            progress("Decoding images", len(found)) as advance,
-        ):
-            for start in range(0, len(found), step):
-                pixels, keys = zip(*threads.map(decode, found[start : start + step]), strict=True)
-                pixels_file.writelines(each.data for each in pixels)
-                keys_file.write(np.array(keys, np.int64).data)
-                advance(len(keys))
-
-    folder = cached("pixels", [known, preprocess.model_dump(exclude={"mean", "std"})], build)
-    return mapped(folder / "pixels", "uint8", shape), mapped(folder / "keys", "int64").tolist()
+    size = side if has_grid or side <= 16 or format == 1 else side - side % 8
+    return {"size": size, "channels": 1 if store.facts["grey"].all() else 3}

@@ -1,10 +1,11 @@
 """Data made of images: from their pixels to splits."""
 
 import hashlib
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +13,19 @@ from pydantic import Field, field_validator
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
+from tzoo.core.notices import Notice
 from tzoo.data.augment import Augment
 from tzoo.data.base import Batch, Data, DataSource, ImageTransform, Needs, Split
 from tzoo.data.cache import key_of
-from tzoo.data.hashes import Hashes, hash_of
+from tzoo.data.hashes import Hashes
 from tzoo.data.labels import answer_array
+from tzoo.data.notices import MOST_NAMED
 from tzoo.data.pool import Pool
 from tzoo.data.preprocess import Preprocess
 from tzoo.data.subset import with_train_fraction
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _STATISTICS_FROM = 2**23  # values
 _LARGEST = 4096  # pixels on a side
@@ -27,7 +33,7 @@ _LARGEST = 4096  # pixels on a side
 
 class ImageExample(NamedTuple):
     store: int
-    """Which array of pixels holds it."""
+    """Which store holds it."""
     row: int
     answer: Any
     digest: str
@@ -35,21 +41,77 @@ class ImageExample(NamedTuple):
     hashes: Hashes
 
 
-def hash_pixels(pixels: np.ndarray) -> int:
-    """The same for an image of shape (channels, height, width) in any lossless format."""
-    grey = len(pixels) > 1 and (pixels[0] == pixels[1:]).all()
-    return hash_of(np.ascontiguousarray(pixels[:1] if grey else pixels).tobytes())
-
-
 def digest_of(content: Any) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
+class Store(ABC):
+    """Images by row."""
+
+    @abstractmethod
+    def picture(self, row: int, least_side: int | None = None) -> "Image":
+        """At its full size, or any size whose sides are at least `least_side`."""
+
+    @abstractmethod
+    def place(self, row: int) -> str: ...
+
+    @abstractmethod
+    def pixels(self, rows: np.ndarray, preprocess: Preprocess) -> np.ndarray:
+        """Resized, as bytes of shape (images, channels, side, side)."""
+
+    @abstractmethod
+    def sample(self, rows: np.ndarray, preprocess: Preprocess, values: int) -> np.ndarray:
+        """Like `pixels`, of evenly drawn images that hold at most about so many `values`."""
+
+    @abstractmethod
+    def decodes(self, rows: np.ndarray, preprocess: Preprocess) -> bool:
+        """Whether `pixels` has more to do than to copy."""
+
+    def each(self, work: Callable[[int], np.ndarray], count: int) -> np.ndarray:
+        """The results of `work` on so many of its images, on several threads if that pays."""
+        return np.stack([*map(work, range(count))])
+
+    def local_order(self, rows: np.ndarray, random: np.random.Generator) -> np.ndarray | None:
+        return None
+
+    def unreadable(self, rows: np.ndarray) -> list[str]:
+        """The places of those that turned out to be broken when they were decoded."""
+        return []
+
+
+@dataclass(eq=False)
+class ArrayStore(Store):
+    """Bytes of shape (images, channels, side, side)."""
+
+    array: np.ndarray
+    name: str
+
+    def picture(self, row: int, least_side: int | None = None) -> "Image":
+        from PIL import Image
+
+        planes = self.array[row]
+        return Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, image {row + 1}"
+
+    def pixels(self, rows: np.ndarray, preprocess: Preprocess) -> np.ndarray:
+        if self.decodes(rows, preprocess):
+            return self.each(lambda n: preprocess.pixels(self.picture(rows[n])), len(rows))
+        return self.array[rows]
+
+    def sample(self, rows: np.ndarray, preprocess: Preprocess, values: int) -> np.ndarray:
+        return self.array[rows[:: 1 + len(rows) * self.array[0].size // values]]
+
+    def decodes(self, rows: np.ndarray, preprocess: Preprocess) -> bool:
+        return self.array.shape[1:3] != (preprocess.channels, preprocess.size)
+
+
 @dataclass(eq=False)
 class Pictures(Split):
-    """Some rows of an array of bytes, shaped (images, channels, side, side)."""
+    """Some rows of a store."""
 
-    pixels: np.ndarray
+    store: Store
     rows: np.ndarray
     labels: np.ndarray | None
     preprocess: Preprocess
@@ -64,19 +126,40 @@ class Pictures(Split):
             _transformed, self.preprocess, self.augment
         )
 
-    def batch(self, rows: np.ndarray, seeds: np.ndarray) -> Batch:
-        pixels, wanted = self.pixels[self.rows[rows]], self.preprocess
-        augment = self.augment if self.augment and self.augment.transforms else None
-        if augment or pixels.shape[1:3] != (wanted.channels, wanted.size):
-            from PIL import Image
+    @property
+    def is_slow(self) -> bool:
+        transforms = self.augment and self.augment.transforms
+        return bool(transforms) or self.store.decodes(self.rows, self.preprocess)
 
-            planes = pixels[:, 0] if pixels.shape[1] == 1 else pixels.transpose(0, 2, 3, 1)
-            pixels = np.stack(
-                [
-                    augment.picture(it, wanted, int(seed)) if augment else wanted.pixels(it)
-                    for it, seed in zip(map(Image.fromarray, planes), seeds, strict=True)
-                ]
-            )
+    def picture(self, row: int) -> "Image":
+        return self.store.picture(self.rows[row])
+
+    def place(self, row: int) -> str:
+        return self.store.place(self.rows[row])
+
+    def local_order(self, rows: np.ndarray, random: np.random.Generator) -> np.ndarray | None:
+        return self.store.local_order(self.rows[rows], random)
+
+    def notices(self, name: str) -> list[Notice]:
+        places = self.store.unreadable(self.rows)
+        text = (
+            f"{len(places):,} of its images cannot be decoded, and a grey picture stood in for "
+            f"each: {'; '.join(places[:MOST_NAMED])}. Replace or remove them."
+        )
+        return [Notice("unknown", name, text)] if places else []
+
+    def batch(self, rows: np.ndarray, seeds: np.ndarray) -> Batch:
+        stored, wanted, augment = self.rows[rows], self.preprocess, self.augment
+        if augment and augment.transforms:
+            least_side = augment.transforms[0].least_side(wanted)
+
+            def transformed(n: int) -> np.ndarray:
+                picture = self.store.picture(stored[n], least_side)
+                return augment.picture(picture, wanted, int(seeds[n]))
+
+            pixels = self.store.each(transformed, len(rows))
+        else:
+            pixels = self.store.pixels(stored, wanted)
         images = torch.from_numpy(np.ascontiguousarray(pixels))
         if not self.leaves_bytes:
             images = _transformed(wanted, self.augment, seeds, images)
@@ -136,7 +219,7 @@ class PictureSource(DataSource):
 
     def assemble(
         self,
-        stores: list[np.ndarray],
+        stores: Sequence[Store],
         pool: Pool[ImageExample],
         labels: tuple[str, ...] | None,
         preprocess: Preprocess,
@@ -163,12 +246,11 @@ class PictureSource(DataSource):
 
 
 def _standardizing(
-    shaped: Preprocess, stores: list[np.ndarray], train: list[ImageExample]
+    shaped: Preprocess, stores: Sequence[Store], train: list[ImageExample]
 ) -> Preprocess:
     """`shaped` with the mean and deviation of training images, drawn evenly if they are many."""
-    store = stores[train[0].store]
-    every = 1 + len(train) * store[0].size // _STATISTICS_FROM
-    values = store[[picture.row for picture in train[::every]]]
-    axes = (0, 2, 3) if store.shape[1] == shaped.channels else None
+    rows = np.array([picture.row for picture in train])
+    values = stores[train[0].store].sample(rows, shaped, _STATISTICS_FROM)
+    axes = (0, 2, 3) if values.shape[1] == shaped.channels else None
     mean, std = (np.atleast_1d(each(values, axes) / 255).round(4) for each in (np.mean, np.std))
     return shaped.changed({"mean": mean.tolist(), "std": std.clip(1 / 255).tolist()})

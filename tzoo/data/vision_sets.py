@@ -11,8 +11,9 @@ from tzoo.data.cache import cache_folder, cached_json, locked
 from tzoo.data.downloads import local
 from tzoo.data.hashes import Hashes
 from tzoo.data.holdout import Fraction
+from tzoo.data.image_index import hash_pixels
 from tzoo.data.labels import label_set
-from tzoo.data.pictures import ImageExample, PictureSource, digest_of, hash_pixels
+from tzoo.data.pictures import ArrayStore, ImageExample, PictureSource, digest_of
 from tzoo.data.pool import Pool
 
 
@@ -34,10 +35,10 @@ class VisionSet(PictureSource):
             dataset = self._load(name)
             pixels = np.asarray(dataset.data)
             pixels = pixels[:, None] if pixels.ndim == 3 else pixels.transpose(0, 3, 1, 2)
-            stores.append(np.ascontiguousarray(pixels))
+            stores.append(ArrayStore(np.ascontiguousarray(pixels), f"{place}'s {name} set"))
             classes = tuple(label.partition(" - ")[0] for label in dataset.classes)  # "0 - zero"
             targets = np.asarray(dataset.targets).tolist()
-            known = _digests_and_keys(stores[-1])
+            known = _digests_and_keys(stores[-1].array)
             splits[name] = [
                 ImageExample(store, row, classes[target], digest, place, Hashes(key))
                 for row, (target, (digest, key)) in enumerate(zip(targets, known, strict=True))
@@ -45,7 +46,7 @@ class VisionSet(PictureSource):
         pool = Pool(splits, {"val": self.val} if self.val else {}, "images").drawn(needs)
         placed = {"test": [(label, place) for label in classes]}
         labels = label_set(placed, needs.labels or classes) if needs.form == "classes" else None
-        _, channels, size, _ = stores[0].shape
+        _, channels, size, _ = stores[0].array.shape
         preprocess = self.preprocessing(needs, {"size": size, "channels": channels})
         return self.assemble(stores, pool, labels, preprocess, needs)
 
