@@ -40,6 +40,8 @@ class Assessment:
     @classmethod
     def of(cls, setup: Setup, scores: Mapping[str, Scores]) -> Self:
         whole = cls(notices=[*setup.data.notices, *setup.notices])
+        for name, examples in setup.data.splits.items():
+            whole.notices += examples.notices(name)
         unread = dict.fromkeys(filter(None, map(unread_positions, setup.options.stacks)))
         whole.notices += [Notice("unread", "", text) for text in unread]
         for split, found in scores.items():
