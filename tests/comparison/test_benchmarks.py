@@ -9,6 +9,7 @@ from tzoo.training import runner
 pytest.importorskip("lm_eval")
 
 from tests.tasks.benchmarks.conftest import write_tasks
+from tzoo.comparison.report import tables
 
 VARIANTS = {"plain": {}, "wide": {"model.dim": 32, "data.val": 0.1}}
 
@@ -34,6 +35,10 @@ def test_finished_trials_gain_a_benchmark_and_are_judged_by_it(
     assert plain.scores[trial.seed] == pytest.approx(sum(right) / 17)
     assert len(read_influences(out / trial.folder)["quizzes/acc"].parts) == 17
     assert "quizzes acc" in (out / "report.html").read_text()
+    means = [f"{sum(row.values('quiz/acc_norm')) / 2:.4g}" for row in results.rows]
+    assert ["quiz/acc_norm", *means] in tables.benchmarks_table(results).texts()
+    for name in ("report.html", "report.md", "results.tex"):
+        assert "quiz/acc" in (out / name).read_text()
     launched.clear()
     tzoo.compare(experiment | {"metric": "quizzes/acc"}, out)
     assert not launched

@@ -132,6 +132,12 @@ def test_an_answer_may_be_longer_than_the_model_reads_and_draws_repeat(saved, ta
     assert first == again and first[0] != first[1]
 
 
+def test_a_cut_context_blames_no_examples_where_there_are_none(saved, tasks):
+    found = Suite([Benchmark(path=tasks / "quiz.yaml", max_length=16)]).score(tzoo.load(saved))
+    (cut,) = (it for it in found.notices if it.kind == "cut")
+    assert "raise max_length" in cut.text and "num_fewshot" not in cut.text
+
+
 def test_text_that_the_vocabulary_lacks_is_noted(run, tasks):
     model = tzoo.build(run | {"data": run["data"] | {"tokenizer": "char"}})
     path = write_task(tasks, "foreign", **CHOICE, description="¿")

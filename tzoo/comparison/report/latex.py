@@ -63,6 +63,7 @@ def latex(results: Results) -> str:
         "ranking": tables.ranking_table,
         "effects": tables.effects_table,
         "lengths": tables.lengths_table,
+        "benchmarks": tables.benchmarks_table,
     }
     for name, make in further.items():
         if (table := make(results)).rows:

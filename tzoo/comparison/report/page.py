@@ -31,6 +31,7 @@ def page(results: Results, charts: Charts, warnings: list[str]) -> str:
             pairs=tables.pairs_table(rung),
             effects=tables.effects_table(rung),
             lengths=tables.lengths_table(rung),
+            benchmarks=tables.benchmarks_table(rung),
             tuning=tables.tuning_table(rung),
             charts=charts,
         )

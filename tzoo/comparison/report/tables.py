@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
+from statistics import fmean
 
 from tzoo.comparison.changes import describe
 from tzoo.comparison.report import findings, notices, scaling_tables
@@ -246,6 +247,24 @@ def lengths_table(results: Results) -> Table:
 
 
 @at_each_scale
+def benchmarks_table(results: Results) -> Table:
+    """A row for each metric, since one group may have dozens of tasks."""
+
+    def mean(row: Row, metric: str) -> Cell:
+        values = row.values(metric)
+        return Cell(f"{fmean(values):.4g}" if values else MISSING)
+
+    metrics = [it.name for it in results.plan.measures if it.is_benchmark]
+    rows = [[Cell(it), *(mean(row, it) for row in results.rows)] for it in metrics]
+    note = (
+        "Means over the finished seeds, which are no verdicts. For intervals and verdicts, name "
+        "one as the metric of tzoo report."
+    )
+    header = ["task/metric", *(row.name for row in results.rows)]
+    return _of_figures("Benchmarks", header, rows, note)
+
+
+@at_each_scale
 def tuning_table(results: Results) -> Table:
     scale = Scale.of(results)
     points = {
@@ -300,6 +319,7 @@ def further_tables(results: Results) -> list[Table]:
         ranking_table,
         effects_table,
         lengths_table,
+        benchmarks_table,
         tuning_table,
     )
     return [table for make in makers if (table := make(results)).rows]

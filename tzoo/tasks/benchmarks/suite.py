@@ -152,9 +152,11 @@ def _score(model: Model, benchmark: Benchmark, loaded: Any, scores: BenchmarkSco
     about = benchmark.name or ", ".join(it for it in (*groups, *tasks) if it not in members)
     total = reader.requests
     if cut := reader.cut:
+        has_shots = any(task.get_config("num_fewshot") for task in tasks.values())
+        fix = "Lower num_fewshot, or raise" if has_shots else "Train on longer rows, or raise"
         text = (
             f"{cut:,} of {total:,} requests lost the start of their context, as the model reads "
-            f"{reader.max_length:,} tokens. Lower num_fewshot, or raise max_length."
+            f"{reader.max_length:,} tokens. {fix} max_length."
         )
         scores.notices.append(Notice("cut", about, text))
     if unknown := reader.unknown:
