@@ -103,6 +103,7 @@ class Ladder:
         for _ in range(experiments):
             found = across_scales(self.draw(rng), "baseline", self.judge)
             (lead,), exponent = found.leads, found.fits[0].exponents[0]
+            check = found.fits[0].check
             assert lead.multiplier and lead.change
             hits.append(
                 [
@@ -110,10 +111,11 @@ class Ladder:
                     np.mean([holds(it, self.multiplier) for it in lead.multipliers.values()]),
                     holds(lead.change, change[0]),
                     holds(exponent, EXPONENT) if self.curve is power_law else math.nan,
+                    holds(check.interval, 0) if check and self.curve is power_law else math.nan,
                     (lead.multiplier.high or math.inf) / (lead.multiplier.low or 1e-9),
                 ]
             )
-        names = ("multiplier", "at one scale", "change", "exponent")
+        names = ("multiplier", "at one scale", "change", "exponent", "error")
         rates = dict(zip(names, np.mean(hits, 0)[:-1].tolist(), strict=True))
         return rates | {"width": float(np.median(hits, 0)[-1])}
 

@@ -143,9 +143,8 @@ def test_auto_adds_seeds_only_at_the_scales_without_a_verdict(invented_ladder):
 def test_every_format_tells_the_trend_the_multiplier_and_the_check(invented_ladder):
     scales = ["<b>", "=small", "50%_of", "large"]
     found = invented_ladder({"plain": losses(1), "better": losses(2)}, scales)
-    assert (
-        "its lead fades with compute. To match it at these sizes, plain needs" in found.conclusion
-    )
+    assert "its lead fades with compute" in found.conclusion
+    assert "To match it at <b>, =small and 50%_of, plain needs" in found.conclusion
     lead = found.leads.iloc[0]
     assert 1.9 < lead.multiplier_low < lead.multiplier < lead.multiplier_high < 2.1
     assert lead.multiplier_scales == scales[:3]
@@ -177,6 +176,14 @@ def test_an_extrapolated_multiplier_is_kept_out_of_the_conclusion(invented_ladde
     found = invented_ladder({"plain": losses(1), "better": losses(100)})
     assert found.leads["extrapolated"][0] and "To match" not in found.conclusion
     assert any("is an extrapolation" in caution for caution in found.cautions)
+
+
+def test_a_multiplier_that_the_rungs_leave_open_says_so(invented_ladder):
+    plain = [[it] * 3 for it in (3.5, 3.4, 3.3, 3.2)]
+    noisy = [[it - 1, it, it + 1] for it in (3.45, 3.35, 3.25, 3.15)]
+    found = invented_ladder({"plain": plain, "noisy": noisy})
+    assert found.leads["multiplier_low"][0] == 0 and "To match" not in found.conclusion
+    assert "0, ∞" in found.paths["markdown"].read_text()
 
 
 def test_rungs_that_failed_or_cannot_be_compared_stay_out_of_the_curves(invented_ladder):

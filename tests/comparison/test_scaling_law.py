@@ -44,6 +44,14 @@ def test_one_run_that_went_wrong_hardly_moves_the_fit():
     assert (law.alpha, law.beta) == pytest.approx((0.34, 0.28), abs=0.005)
 
 
+@pytest.mark.parametrize("floor", [1.7, -0.5])
+def test_it_warns_of_a_law_without_a_floor(floor, caplog):
+    law = tzoo.scaling_law(N, D, floor + 400 / N**0.3 + 410 / D**0.28)
+    assert ("holds only near them" in caplog.text) == (floor < 0)
+    with pytest.raises(TzooError, match="one for each size"):
+        law.predict(N, D[:2])
+
+
 @pytest.mark.parametrize("budgets", [2, 3])
 def test_the_intervals_of_few_runs_cover_the_truth(budgets):
     assert min(study.law_coverage(3, budgets, "normal", 50).values()) >= 0.88

@@ -95,6 +95,16 @@ def test_the_largest_rung_has_no_part_in_its_own_prediction():
     assert fit.check.error == pytest.approx(1 / 0.9 - 1, rel=1e-2)
 
 
+def test_the_error_of_a_prediction_has_the_interval_of_each_seeds_own_error():
+    losses = study.power_law(FLOPS)[:, None] + 1e-3 * np.random.default_rng(0).normal(size=(4, 3))
+    a, b, c, largest = losses
+    # At equal ratios of compute, the steps of a power law shrink by one factor.
+    errors = (c - (b - c) ** 2 / (a - b) - largest) / largest.mean()
+    expected = stats.ttest_1samp(errors, 0).confidence_interval(1 - FIRST_SHARE * 0.05)
+    found = fit_law("a", rungs(losses), JUDGE).check.interval
+    assert (found.low, found.high) == pytest.approx(tuple(expected), rel=0.02)
+
+
 def test_rungs_that_vary_size_and_tokens_apart_get_chinchillas_law():
     n, d = (it.ravel() for it in np.meshgrid([1e6, 4e6, 16e6], [1e8, 5e8, 25e8]))
     noise = 1e-3 * np.random.default_rng(0).normal(size=(9, 3))
@@ -121,4 +131,4 @@ def test_only_the_seeds_that_all_rungs_have_are_used():
 @pytest.mark.parametrize("name", ["3 rungs, 3 seeds", "one trunk (correlation 0.9)"])
 def test_the_intervals_cover_the_truth(name):
     rates = study.LADDERS[name].coverage(40)
-    assert rates.pop("width") < 2.5 and min(rates.values()) >= 0.87
+    assert rates.pop("width") < 2.5 and np.nanmin([*rates.values()]) >= 0.87

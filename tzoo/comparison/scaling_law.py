@@ -1,6 +1,7 @@
 """Fits a loss as a floor plus powers of size, such as Chinchilla's E + A / N^alpha + B / D^beta."""
 
 import itertools
+import logging
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -17,6 +18,8 @@ EXPONENTS = 1e-3, 3.0
 FEWEST_RUNS = 6
 DISTINCT = 1.1
 """Sizes count as different from this ratio on."""
+NO_FLOOR = 1e-4
+"""A fit whose floor lies below this has found none."""
 _NO_EFFECT = 1e-5  # of the loss
 _STARTS = np.geomspace(0.03, 2, 12)
 
@@ -95,6 +98,10 @@ class ScalingLaw:
     def predict(self, parameters: ArrayLike, tokens: ArrayLike) -> Any:
         """The loss of a run, or an array for several. Beyond the fitted runs it extrapolates."""
         parameters, tokens = _positive("parameters", parameters), _positive("tokens", tokens)
+        try:
+            np.broadcast_shapes(parameters.shape, tokens.shape)
+        except ValueError:
+            raise TzooError("predict: give one number of tokens, or one for each size.") from None
         losses = self.E + self.A / parameters**self.alpha + self.B / tokens**self.beta
         return losses if np.ndim(losses) else float(losses)
 
@@ -127,6 +134,11 @@ def scaling_law(
     rows = dict(zip(("E", "A", "B", "alpha", "beta"), table.clip(min=0).tolist(), strict=True))
     intervals = {name: (low, high) for name, (_, low, high) in rows.items()}
     estimates = {name: row[0] for name, row in rows.items()}
+    if law.floor < NO_FLOOR or min(intervals["alpha"][0], intervals["beta"][0]) == 0:
+        logging.getLogger("tzoo").warning(
+            "scaling_law: these runs show no floor, or leave an exponent open, so the law holds "
+            "only near them. See its intervals, and add runs over a wider range."
+        )
     return ScalingLaw(**estimates, intervals=intervals, confidence=confidence)
 
 
@@ -179,7 +191,7 @@ def _efficiency(deviation: float) -> float:
 def _positive(name: str, values: ArrayLike) -> np.ndarray:
     try:
         array = np.asarray(values, float)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError):  # the last for a tensor with a gradient
         raise TzooError(f"{name}: expected numbers.") from None
     if (wrong := array[~(np.isfinite(array) & (array > 0))]).size:
         raise TzooError(f"{name}: expected finite numbers above 0 (got {wrong[0]:g}).")

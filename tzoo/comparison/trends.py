@@ -48,7 +48,7 @@ class Rung:
 class Multiplier(Estimate):
     """The compute that the baseline needs to match a variant, over the variant's own.
 
-    If only one bound is None, the rungs set no limit on that side.
+    Where the rungs set no limit, `low` is 0 or `high` is None. Without an interval both are None.
     """
 
     extrapolated: bool = False
@@ -82,10 +82,18 @@ class Prediction:
     scale: str
     predicted: float
     measured: float
+    noise: float | None
+    """The half-width of the error's interval."""
 
     @property
     def error(self) -> float:
         return self.predicted / self.measured - 1
+
+    @property
+    def interval(self) -> Estimate:
+        if self.noise is None:
+            return Estimate(self.error)
+        return Estimate(self.error, self.error - self.noise, self.error + self.noise)
 
 
 @dataclass(frozen=True)
@@ -250,6 +258,8 @@ class Curve:
         shifts = _bounds(shortfall, 0, first - REACH - logs.mean(), last + REACH - logs.mean())
         mean = float(np.mean(logs - np.log(_column(own, "flops"))))
         low, high = (None if shift is None else math.exp(mean + shift) for shift in shifts)
+        if low is None and shortfall(0).low is not None:
+            low = 0.0
         inside = first - 1e-6 <= logs.min() and logs.max() <= last + 1e-6
         return Multiplier(math.exp(mean), low, high, not inside, tuple(it.scale for it in own))
 
@@ -286,8 +296,18 @@ def fit_law(name: str, rungs: list[Rung], judge: Judge) -> Fit:
     fit = Fit(name, law, kinds, tuple(map(exponent, range(len(kinds)))))
     if not _can_fit(rungs[:-1], kinds):
         return replace(fit, note="too few rungs to check the law: add one more")
-    predicted = float(PowerLaw.fit(sizes[:-1], losses[:-1])(sizes[-1]))
-    return replace(fit, check=Prediction(rungs[-1].scale, predicted, rungs[-1].mean))
+    return replace(fit, check=_predict_largest(rungs, sizes, judge))
+
+
+def _predict_largest(rungs: list[Rung], sizes: np.ndarray, judge: Judge) -> Prediction:
+    """The error's interval takes the prediction to be linear in the smaller rungs' scores."""
+    losses, measured = _column(rungs[:-1], "mean"), rungs[-1].mean
+    law = PowerLaw.fit(sizes[:-1], losses)
+    tangents = _tangents(np.log(sizes) - np.log(sizes).mean(0), law.exponents)
+    weights = tangents[-1] @ np.linalg.pinv(tangents[:-1] / losses[:, None]) / losses
+    linear = _interval(np.r_[weights, -1] / measured, rungs, judge, 1)
+    noise = None if linear.high is None else linear.high - linear.mean
+    return Prediction(rungs[-1].scale, float(law(sizes[-1])), measured, noise)
 
 
 def _can_fit(rungs: list[Rung], kinds: tuple[str, ...]) -> bool:

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Callable
 
 from tzoo.comparison.report.formats import Scale, count, listed, ratio, ratio_interval
+from tzoo.comparison.report.scaling_tables import error_cell
 from tzoo.comparison.results import Results
+from tzoo.comparison.scaling_law import NO_FLOOR
 from tzoo.comparison.trends import Lead
 
 MOST_DESCRIBED = 3
 GOOD_PREDICTION = 0.02
 MOST_EPOCHS = 1.01
-NO_FLOOR = 1e-4
 COUNTED = (
     "Parameters are all of the model's: embeddings, the output layer and every expert included, "
     "and a tied matrix once. Compute is the counted FLOPs of training, attention included."
@@ -48,9 +49,11 @@ def _of_lead(results: Results, lead: Lead, mark: Callable[[str], str]) -> str:
     words = (
         f"{name} is {standing}{trends.get(lead.trend, f', and {whose} {lead.trend} with compute')}."
     )
-    if (found := lead.multiplier) and not found.extrapolated:
-        amount = f"{ratio(found.mean)} {ratio_interval(found)}".strip()
-        words += f" To match it at these sizes, {baseline} needs {amount} the compute."
+    if (found := lead.multiplier) and not found.extrapolated and (found.low or found.high):
+        amount = f"{ratio(found.mean)} {ratio_interval(found)}"
+        everywhere = len(found.scales) == len(results.rungs)
+        where = "these sizes" if everywhere else listed(map(mark, found.scales))
+        words += f" To match it at {where}, {baseline} needs {amount} the compute."
     return words
 
 
@@ -64,7 +67,9 @@ def _of_one_variant(results: Results, metric: str, name: str) -> str:
         f"With nothing to compare it to, {name} has a {metric} of {listed(dict.fromkeys(ends))}."
     )
     if check := results.scaling.fits[0].check:
-        words += f" The smaller rungs predict the largest with an error of {abs(check.error):.1%}."
+        words += (
+            f" The smaller rungs predict the largest with an error of {error_cell(check.interval)}."
+        )
     return words
 
 
@@ -86,8 +91,8 @@ def cautions(results: Results) -> list[str]:
         if lead.multiplier and lead.multiplier.extrapolated
     ]
     found += [
-        f"The law of {fit.variant} misses its largest rung by {abs(fit.check.error):.1%}, so do "
-        "not extrapolate with it."
+        f"The law of {fit.variant} misses its largest rung by {error_cell(fit.check.interval)}, so "
+        "do not extrapolate with it."
         for fit in scaling.fits
         if fit.check and abs(fit.check.error) > GOOD_PREDICTION
     ]

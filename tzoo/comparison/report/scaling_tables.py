@@ -5,6 +5,8 @@ from dataclasses import replace
 from tzoo.comparison.report.cells import Cell, Table, estimate_cell
 from tzoo.comparison.report.formats import MISSING, Scale, count, listed, ratio, ratio_interval
 from tzoo.comparison.results import Results
+from tzoo.comparison.scaling_law import EXPONENTS
+from tzoo.comparison.statistics import Estimate
 from tzoo.comparison.trends import HOLDING, Fit, Multiplier
 
 _SYMBOLS = {"flops": "C", "parameters": "N", "tokens": "D"}
@@ -55,7 +57,8 @@ def multipliers_table(results: Results) -> Table:
     note = (
         "Each is read off the baseline's curve between its rungs, and each interval holds on its "
         "own. An extrapolated one rests on the baseline's law, up to ten times past its last rung, "
-        "and is no measurement."
+        "and is no measurement. There is none further out, or where the baseline does no better "
+        "than at a cheaper scale."
     )
     header = ["variant", "scale", "training FLOPs", "compute multiplier"]
     return Table("Compute multipliers", header, rows, frozenset({2, 3}), note)
@@ -74,7 +77,7 @@ def laws_table(results: Results) -> Table:
         if not (check := fit.check):
             return [*cells, *[Cell(MISSING)] * 3]
         scores = (Cell(scale.plain(score)) for score in (check.predicted, check.measured))
-        return [*cells, *scores, Cell(f"{check.error:+z.1%}".replace("-", "−"))]
+        return [*cells, *scores, error_cell(check.interval)]
 
     sizes = list(dict.fromkeys(size for fit in fits for size in fit.sizes))
     header = ["variant", "law", *(f"exponent of {_SYMBOLS[size]}" for size in sizes)]
@@ -83,8 +86,10 @@ def laws_table(results: Results) -> Table:
         "C is compute. These rungs cannot tell the effect of parameters from that of tokens. "
         * ("flops" in sizes)
         + "N is parameters and D is tokens. " * ("tokens" in sizes)
-        + "The largest rung is predicted by the same law fitted to the others alone. An exponent's "
-        "interval takes the law's form for granted."
+        + "The largest rung is predicted by the same law fitted to the others alone. If the "
+        "error's interval holds zero, the luck of training and of the held-out sample could "
+        "explain it. An exponent's interval takes the law's form for granted, and is open if it "
+        f"reaches {EXPONENTS[1]:g}, where the search ends."
         + " Scores are means over the seeds that all rungs have."
         * results.adaptive
     )
@@ -93,6 +98,12 @@ def laws_table(results: Results) -> Table:
 
 
 MAKERS = {"leads": leads_table, "multipliers": multipliers_table, "laws": laws_table}
+
+
+def error_cell(error: Estimate) -> Cell:
+    ends = (error.mean, error.low, error.high)
+    mean, *bounds = (f"{it:+z.1%}".replace("-", "−") for it in ends if it is not None)
+    return Cell(mean, f"[{', '.join(bounds)}]" if bounds else "")
 
 
 def _named(results: Results, name: str) -> Cell:
