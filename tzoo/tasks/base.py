@@ -167,6 +167,11 @@ class Task(Part, ABC):
         """Whether `batch` leaves `pixel_values` unread, so that they may still be uint8 in it."""
         return getattr(self.batch, "passes_images_on", False)
 
+    @property
+    def rows_together(self) -> int:
+        """So many neighbours in a training batch read each other, and so share a device's pass."""
+        return 1
+
     def count(self, batch: Batch) -> int:
         """How many terms `loss` sums over."""
         return int((batch["targets"] != IGNORED).sum())

@@ -157,6 +157,9 @@ class Run(Options):
             names = scaling.entry().name, optimizer.entry().name
             message = "{} has no rule for the rates of {}. Use adamw or muon".format(*names)
             raise OptionError("train.optimizer", message)
+        if trains and (self.train.batch_size or math.inf) < self.task.rows_together:
+            message = f"the task mixes {self.task.rows_together} examples at a time. Raise it"
+            raise OptionError("train.batch_size", message)
         if (model.couples_batch or self.task.couples_batch) and self.train.accumulate > 1:
             raise OptionError("train.accumulate", NO_ACCUMULATION)
 

@@ -28,6 +28,7 @@ _ELSEWHERE = {
     "ema_decay": "ema",
     "learning_rate": "optimizer.lr",
     "weight_decay": "optimizer.weight_decay",
+    "layer_decay": "optimizer.layer_decay",
     "warmup": "schedule.warmup",
     "warmup_steps": "schedule.warmup",
 }
