@@ -143,10 +143,19 @@ def inputs_for(model):
     return inputs
 
 
+def logits_of(theirs, inputs):
+    """As tzoo gives them: starts and ends in one tensor, and no token global unless it is asked."""
+    if "QuestionAnswering" not in type(theirs).__name__:
+        return theirs(**inputs)[0]
+    if theirs.config.model_type == "longformer":
+        inputs = {"global_attention_mask": torch.zeros_like(inputs["input_ids"])} | inputs
+    return torch.stack(theirs(**inputs)[:2], -1)
+
+
 @torch.no_grad()
 def assert_agree(ours, theirs, inputs=None):
     inputs = inputs or inputs_for(ours)
-    assert_close(ours(**inputs), theirs(**inputs)[0])
+    assert_close(ours(**inputs), logits_of(theirs, inputs))
 
 
 def assert_gradients_agree(ours, theirs, inputs, folder):

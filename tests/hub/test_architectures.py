@@ -12,6 +12,7 @@ from tests.hub.checkpoints import (
     assert_agree,
     assert_close,
     inputs_for,
+    logits_of,
     tiny,
 )
 
@@ -87,7 +88,7 @@ def test_each_row_of_a_padded_batch_agrees_with_that_row_alone(name, tmp_path):
     for row, real in enumerate(mask):
         alone = {k: (v[row] if "decoder" in k else v[row, real])[None] for k, v in inputs.items()}
         by_token = batch.ndim == 3 and "decoder_input_ids" not in inputs
-        assert_close(batch[row, real] if by_token else batch[row], theirs(**alone)[0][0])
+        assert_close(batch[row, real] if by_token else batch[row], logits_of(theirs, alone)[0])
 
 
 def test_longformer_honours_global_tokens(tmp_path):

@@ -74,7 +74,7 @@ def divergence(student, teacher, temperature):
     return (p * (p / q).log()).sum() * temperature**2
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", [task for task in TASKS if task != "question_answering"])
 def test_soft_targets_are_the_divergence_from_the_teacher(data, teachers, task, monkeypatch):
     monkeypatch.setattr(losses, "chunk_rows", lambda _: 5)
     setup = prepare(taught(data, teachers, task, {"type": "soft_targets", "temperature": 3}))

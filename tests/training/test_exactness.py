@@ -61,7 +61,7 @@ def two_devices(request, data, tmp_path_factory):
 
 def test_every_built_in_task_is_covered():
     built_in = {name for name, entry in registry.entries("task").items() if entry.built_in}
-    assert built_in - {"distillation", "contrastive"} <= {*TASKS}  # which have tests of their own
+    assert built_in - {*TASKS} <= {"distillation", "contrastive", "summarization"}  # tested apart
 
 
 def test_one_device_equals_a_plain_loop(data, one_device):

@@ -11,7 +11,10 @@ from tzoo.data.cache import cached_json, key_of
 from tzoo.data.corpus import Stream, refuse_other, settle
 from tzoo.data.encoding import Encoder, Example, Examples
 from tzoo.data.hashes import Hashes
+from tzoo.data.layout import prefixed_once
+from tzoo.data.passages import add_questions
 from tzoo.data.pool import Pool
+from tzoo.data.sentences import Pairs
 from tzoo.data.tokenizer_types import TokenizerType
 from tzoo.data.windows import prepare_windows
 
@@ -70,9 +73,18 @@ class ExampleSource(DataSource):
         for name, rows in examples.items():
             empty = sum(not all(row.texts) or row.answer == "" for row in rows)
             data.count(name, examples=len(rows), empty=empty)
+        if needs.form == "spans":
+            add_questions(data, examples, needs, kind, self.length)
+            return data
+        if needs.form == "pairs" and needs.prefix:
+            data.prefix = needs.prefix.strip()
+            examples = {name: _prefixed(data.prefix, rows) for name, rows in examples.items()}
         encoder = Encoder(data, examples, needs, kind, self.length)
         if needs.form == "pairs":
             encoder.add_pairs(self.target_tokenizer)
+            for name, split in data.splits.items():
+                if name != "train" and needs.format > 1 and isinstance(split, Pairs):
+                    split.sharing = _sharing_a_source(examples[name])
         elif needs.form == "text":
             encoder.add_answered()
         elif needs.form == "tags":
@@ -90,6 +102,20 @@ class PooledSource(ExampleSource):
 
     def examples(self, form: Form) -> Examples:
         return self.pool(Needs(form)).drawn(Needs(form)).splits
+
+
+def _prefixed(prefix: str, rows: list[Example]) -> list[Example]:
+    return [row._replace(texts=(prefixed_once(prefix, row.texts[0]),)) for row in rows]
+
+
+def _sharing_a_source(rows: list[Example]) -> dict[int, list[int]]:
+    """Only a table's rows have a place. Parallel files are scored line by line, as papers do."""
+    by_source: dict[tuple[str, ...], list[int]] = {}
+    for number, row in enumerate(rows):
+        if row.place:
+            by_source.setdefault(row.texts, []).append(number)
+    several = (it for it in by_source.values() if len({rows[number].answer for number in it}) > 1)
+    return {number: numbers for numbers in several for number in numbers}
 
 
 def hashed(examples: Examples, form: Form) -> Examples:

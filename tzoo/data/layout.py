@@ -11,16 +11,17 @@ class Layout:
     """A model keeps this, so that prediction reads a table as training did."""
 
     columns: tuple[str, ...]
-    holds: Literal["text", "joined", "prompt", "words", "image", "graph"] = "text"
+    holds: Literal["text", "joined", "prompt", "words", "image", "graph", "question"] = "text"
     """`text` is one text or a pair; `joined` is one text, with a pair written as T5 does. A
-    `prompt` is joined too, and keeps the whitespace around it, which its answer continues."""
+    `prompt` is joined too, and keeps the whitespace around it, which its answer continues. A
+    `question` is a pair whose passage keeps its whitespace, so that places in it stay true."""
     header: bool = True
     encoding: str = "utf-8"
     prefix: str = ""
 
     def texts(self, row: Row) -> tuple[str, ...]:
         texts = tuple(row.text(index) for index in range(len(self.columns)))
-        return texts if self.holds == "prompt" else tuple(map(str.strip, texts))
+        return texts if self.holds in ("prompt", "question") else tuple(map(str.strip, texts))
 
     def joined(self, texts: tuple[str, ...]) -> str:
         """The one text that a text-to-text model reads."""
@@ -30,3 +31,8 @@ class Layout:
 
 def prefixed(prefix: str, text: str) -> str:
     return f"{prefix.rstrip()} {text}".lstrip()
+
+
+def prefixed_once(prefix: str, text: str) -> str:
+    """A text that the user has prefixed already stays as it is."""
+    return text if text.startswith(prefix) else prefixed(prefix, text)

@@ -93,6 +93,8 @@ class Pairs(Split):
     ) -> None:
         self.sources, self.targets, self.written, self.pad = sources, targets, written, pad
         self.lengths = np.maximum(sources.lengths, targets.lengths)
+        self.sharing: dict[int, list[int]] = {}
+        """For each row whose source has several references, all rows of that source."""
 
     def __len__(self) -> int:
         return len(self.written)
@@ -103,6 +105,9 @@ class Pairs(Split):
 
     def references(self, rows: np.ndarray) -> list[str]:
         return [self.written[row] for row in rows]
+
+    def alike(self, rows: np.ndarray) -> list[list[int]]:
+        return [self.sharing.get(row, [row]) for row in rows.tolist()]
 
 
 class PromptAnswerSplit(Split):

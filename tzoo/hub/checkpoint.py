@@ -19,6 +19,8 @@ _DESCRIPTIONS = (
     *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", *CHAT_TEMPLATES),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    "*_Pooling/config.json",
 )
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -42,15 +44,16 @@ class Checkpoint:
     def __str__(self) -> str:
         return f"hf:{self.name}"
 
-    def json(self, file: str) -> dict[str, Any]:
+    def json(self, file: str, kind: type = dict) -> Any:
         """A file's content; nothing if there is no such file."""
         path = self.folder / file
         try:
-            content = json.loads(path.read_bytes()) if path.exists() else {}
+            content = json.loads(path.read_bytes()) if path.exists() else kind()
         except (OSError, ValueError, RecursionError) as error:
             raise TzooError(f"{path}: damaged ({error}). Download or restore it again.") from None
-        if not isinstance(content, dict):
-            raise TzooError(f"{path}: expected a JSON object. Download or restore it again.")
+        if not isinstance(content, kind):
+            expected = "object" if kind is dict else "array"
+            raise TzooError(f"{path}: expected a JSON {expected}. Download or restore it again.")
         return content
 
     @cached_property

@@ -78,7 +78,7 @@ def as_config(architecture: Architecture, values: Mapping[str, Any]) -> Config:
 
 def _round_trip(architecture: Architecture, model: Model, facts: FlatOptions) -> Counterpart:
     config = architecture.config(facts)
-    if isinstance(model.head, ClassReadout):
+    if isinstance(model.head, ClassReadout) and model.predicts != "spans":
         names = model.labels or [f"LABEL_{i}" for i in range(model.options.num_classes or 0)]
         config["id2label"] = {str(index): name for index, name in enumerate(names)}
         config["label2id"] = {name: index for index, name in enumerate(names)}

@@ -42,12 +42,22 @@ class TeacherForcing(TokenPrediction):
 class Seq2SeqTask(TeacherForcing):
     """Write a target text for a source text: translation, summaries, any text to text."""
 
-    keeps = (*TeacherForcing.keeps, "hypothesis", "reference", "cut")
+    keeps = (
+        *TeacherForcing.keeps,
+        "hypothesis",
+        "reference",
+        "references",
+        "weight",
+        "group",
+        "cut",
+    )
 
     label_smoothing: Probability = 0.1
     """The share of each target spread over the vocabulary, in training only."""
+    prefix: str | None = None
+    """Put before each source, here and when the model is used. Unset, the model's own."""
     generation: Generation = as_written({})
-    """How the texts that BLEU, chrF and exact match score are generated."""
+    """How the texts that BLEU, ROUGE and the like score are generated."""
     metrics: Metrics = default_metrics("bleu", "chrf", "loss", "accuracy")
     """What evaluation reports; the first is the main one."""
 
@@ -84,7 +94,7 @@ class Seq2SeqTask(TeacherForcing):
         elif self._format > 1 and self.generation != Generation():
             raise TzooError(
                 "task.generation: none of task.metrics scores generated text. "
-                "Add bleu, chrf or exact_match, or set task.generation=null."
+                "Add bleu, rouge_l or the like, or set task.generation=null."
             )
 
     def calibrate(self, model: Model, data: Data) -> None:
@@ -94,7 +104,7 @@ class Seq2SeqTask(TeacherForcing):
                 model.generation = {k: v for k, v in model.generation.items() if k != key}
 
     def needs(self, model: Family) -> Needs:
-        return Needs("pairs", max_length=model.length_limit)
+        return Needs("pairs", max_length=model.length_limit, prefix=self.prefix)
 
     def batch(
         self, data: Data, split: Split, rows: np.ndarray, seeds: np.ndarray, model: Family
@@ -111,13 +121,22 @@ class Seq2SeqTask(TeacherForcing):
         self, model: Model, batch: Batch, split: Split, rows: np.ndarray, final: bool
     ) -> list[Record]:
         records = super().records(model, batch, split, rows, final)
-        if final and self.writes:
-            sources = batch["input_ids"], batch.get("attention_mask")
-            written = answers.answers(model, *sources, self.generation, self._format)
-            for record, answer, reference in zip(
-                records, written, split.references(rows), strict=True
-            ):
-                record |= {"hypothesis": answer.text, "reference": reference, "cut": answer.cut_off}
+        alike = split.alike(rows)
+        for record, same in zip(records, alike, strict=True):
+            record["group"] = same[0]
+        if not (final and self.writes):
+            return records
+        # A source with several references in this batch is answered once.
+        places = {same[0]: place for place, same in enumerate(alike)}
+        chosen = [*places.values()]
+        ids, mask = on_host(batch["input_ids"])[chosen], batch.get("attention_mask")
+        mask = None if mask is None else on_host(mask)[chosen]
+        found = answers.answers(model, ids, mask, self.generation, self._format)
+        written = dict(zip(places, found, strict=True))
+        for record, same, reference in zip(records, alike, split.references(rows), strict=True):
+            answer, references = written[same[0]], split.references(np.array(same))
+            record |= {"hypothesis": answer.text, "reference": reference, "cut": answer.cut_off}
+            record |= {"references": references, "weight": 1 / len(same)}
         return records
 
     def notices(self, split: str, records: Sequence[Record]) -> list[Notice]:

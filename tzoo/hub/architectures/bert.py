@@ -35,6 +35,13 @@ def masked_lm(family: str, transform: str, norm: str, output: str, bias: str) ->
     return HeadLayout(f"{family}ForMaskedLM", keys | {"head.bias": bias}, {"bias": True})
 
 
+def span(family: str, dropout: str | None = None) -> HeadLayout:
+    options = {} if dropout else {"dropout": 0.0}
+    return HeadLayout(
+        f"{family}ForQuestionAnswering", {"head.output": "qa_outputs"}, options, dropout
+    )
+
+
 class Bert(Architecture):
     model_type = "bert"
     prefix = "bert"
@@ -79,6 +86,7 @@ class Bert(Architecture):
         "token_classifier": HeadLayout(
             "BertForTokenClassification", CLASSIFIER, {}, "classifier_dropout"
         ),
+        "span": span("Bert"),
     }
     aliases = {
         "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
@@ -121,6 +129,7 @@ class DistilBert(Bert):
         "dropout": 0.1,
         "attention_dropout": 0.1,
         "seq_classif_dropout": 0.2,
+        "qa_dropout": 0.1,
         "tie_word_embeddings": True,
         "pad_token_id": 0,
     }
@@ -151,6 +160,7 @@ class DistilBert(Bert):
             "seq_classif_dropout",
         ),
         "token_classifier": HeadLayout("DistilBertForTokenClassification", CLASSIFIER),
+        "span": span("DistilBert", "qa_dropout"),
     }
     aliases = {"vocab_projector.weight": "embeddings.word_embeddings.weight"}
     spare = r"vocab_.*"
@@ -198,6 +208,7 @@ class Albert(Bert):
         "token_classifier": HeadLayout(
             "AlbertForTokenClassification", CLASSIFIER, {}, "classifier_dropout_prob"
         ),
+        "span": span("Albert"),
     }
     aliases = {
         "predictions.decoder.weight": "embeddings.word_embeddings.weight",

@@ -30,7 +30,7 @@ _TRANSFORM = {"head.transform": "head.dense", "head.norm": "head.norm"}
 
 def _classifier(kind: str) -> HeadLayout:
     keys, options = _TRANSFORM | CLASSIFIER, {"norm": True, "bias": True}
-    return HeadLayout(f"ModernBertFor{kind}Classification", keys, options, "classifier_dropout")
+    return HeadLayout(f"ModernBertFor{kind}", keys, options, "classifier_dropout")
 
 
 class ModernBert(Architecture):
@@ -90,8 +90,9 @@ class ModernBert(Architecture):
             "ModernBertForMaskedLM",
             _TRANSFORM | {"head.output": "decoder", "head.bias": "decoder.bias"},
         ),
-        "classifier": _classifier("Sequence"),
-        "token_classifier": _classifier("Token"),
+        "classifier": _classifier("SequenceClassification"),
+        "token_classifier": _classifier("TokenClassification"),
+        "span": _classifier("QuestionAnswering"),
     }
     aliases = {"decoder.weight": "embeddings.tok_embeddings.weight"}
     roles = Bert.roles

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tzoo.hub.architectures.base import Config, FlatOptions, HeadLayout, each, layers
-from tzoo.hub.architectures.bert import CLASSIFIER, EMBEDDINGS, LAYER, Bert, masked_lm
+from tzoo.hub.architectures.bert import CLASSIFIER, EMBEDDINGS, LAYER, Bert, masked_lm, span
 
 _POSITIONS = "stack.position.table.weight"
 
@@ -25,6 +25,7 @@ def _heads(family: str) -> dict[str, HeadLayout]:
         "token_classifier": HeadLayout(
             f"{family}ForTokenClassification", CLASSIFIER, {}, "classifier_dropout"
         ),
+        "span": span(family),
     }
 
 

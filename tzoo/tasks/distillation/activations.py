@@ -40,7 +40,7 @@ def compact(values: Mapping[str, Tensor], names: Iterable[str], batch: Batch) ->
     for name in names:
         value = values[name]
         if name in (FEATURES, LOGITS):
-            real = scored_places(batch)
+            real = on_host(batch["candidates"]) if "candidates" in batch else scored_places(batch)
         else:
             real = on_host(next(mask for stack, mask in masks.items() if name.startswith(stack)))
         if value.ndim == 4:

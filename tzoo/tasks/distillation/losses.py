@@ -12,6 +12,8 @@ from tzoo.ops.activations import soft_cap
 from tzoo.ops.cross_entropy import chunk_rows
 from tzoo.ops.linear import linear
 
+_NEVER = -1e4  # a logit whose probability is 0, and whose differences are finite
+
 Distance = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes student and teacher (items, width). Returns each item's summed error and term count."""
 
@@ -53,6 +55,18 @@ def soft_loss(student: Logits, teacher: Logits, temperature: float) -> Tensor:
         return summed(student.features, teacher.features)
     chunks = zip(student.features.split(rows), teacher.features.split(rows), strict=True)
     return torch.stack([checkpoint(summed, *pair, use_reentrant=False) for pair in chunks]).sum()
+
+
+def span_loss(student: Logits, teacher: Logits, candidates: Tensor, temperature: float) -> Tensor:
+    """`soft_loss` for a span head, whose starts and ends are each spread over a row's tokens."""
+
+    def spread(logits: Logits) -> Tensor:
+        values = logits.of(logits.features) / temperature
+        rows = values.new_full((*candidates.shape, 2), _NEVER)
+        return rows.masked_scatter(candidates[..., None], values).log_softmax(1)
+
+    divergence = F.kl_div(spread(student), spread(teacher), reduction="sum", log_target=True)
+    return divergence * temperature**2
 
 
 def squared_error(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
