@@ -491,6 +491,9 @@ head:
     target: tzoo.blocks.heads.pixels:Pixels
     summary: A small Transformer that draws every patch from the visible ones (MAE's decoder).
     paper: He et al. (2022), arXiv:2111.06377
+  span:
+    target: tzoo.blocks.heads.span:Span
+    summary: Logits for an answer's start and end at each token.
 
 init:
   normal:
@@ -534,6 +537,13 @@ task:
   seq2seq:
     target: tzoo.tasks.seq2seq:Seq2SeqTask
     summary: Write a target text for a source text.
+  summarization:
+    target: tzoo.tasks.summarization:Summarization
+    summary: Write a short text for a long one, scored by ROUGE.
+  question_answering:
+    target: tzoo.tasks.question_answering:QuestionAnswering
+    summary: Mark the answer to a question in a passage of any length.
+    paper: Devlin et al. (2019), arXiv:1810.04805
   classification:
     target: tzoo.tasks.classification:Classification
     summary: Give a text or an image one label.
@@ -598,6 +608,26 @@ metric:
   exact_match:
     target: tzoo.tasks.metrics:ExactMatch
     summary: The share of generated texts that equal their reference.
+  rouge_1:
+    target: tzoo.tasks.rouge:Rouge1
+    summary: F1 of the words shared with the reference.
+    paper: "Lin (2004), ROUGE: A Package for Automatic Evaluation of Summaries"
+  rouge_2:
+    target: tzoo.tasks.rouge:Rouge2
+    summary: F1 of the pairs of words shared with the reference.
+  rouge_l:
+    target: tzoo.tasks.rouge:RougeL
+    summary: F1 of the longest common subsequence of words.
+  rouge_lsum:
+    target: tzoo.tasks.rouge:RougeLsum
+    summary: F1 of the longest common subsequences between sentences.
+  squad_f1:
+    target: tzoo.tasks.squad_metrics:SquadF1
+    summary: F1 of an answer's words, as SQuAD scores it.
+    paper: Rajpurkar et al. (2016), arXiv:1606.05250
+  squad_exact_match:
+    target: tzoo.tasks.squad_metrics:SquadExactMatch
+    summary: The share of answers that equal a gold one, as SQuAD scores them.
   rmse:
     target: tzoo.tasks.metrics:Rmse
     summary: The root of the mean squared error.

@@ -77,6 +77,10 @@ OTHER = {
     "replaced": 0.0,
     "span_length": 1,
     "sentinels": 50,
+    "prefix": "say:",
+    "overlap": 1,
+    "max_answer_length": 1,
+    "unanswerable": True,
     "generation": {"max_new_tokens": 9, "no_repeat_ngram_size": 1},
 }
 PROBES = {name: {} for name, it in registry.entries("data").items() if issubclass(it.load(), Probe)}
@@ -106,6 +110,7 @@ def write_files(folder, seed):
             "label": str(n % 3) + ".5" * (n % 3 == 2),
             "other_label": n % 2,
             "tags": " ".join("O" if len(word) == 3 else "B-X" for word in text.split()),
+            **{"question": "end?", "context": text},
             "caption": text,
             "prompt": text[:3] + "abc"[n % 3] * (n // 3),
             "answer": text[:7],
@@ -187,6 +192,8 @@ def model_for(task, kind):
     source, objective = registry.entries("data")[kind].load(), choose("task", task)
     if kind in (*PROBES, "chat") and task in ("masked_lm", "span_corruption"):
         return None  # such data chooses what is scored, so it refuses these
+    if task == "summarization" and kind != "table":
+        return None  # it reads data as `seq2seq` does
     for family in objective.families:
         options = {"type": family, **SIZES} | ({"hops": 1} if kind in ("graphs", "two_hop") else {})
         try:
@@ -227,13 +234,14 @@ def results_of(setup):
         ].tolist()
     rows, seeds = evaluation_batches(split, 2)[0]
     records = task.records(model, setup.batch("val", rows, seeds), split, rows, True)
+    records.append(records[0] | model.answering)
     return batches_of(setup), loss.item(), gradient, list(task.summarize(records)), repr(records)
 
 
 @pytest.mark.parametrize(("task", "kind"), pairs())
 def test_every_option_changes_something_or_is_refused(task, kind, folders):
     objective = {"type": task} | (
-        {"generation": {"max_new_tokens": 3}} if task == "seq2seq" else {}
+        {"generation": {"max_new_tokens": 3}} if task in ("seq2seq", "summarization") else {}
     )
     run = {"model": model_for(task, kind), "task": objective, "train": {"batch_size": 8}}
     run["data"] = usual_data(kind, task, folders[0])

@@ -64,7 +64,7 @@ def assert_waits_once_a_step(run, out, finishes=False):
 
 
 def test_every_task_is_tried():
-    assert set(registry.entries("task")) <= {*TASKS, "contrastive", "distillation"}
+    assert set(registry.entries("task")) <= {*TASKS, "contrastive", "distillation", "summarization"}
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -25,6 +25,7 @@ def sources(tmp_path_factory):
             "label": "yes" if "cat" in words else "no",
             "number": -100 + len(words) - 1,
             "tags": ["B-PET" if word in ("cat", "dog") else "O" for word in words],
+            **{"question": "last?", "context": " ".join(words), "answer": words[-1]},
         }
         for words in sentences
     ]
@@ -43,6 +44,8 @@ def sources(tmp_path_factory):
         "masked_lm": ("encoder", "masked_lm", text),
         "span_corruption": ("seq2seq", "span_corruption", text),
         "seq2seq": ("seq2seq", "seq2seq", table | {"label": "other"}),
+        "summarization": ("seq2seq", "summarization", table | {"label": "other"}),
+        "question_answering": ("encoder", "question_answering", table | {"length": 24}),
         "classification": ("encoder", "classification", table),
         "pairs": ("encoder", "classification", table | {"text": ["text", "other"]}),
         "causal_classification": ("decoder", "classification", table),

@@ -14,7 +14,7 @@ from tzoo.data.base import IGNORED
 PLAIN = [name for name in registry.entries("task") if name not in ("distillation", "contrastive")]
 CASES = [*PLAIN, "packed", "pairs", "causal_classification", "images"]
 CASES += ["seq2seq_pairs"]
-SHORT = {"seq2seq": {"task.generation.max_new_tokens": 6}}
+SHORT = {name: {"task.generation.max_new_tokens": 6} for name in ("seq2seq", "summarization")}
 
 
 def plain_outputs(it, batch):
@@ -27,8 +27,11 @@ def plain_outputs(it, batch):
     return it.model(**inputs)
 
 
-# test_masked_image.py holds that task's loss against `transformers`.
-@pytest.mark.parametrize("name", [name for name in CASES if name != "masked_image"])
+# These tasks' own files hold their losses against a reference.
+APART = ("masked_image", "question_answering", "summarization")
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in APART])
 def test_the_reported_loss_is_the_plain_formula(case, name):
     it = case(name)
     batch = it.batch(it.rows)

@@ -29,6 +29,11 @@ TASKS = {
         {"type": "seq2seq", "generation": {"max_new_tokens": 8}},
         {"type": "table", "label": "target"},
     ),
+    "question_answering": (
+        "encoder",
+        "question_answering",
+        {"type": "table", "text": ["label", "text"], "label": "answer", "length": 20},
+    ),
     "classification": ("encoder", "classification", {"type": "table"}),
     "token_classification": ("encoder", "token_classification", {"type": "table", "label": "tags"}),
     "regression": ("encoder", "regression", {"type": "table", "label": "value"}),
@@ -50,6 +55,7 @@ def write_data(folder):
             rows.append(
                 {"text": text, "label": label, "target": target, "tags": tags, "value": len(words)}
             )
+            rows[-1]["answer"] = words[-1] if index % 4 else ""
             pixels = np.random.default_rng(draw.getrandbits(32)).integers(256, size=(8, 8, 3))
             (folder / split / label).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels.astype("uint8")).save(folder / split / label / f"{index}.png")

@@ -11,11 +11,13 @@ from torch import Tensor
 from tzoo.core.documents import merge
 from tzoo.core.errors import TzooError, suggest
 from tzoo.core.options import choose, parse
+from tzoo.hub import sentence_modules
 from tzoo.hub.architectures import ARCHITECTURES
 from tzoo.hub.architectures.base import Architecture, Config
 from tzoo.hub.checkpoint import Checkpoint
 from tzoo.hub.image_processors import read_preprocess
 from tzoo.hub.tokenizer_files import read_tokenizer
+from tzoo.hub.usage import read_usage
 from tzoo.models.base import Family, Model
 from tzoo.models.lazy import LazyTensor, Weight
 from tzoo.models.metadata import Metadata, Origin, SpecialIds
@@ -90,6 +92,8 @@ def _interpret(checkpoint: Checkpoint, head_chosen: bool) -> Trained:
     extras = {key: values[key] for key in _EXTRAS if values.get(key) is not None}
     if options.num_classes == 1:
         extras["id2label"] = {"0": _labels(config)[0]}
+    if sentence_files := sentence_modules.read_files(checkpoint):
+        extras[sentence_modules.KEY] = sentence_files
     generation = checkpoint.json("generation_config.json")
     carried: dict[str, Any] = {
         "origin": Origin(
@@ -108,8 +112,11 @@ def _interpret(checkpoint: Checkpoint, head_chosen: bool) -> Trained:
         carried["tokenizer"] = tokenizer
         if tokenizer and options.num_classes:  # `transformers` truncates inputs there
             carried["trained_length"] = tokenizer.config.model_max_length
+        elif head == "none":
+            carried["trained_length"] = sentence_modules.trained_length(sentence_files)
     if not options.images:
         carried["special"], carried["generation"] = _generation(config, generation, options)
+    carried |= read_usage(values, options, place)
     reader = partial(_weights, checkpoint, architecture, config, options, head is None)
     return Trained(checkpoint, options, Metadata(**carried), reader)
 

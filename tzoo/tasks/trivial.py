@@ -32,7 +32,10 @@ def from_answers(records: Sequence[Record]) -> Trivial | None:
         text = Counter(record["reference"] for record in records).most_common(1)[0][0]
         gold = keys & {"reference", "references", "weight"}
         guesses = [{key: record[key] for key in gold} | {"hypothesis": text} for record in records]
-        return Trivial("always writing the commonest target", guesses)
+        for guess, record in zip(guesses, records if "chance_loss" in keys else (), strict=False):
+            guess |= {"loss": record["chance_loss"], "count": record["count"]}
+        how = "always writing the commonest target" if text else "never answering"
+        return Trivial(how, guesses)
     if "blank_loss" in keys:
         return Trivial("drawing blank patches", [r | {"loss": r["blank_loss"]} for r in records])
     if "image_id" in keys:
