@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tzoo.core.errors import TzooError, suggest
 from tzoo.data.delimited import Delimited, folded
 from tzoo.data.files import read_chunks, read_lines, suffix_of
+from tzoo.data.squad import opens_squad, squad_rows
 
 _JSON = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *_JSON)
@@ -185,7 +186,10 @@ def _marked(label: Any) -> Any:
 
 
 def _json(file: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    """The objects of JSON Lines, or of one array."""
+    """The objects of JSON Lines, of one array, or of SQuAD's articles."""
+    if opens_squad(next(iter(read_chunks(file, encoding)), "")):
+        yield from squad_rows(_parsed("".join(read_chunks(file, encoding)), file, 1), file)
+        return
     for number, line in enumerate(read_lines(file, encoding), 1):
         if not (line := line.strip().lstrip("\ufeff")):
             continue
