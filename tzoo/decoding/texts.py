@@ -7,6 +7,7 @@ from typing import Any
 
 from tzoo.core.errors import TzooError
 from tzoo.data.inputs import is_table, read_inputs
+from tzoo.data.layout import prefixed_once
 from tzoo.data.messages import Message
 from tzoo.data.sentences import model_inputs
 from tzoo.data.tokenizer import Tokenizer
@@ -193,7 +194,7 @@ def _encode(
     assert isinstance(text, str)
     # A checkpoint's config can name a text that its pipeline puts before every prompt.
     prefix = model.origin.extras.get("prefix", "") if model.origin and not has_source(model) else ""
-    if ids := tokenizer.encode(prefix + text):
+    if ids := tokenizer.encode(prefixed_once(model.prefix, prefix + text)):
         return Encoded(text, ids)
     if has_source(model) or model.special.start is None:
         raise TzooError(f"the prompt {text!r} has no tokens. Give the model some text.")

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tzoo.core.errors import TzooError
 from tzoo.core.outputs import Output, content_hash, unedited
-from tzoo.hub import counterparts, tokenizer_export
+from tzoo.hub import counterparts, sentence_modules, tokenizer_export
 from tzoo.hub.image_processors import preprocessor_config
 from tzoo.hub.pretrained import special_keys
 from tzoo.hub.tokenizer_files import require_class
+from tzoo.hub.usage import usage_keys
 from tzoo.models.base import Model
 from tzoo.models.storage import WEIGHTS, plain_weights, write_weights
 
@@ -56,6 +57,7 @@ def export(model: Model, folder: str | Path) -> Path:
     with EXPORT.writing(folder) as draft:
         write_weights(_weights(model, counterpart), draft / WEIGHTS, folder)
         for name, text in texts.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(text.encode())
     return folder
 
@@ -108,7 +110,7 @@ def unscaled_head(state: dict[str, Tensor], mean: float, deviation: float) -> di
 def _documents(model: Model, counterpart: counterparts.Counterpart) -> dict[str, dict[str, Any]]:
     options, special = model.options, model.special
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
-    config = counterpart.config | _usage(model) | {"dtype": dtype}
+    config = counterpart.config | _usage(model) | usage_keys(model) | {"dtype": dtype}
     if options.images:
         documents = {"config.json": config}
         if model.preprocess:
@@ -116,6 +118,8 @@ def _documents(model: Model, counterpart: counterparts.Counterpart) -> dict[str,
         return documents
     ids = {key: getattr(special, role) for role, key in special_keys(options).items()}
     documents = {"config.json": ids | config}
+    if model.predicts == "states":
+        documents |= sentence_modules.exported_files(model)
     if options.causal and options.head.entry().name == "lm":
         if ignored := [key for key in _OURS_ALONE if model.generation.get(key) is not None]:
             raise TzooError(
@@ -128,6 +132,7 @@ def _documents(model: Model, counterpart: counterparts.Counterpart) -> dict[str,
 def _usage(model: Model) -> dict[str, Any]:
     """The keys of the config that say how the model is used."""
     keys = dict(model.origin.extras) if model.origin else {}
+    keys.pop(sentence_modules.KEY, None)  # they are files of their own
     name, classes = keys.pop("id2label", None), model.options.num_classes
     if name and classes == 1 and model.task is None:  # the checkpoint's own output
         return keys | {"id2label": name, "label2id": {name["0"]: 0}}

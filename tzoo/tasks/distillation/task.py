@@ -105,7 +105,7 @@ class Distillation(Task):
         return replace(needs, packs=False) if self.cache else needs  # it keeps a row an example
 
     def settled_needs(self, model: Family, start: str | None) -> Needs:
-        teacher, needs = self._outline(), self.needs(model)
+        teacher, needs = self._outline(), self.task.settled_needs(model, self.teacher)
         if start not in (None, self.teacher) and self.copies_weights(model):
             raise TzooError(
                 f"model.from: the teacher's layers would replace the weights of {start}. "
@@ -180,8 +180,12 @@ class Distillation(Task):
         shares = upload(scored_places(batch).sum(1), loss.device)
         if recipe.soft:
             ours, theirs = logits(model, own), logits(teacher.model, taught)
-            mean = losses.soft_loss(ours, theirs, recipe.temperature) / max(len(ours.features), 1)
-            loss = loss + recipe.soft * mean * shares.sum()
+            if "candidates" in batch:
+                soft = losses.span_loss(ours, theirs, batch["candidates"], recipe.temperature)
+            else:
+                summed = losses.soft_loss(ours, theirs, recipe.temperature)
+                soft = summed / max(len(ours.features), 1) * shares.sum()
+            loss = loss + recipe.soft * soft
         for match in matches:
             items, counts = own[match.student]
             if match.projection:
