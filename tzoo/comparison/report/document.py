@@ -100,7 +100,7 @@ def laws(results: Results) -> list[dict[str, Any]]:
                 found |= _parts(fit.exponents[index], _bounded(power))
         if check := fit.check:
             found |= {"largest": check.scale, "predicted": check.predicted}
-            found |= {"measured": check.measured, "error": check.error}
+            found |= {"measured": check.measured} | _parts(check.interval, _bounded("error"))
         return found | {"note": fit.note}
 
     return [line(fit) for fit in (results.scaling.fits if results.scaling else [])]
