@@ -71,9 +71,13 @@ def predict(
             help="A wording for the labels; several are averaged. [default: a photo of a {}]"
         ),
     ] = None,
+    embed: Annotated[
+        bool,
+        typer.Option("--embed", help="Drops the model's head, to give a vector for each text."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Label texts or images, tag words, or fill each [MASK]."""
+    """Label texts or images, tag words, answer questions, embed texts, or fill each [MASK]."""
     given = _paired(inputs or []) if pairs else list(inputs or [])
     refuse_file_names(inputs or [])
     if not (given or file):
@@ -87,7 +91,9 @@ def predict(
 
     if out:
         predicted_files.check_out(out := out.expanduser())
-    source = placed(api.load(model), None)
+    source = placed(api.load(model, head="none") if embed else api.load(model), None)
+    if source.predicts == "spans" and not pairs and len(given) == 2:
+        given = _paired(given)
     reads_table(source, file, column, prefix)
     rows = rows_of(source, file or given, column, prefix, pairs, out and out.parent)
     if out:
@@ -173,6 +179,11 @@ def _answers(result: Mapping[str, Any]) -> list[str]:
     if "value" in result:
         share = f" ({result['probability']:.1%})" if "probability" in result else ""
         return [f"{result['value']:.6g}{share}"]
+    if "embedding" in result:
+        return [" ".join(f"{number:.7g}" for number in result["embedding"])]
+    if "answers" in result:
+        found, none = "{score:6.3f}  {answer} [{start}:{end}]", "{score:6.3f}  (no answer)"
+        return [(found if it["answer"] else none).format(**it) for it in result["answers"]]
     if "words" in result:
         tags = " ".join(f"{word['word']}/{word['label'] or '?'}" for word in result["words"])
         form = "{probability:6.1%}  {label}  {text} [{start}:{end}]"

@@ -131,4 +131,6 @@ def input_of(row: Row, layout: Layout) -> Any:
     if layout.holds == "words":
         return [str(word).strip() for word in row.items(0)]
     texts = layout.texts(row)
-    return texts if layout.holds == "text" and len(texts) > 1 else layout.joined(texts)
+    return (
+        texts if layout.holds in ("text", "question") and len(texts) > 1 else layout.joined(texts)
+    )

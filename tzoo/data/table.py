@@ -1,5 +1,6 @@
 """Tables with a text, and what is to be predicted from it, in each row."""
 
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -12,7 +13,9 @@ from tzoo.data.holdout import UserFiles, files_by_split
 from tzoo.data.label_column import LABELLED, LabelColumn
 from tzoo.data.layout import Layout
 from tzoo.data.pool import Pool
+from tzoo.data.questions import question_pool
 from tzoo.data.rows import Row, has_columns
+from tzoo.data.usual_columns import SOURCE, TARGET, usual_column
 
 _HOLDS: dict[Form, Any] = {"tags": "words", "pairs": "joined", "text": "prompt"}
 _MOST_CLASSES, _TEXTS_OF_A_CLASS, _SAMPLED_ROWS = 20, 5, 10_000
@@ -33,11 +36,12 @@ _CLASSES_LEFT_OUT = Notice(
 class Table(LabelColumn, UserFiles, PooledSource):
     """Rows of CSV, TSV, JSON or Parquet files."""
 
-    forms: ClassVar[tuple[Form, ...]] = ("classes", "numbers", "tags", "pairs", "text")
+    forms: ClassVar[tuple[Form, ...]] = ("classes", "numbers", "tags", "spans", "pairs", "text")
 
     text: str | tuple[str, str] = "text"
-    """The column of the text, or the two of a sentence pair. For tags, it holds the words."""
-    label: Annotated[str | None, ReadBy(*LABELLED, "numbers")] = "label"  # type: ignore[assignment]
+    """The column of the text, or the two of a sentence pair. For tags, it holds the words.
+    For answers, it is `[question, context]`."""
+    label: Annotated[str | None, ReadBy(*LABELLED, "numbers", "spans")] = "label"  # type: ignore[assignment]
     """The column to predict: a class, a number, a tag for each word, or a target text. `causal_lm`
     learns it as the answer to the text, unless it is `null`, or a column `label` of classes."""
 
@@ -47,6 +51,9 @@ class Table(LabelColumn, UserFiles, PooledSource):
         if form == "tags" and len(texts) > 1:
             raise TzooError("data.text: token classification reads one column of words, not two.")
         self.refuse_unread_for(files, needs)
+        if form == "spans":
+            given = Layout(texts, "question", self.header, self.encoding)
+            return question_pool(files, given, self.label, self.fractions())
         classes = self._has_classes_beside_text(texts, files, needs)
         texts, label = self._columns(texts, None if classes else self.label, files, needs)
         holds: Any = _HOLDS.get(form, "text") if label else "text"
@@ -63,6 +70,8 @@ class Table(LabelColumn, UserFiles, PooledSource):
                 hashed(splits, form), self.fractions(), notices=(_CLASSES_LEFT_OUT,) * classes
             )
         rows, notices = self.labelled_rows(files, [*texts, label], needs)
+        if form == "pairs":
+            rows = {n: [it for row in each for it in _each_target(row)] for n, each in rows.items()}
         splits = {
             n: [self._example(row, layout, needs) for row in each] for n, each in rows.items()
         }
@@ -101,6 +110,10 @@ class Table(LabelColumn, UserFiles, PooledSource):
                 raise TzooError("data.label: this task predicts a column. Name it.")
             if self.label in texts and needs.form != "pairs" and needs.format > 1:
                 raise TzooError(f"data.label: '{self.label}' is also in data.text. Name another.")
+            if needs.form == "pairs" and self.header:
+                usual = partial(usual_column, next(iter(files.values()))[0], encoding=self.encoding)
+                texts = (usual(SOURCE),) if texts == ("text",) else texts
+                return texts, usual(TARGET) if self.label == "label" else self.label
             return texts, self.label
         if not needs.shifted or needs.format == 1:
             return texts, None
@@ -128,6 +141,14 @@ class Table(LabelColumn, UserFiles, PooledSource):
                 "tag, in a list or separated by spaces."
             )
         return Example((one_line(words),), tuple(self.tag(tag, needs) for tag in tags), row.place)
+
+
+def _each_target(row: Row) -> list[Row]:
+    """A list of references stands for a row for each."""
+    *sources, targets = row.cells
+    if not (targets and isinstance(targets, list) and all(type(it) is str for it in targets)):
+        return [row]
+    return [row._replace(cells=[*sources, target]) for target in targets]
 
 
 def one_line(words: list[str]) -> str:

@@ -19,7 +19,7 @@ from tzoo.data.snapshot import is_frame
 from tzoo.models.base import Model
 
 _SUFFIXES = {*TABLE_SUFFIXES, *CONLL_SUFFIXES, ".txt"}
-_USUAL_COLUMNS: dict[str, tuple[str, ...]] = {}
+_USUAL_COLUMNS: dict[str, tuple[str, ...]] = {"spans": ("question", "context")}
 """By what a model predicts, the columns that it reads unless it was trained on a table."""
 
 
@@ -141,7 +141,7 @@ def _table_rows(
     if _holds_words(model, table):
         return _sentences(model, table, columns, prefix)
     usual = _USUAL_COLUMNS.get(model.predicts)
-    layouts = model.layouts or ([Layout(usual)] if usual else [])
+    layouts = model.layouts or ((Layout(usual, "question"),) if usual else ())
     layout = fitting_layout(table, layouts, model.preprocess is not None, columns, prefix)
 
     def read() -> Iterator[InputRow]:

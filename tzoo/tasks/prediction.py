@@ -24,8 +24,10 @@ from tzoo.hub.pretrained import scores_by_sigmoid
 from tzoo.models.base import Model
 from tzoo.models.multi_label import label_threshold
 from tzoo.tasks import tagging
+from tzoo.tasks.embedding import embed_texts
 from tzoo.tasks.input_files import holds_rows, names_a_file, table_inputs, with_folders_listed
 from tzoo.tasks.input_texts import Encoded, encode, encode_all, encode_masked, strings
+from tzoo.tasks.spans import answer_questions
 from tzoo.tasks.supervised import head_outputs
 from tzoo.tasks.zero_shot import label_embeddings
 
@@ -111,6 +113,11 @@ def _predictor(model: Model) -> Predictor:
         entity = {"text": "", "label": "", "probability": 0.0, "start": 0, "end": 0}
         adds = {"label": [""], "probability": [0.0], "entities": [entity]}
         return Predictor(_tag_words, adds, _word_labels)
+    if model.predicts == "spans" and model.tokenizer:
+        adds = {"answer": "", "score": 0.0, "start": 0, "end": 0, "no_answer_score": 0.0}
+        return Predictor(answer_questions, adds)
+    if model.predicts == "states" and model.tokenizer and options.interface != "seq2seq":
+        return Predictor(embed_texts, {"embedding": np.zeros(1, np.float32)})
     raise TzooError(
         f"this model's head, '{head.entry().name}', gives no labels. Fine-tune it on a task, "
         "or call the model for its outputs."

@@ -37,7 +37,11 @@ _KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate", "strateg
 _READ = (*_KEPT, "accelerator", "devices", "precision", "seed")
 _READ_BY_BENCHMARKS = ("accelerator", "precision", "seed", "strategy")
 _LANGUAGE_TASKS = {"decoder": "causal_lm", "encoder": "masked_lm", "seq2seq": "seq2seq"}
-_TASKS = {"classifier": "classification", "token_classifier": "token_classification"}
+_TASKS = {
+    "classifier": "classification",
+    "token_classifier": "token_classification",
+    "span": "question_answering",
+}
 _DATA = {
     "causal_lm": "text",
     "masked_lm": "text",
