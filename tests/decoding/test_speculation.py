@@ -12,7 +12,7 @@ from torch import nn
 import tzoo
 from tests.decoding.test_generate import build, variants
 from tests.decoding.test_static import EVERYTHING, RULES
-from tzoo.decoding import speculation
+from tzoo.decoding import rows, speculation, static
 from tzoo.decoding.guessing import PromptLookup
 from tzoo.decoding.rows import Rows
 
@@ -53,6 +53,8 @@ def guess_with_mistakes(monkeypatch, answer):
             self.written += 1
 
         def guess(self, count):
+            if self.written % 7 == 1:  # single steps come between the others
+                return []
             right = answer[self.written : self.written + count]
             return [it if self.random.random() < 0.75 else (it + 1) % 23 for it in right]
 
@@ -61,14 +63,14 @@ def guess_with_mistakes(monkeypatch, answer):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """How many tokens each call of the model reads."""
-    sizes, logits = [], Rows._logits
+    """How many tokens each pass after the prompt reads."""
+    sizes, read = [], Rows._read_alone
 
-    def counted(self, ids, *inputs, **marks):
+    def counted(self, ids):
         sizes.append(ids.shape[1])
-        return logits(self, ids, *inputs, **marks)
+        return read(self, ids)
 
-    monkeypatch.setattr(Rows, "_logits", counted)
+    monkeypatch.setattr(Rows, "_read_alone", counted)
     return sizes
 
 
@@ -76,13 +78,16 @@ def passes(monkeypatch):
 @pytest.mark.parametrize("options", [*variants(), *OTHER_PARTS])
 def test_wrong_guesses_leave_no_trace_in_any_block(family, options, monkeypatch, passes):
     model = build(family, **options)
-    tokens, scores = written(model, prompt_lookup_num_tokens=0)
-    assert len(passes) == 24
+    tokens, scores = written(model, prompt_lookup_num_tokens=0, cache_implementation="dynamic")
     guess_with_mistakes(monkeypatch, tokens)
-    found, found_scores = written(model)
-    assert found == tokens
-    torch.testing.assert_close(found_scores, scores, atol=1e-3, rtol=1e-4)
-    assert len(passes) - 24 < 18
+    monkeypatch.setattr(rows, "PLAIN_STEPS", 1)
+    monkeypatch.setattr(static, "RESERVED", 12)  # so that the buffers grow on the way
+    for cache in ("dynamic", None):
+        passes.clear()
+        found, found_scores = written(model, cache_implementation=cache)
+        assert found == tokens
+        torch.testing.assert_close(found_scores, scores, atol=1e-3, rtol=1e-4)
+        assert len(passes) < 19
 
 
 @pytest.mark.parametrize("options", [RULES, {"temperature": 0.7, "seed": 3}, {"context": 10}])
@@ -108,7 +113,7 @@ def test_a_good_draft_saves_passes_and_a_bad_one_changes_nothing(family, passes)
 
 def test_a_text_that_quotes_nothing_reads_one_token_a_pass(passes):
     written(build(), no_repeat_ngram_size=2, max_new_tokens=60)
-    assert set(passes[1:]) == {1}
+    assert set(passes) == {1}
 
 
 @given(st.lists(st.integers(0, 3), max_size=12), st.lists(st.integers(0, 3), max_size=20))

@@ -136,7 +136,7 @@ class KVCache:
         oversized = self.reach is not None and self.room > 2 * (self.reach + len(new))
         if oversized or len(self.tokens) + len(new) > self.room:
             self._reallocate(len(new))
-        self.tokens = _joined(self.tokens, new)
+        self.tokens = joined(self.tokens, new)
 
     def store(self, key: Hashable, new: Tensor) -> Tensor:
         """Writes the newest keys or values of one layer, and returns all of them."""
@@ -225,7 +225,7 @@ def pick_rows(tensor: Tensor, rows: Tensor) -> Tensor:
     return tensor.index_select(0, rows if len(tensor) > 1 else torch.zeros_like(rows))
 
 
-def _joined(old: Tokens, new: Tokens) -> Tokens:
+def joined(old: Tokens, new: Tokens) -> Tokens:
     """Concatenates two `Tokens`. An attribute that one lacks is filled with zeros."""
     position = _side_by_side(old.position, new.position)
     marks = {name: F.pad(mark, (0, len(new))) for name, mark in old.marks.items()}

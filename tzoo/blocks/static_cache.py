@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tzoo.blocks.cache import Cache, KVCache, Memory, pick_rows
+from tzoo.blocks.cache import Cache, KVCache, Memory, joined, pick_rows
 from tzoo.core.errors import TzooError
 from tzoo.ops.host import upload
 from tzoo.ops.tokens import Tokens
@@ -20,6 +20,8 @@ class StaticCache(Cache):
     """Continues a `Cache` by one token a row. Call `commit` after each call of the model.
 
     Whatever changes from step to step is a tensor that is written in place, so `length` stays 0.
+    A call that is not replayed may bring several tokens. Those are kept aside until `commit`, so
+    that `rewind` can drop some.
     """
 
     static = True
@@ -35,6 +37,7 @@ class StaticCache(Cache):
         self.longest, self.constants = longest, cache.constants
         self.position = pick_rows(cache.place(Tokens.run(1, rows.device)).position, rows)
         self.segment = torch.ones_like(self.position)
+        self.aside = 0
         self.rings = [Ring(history, rows, capacity) for history in cache.histories.values()]
         self.histories = dict(zip(cache.histories, self.rings, strict=True))  # type: ignore[arg-type]
         self._fixed: dict[tuple[int, Any], tuple[Tensor, ...]] = {}
@@ -53,10 +56,17 @@ class StaticCache(Cache):
             )
 
     def place(self, tokens: Tokens) -> Tokens:
-        return Tokens(self.position, self.segment)
+        if len(tokens) == 1:
+            return Tokens(self.position, self.segment)
+        self.aside = len(tokens)
+        position = self.position + torch.arange(self.aside, device=self.position.device)
+        return Tokens(position, torch.ones_like(position))
 
-    def commit(self) -> None:
-        """Moves on by one token, and copies the states that layers replaced into their places."""
+    def rewind(self, count: int) -> None:
+        self.aside -= count
+
+    def commit(self, count: int = 1) -> None:
+        """Moves on by `count` tokens, and copies the states that layers replaced into place."""
         changed = [
             # Cloned before any is written, as a new state may be a view of an old one.
             (old, _checked(key, old, new).clone())
@@ -67,11 +77,11 @@ class StaticCache(Cache):
         for old, new in changed:
             old.copy_(new)
         self.roll_back()
-        self.position.add_(1)
+        self.position.add_(count)
         if self.longest:  # a finished row runs on unread, and must not index past a table
             self.position.clamp_(max=self.longest - 1)
         for ring in self.rings:
-            ring.slots[:1].add_(1).remainder_(ring.room - 1)
+            ring.commit(count)
 
     def roll_back(self) -> None:
         """Forgets the states that layers have replaced since the last `commit`."""
@@ -102,6 +112,8 @@ class Ring:
     def __init__(self, history: KVCache, rows: Tensor, capacity: int) -> None:
         self.reach, count = history.reach, len(history.tokens)
         self.written = history.tokens.map(lambda fact: pick_rows(fact, rows))
+        self.aside: Tokens | None = None
+        self.buffers_aside: dict[Hashable, Tensor] = {}
         self.buffers = history.buffers  # replaced one by one, so that each old one is freed at once
         first = 0 if self.reach is None else max(count - self.reach, 0)
         self.resize(first, count, capacity, rows)
@@ -123,17 +135,42 @@ class Ring:
     @property
     def tokens(self) -> Tokens:
         visible = self.written.segment.index_fill(2, self.slots[:1], 0)
-        return replace(self.written, segment=visible)
+        held = replace(self.written, segment=visible)
+        if self.aside is None:
+            return held
+        return joined(held.map(lambda fact: fact[..., :-1]), self.aside)
 
     def extend(self, new: Tokens) -> None:
-        self.written.position.index_copy_(2, self.slots, new.position.expand(-1, -1, 2))
-        self.written.segment.index_fill_(2, self.slots, 1)
-        for mark in self.written.marks.values():
-            mark.index_fill_(2, self.slots, 0)
+        if len(new) > 1:
+            self.aside = new
+        else:
+            self._write_tokens(self.slots, new.position.expand(-1, -1, 2))
 
     def store(self, key: Hashable, new: Tensor) -> Tensor:
         buffer = self.buffers[key]
-        return buffer.index_copy_(2, self.slots, new.to(buffer.dtype).expand(-1, -1, 2, -1))
+        new = new.to(buffer.dtype)
+        if self.aside is None:
+            return buffer.index_copy_(2, self.slots, new.expand(-1, -1, 2, -1))
+        self.buffers_aside[key] = new
+        return torch.cat([buffer[:, :, :-1], new], 2)
+
+    def commit(self, count: int) -> None:
+        """Moves on by `count` tokens. Those that were kept aside now go to their slots."""
+        ring = self.room - 1
+        if self.aside is not None:
+            kept = torch.arange(max(count - ring, 0), count, device=self.slots.device)
+            slots = (self.slots[0] + kept) % ring
+            self._write_tokens(slots, self.aside.position[..., kept])
+            for key, new in self.buffers_aside.items():
+                self.buffers[key].index_copy_(2, slots, new.index_select(2, kept))
+            self.aside, self.buffers_aside = None, {}
+        self.slots[:1].add_(count).remainder_(ring)
+
+    def _write_tokens(self, slots: Tensor, positions: Tensor) -> None:
+        self.written.position.index_copy_(2, slots, positions)
+        self.written.segment.index_fill_(2, slots, 1)
+        for mark in self.written.marks.values():
+            mark.index_fill_(2, slots, 0)
 
 
 def _padded(tensor: Tensor, axis: int, size: int) -> Tensor:

@@ -3,7 +3,6 @@
 import math
 import operator
 import sys
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +15,14 @@ from tzoo.core.options import Part
 from tzoo.decoding.options import Generation
 from tzoo.decoding.prompts import PADDING, Prompts, position_limit
 from tzoo.decoding.speculation import Speculation, speculates
-from tzoo.decoding.static import RESERVED, StaticStep, is_static
+from tzoo.decoding.static import RESERVED, StaticStep, is_static, replays_on_cpu
 from tzoo.models.base import Model
 from tzoo.ops.hardware import compute_dtype
 
 CHECK_EVERY = 8
 """Static steps between two checks for the end. Each check waits for the device."""
+PLAIN_STEPS = 8
+"""On a CPU, a text that ends within this many steps would not repay recording one."""
 _FIRST_TRIAL, _TRIAL_STEPS = 64, 4
 
 
@@ -55,6 +56,7 @@ class Rows:
         self.memory = self.cache.memory
         self.static = not options.speculation and is_static(model, options, self.cache)
         self.guesses = may_guess and not self.static
+        self.alone = len(self.ids) * copies == 1 and not self.static
         if copies > 1:
             self._keep_places(list(range(len(self.ids) * copies)))
             self.ids, self.logits = self.ids[self.prompt_index], self.logits[self.prompt_index]
@@ -91,6 +93,8 @@ class Rows:
             self.logits = self._read_afresh()
         elif self.guesses:
             self.logits = self._read_ahead(int(tokens))
+        elif self.alone:
+            self.logits = self._read_alone(tokens[:, None])[:, -1]
         elif self.step:
             self.logits = self.step(tokens, sources, kept)
         else:
@@ -101,18 +105,33 @@ class Rows:
             self.cache.select(sources)
         if not self.static:
             return self._read(tokens[:, None], self.cache)
-        steps = min(self.limit - self.written, (self.context or sys.maxsize) - self.cache.length)
-        self.step = StaticStep(self.model, self.cache, len(tokens), steps, self.options)
-        self.cache = Cache()
-        return self.step(tokens)
+        return self._start_static()(tokens)
+
+    def _read_alone(self, ids: Tensor) -> Tensor:
+        """The only row's logits after each of `ids`. A longer text goes on in replayed steps."""
+        if not self.step and ids.shape[1] == 1:
+            self.single_steps += 1
+            repays = self.single_steps == PLAIN_STEPS and self._room() > 3 * PLAIN_STEPS
+            if repays and replays_on_cpu(self.model, self.options, self.cache):
+                self._start_static()
+        return self.step.read(ids) if self.step else self._logits(ids, self.cache)
+
+    def _start_static(self) -> StaticStep:
+        steps = self._room() + 1
+        self.step = StaticStep(self.model, self.cache, len(self.ids), steps, self.options)
+        self.cache = self.step.cache
+        return self.step
+
+    def _room(self) -> int:
+        """How many more tokens can be read after the newest, before the text ends or is cropped."""
+        held = self.ids.shape[1] - self._first()
+        return min(self.limit - self.written - 1, (self.context or sys.maxsize) - held)
 
     def _read_ahead(self, token: int) -> Tensor:
         if not self.speculation:
             text = self.ids[0, self._first() : -1].tolist()
-            self.speculation = Speculation(self.model, self.prompts, self.options, text, self.cache)
-        held = self.ids.shape[1] - self._first()
-        room = min(self.limit - self.written - 1, (self.context or sys.maxsize) - held)
-        return self.speculation.after(token, room, partial(self._logits, cache=self.cache))
+            self.speculation = Speculation(self.model, self.prompts, self.options, text)
+        return self.speculation.after(token, self._room(), self.cache, self._read_alone)
 
     def _keep_places(self, places: list[int]) -> None:
         self.places = places
@@ -160,6 +179,7 @@ class Rows:
         firsts = torch.tensor([self.firsts[prompt] for prompt in self.prompt_of], device="cpu")
         columns = torch.arange(self._first(), width, device="cpu")
         self.step = self.speculation = None
+        self.single_steps = 0
         self.cache = Cache(len(columns) + min(self.limit, RESERVED))
         if self.memory:
             self.cache.memory = self.memory

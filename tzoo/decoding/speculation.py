@@ -45,16 +45,16 @@ def speculates(model: Model, options: Generation, rows: int, trusts_cache: bool)
 
 
 class Speculation:
-    """Takes over the steps of one row, whose tokens `text` are in `cache`."""
+    """Takes over the steps of one row, whose tokens `text` have been read."""
 
     def __init__(
-        self, model: Model, prompts: Prompts, options: Generation, text: list[int], cache: Cache
+        self, model: Model, prompts: Prompts, options: Generation, text: list[int]
     ) -> None:
         source, draft = prompts.contents[0] if has_source(model) else [], options.assistant_model
         self.guesser: Guesser = (
             PromptLookup(source, text) if draft is None else DraftModel(draft, model, source, text)
         )
-        self.cache, self.tensor = cache, prompts.tensor
+        self.tensor = prompts.tensor
         self.most = options.prompt_lookup_num_tokens or MOST_GUESSES
         self.rate = _FIRST_RATE
         """A running mean of how often the guess at the next token was right."""
@@ -67,8 +67,10 @@ class Speculation:
         self.states: dict | None = None
         """From before that pass, if the model has states that cannot drop a token."""
 
-    def after(self, token: int, room: int, read: Callable[[Tensor], Tensor]) -> Tensor:
-        """The logits after `token`. At most `room` more tokens will ever be read."""
+    def after(
+        self, token: int, room: int, cache: Cache, read: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """The logits after `token`. `read` adds to `cache`, which has `room` for more after it."""
         self.guesser.append(token)
         if self.expected:
             self.rate += _FORGETTING * ((self.expected[0] == token) - self.rate)
@@ -77,11 +79,11 @@ class Speculation:
             logits = self.ahead.popleft()[1]
             self._expect()
             return logits
-        self.kept = [*self._drop_guesses(), token]
+        self.kept = [*self._drop_guesses(cache), token]
         count = min(self._worth_guessing(), room) if len(self.kept) < _MOST_REREAD else 0
         guesses = self.guesser.guess(count) if count > 0 else []
-        if guesses and not self.cache.rewinds:
-            self.states = {k: tuple(map(torch.clone, it)) for k, it in self.cache.states.items()}
+        if guesses and not cache.rewinds:
+            self.states = {k: tuple(map(torch.clone, it)) for k, it in cache.states.items()}
         logits, *later = read(self.tensor([self.kept + guesses]))[:, -len(guesses) - 1 :].unbind(1)
         self.ahead.extend(zip(guesses, later, strict=True))
         self._expect()
@@ -100,15 +102,15 @@ class Speculation:
         # The rate of a guesser that is not free could never rise again without guesses.
         return min(max(count, not self.guesser.is_free), self.most)
 
-    def _drop_guesses(self) -> list[int]:
+    def _drop_guesses(self, cache: Cache) -> list[int]:
         """Takes wrong guesses out of the cache. Returns the written tokens that left with them."""
         wrong = len(self.ahead)
         self.ahead.clear()
         if not wrong:
             return []
         if self.states is None:
-            self.cache.rewind(wrong)
+            cache.rewind(wrong)
             return []
-        self.cache.rewind(wrong + len(self.kept))
-        self.cache.states = self.states
+        cache.rewind(wrong + len(self.kept))
+        cache.states = self.states
         return self.kept

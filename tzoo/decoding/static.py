@@ -1,4 +1,4 @@
-"""The static step: one token a row through fixed buffers, compiled and replayed as a CUDA graph."""
+"""The static step: one token a row through fixed buffers, recorded once and then replayed."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -20,7 +20,7 @@ from tzoo.core.options import Part
 from tzoo.decoding.options import Generation
 from tzoo.decoding.prompts import has_source, position_limit
 from tzoo.models.base import Model
-from tzoo.ops import compiling, cuda_graphs
+from tzoo.ops import compiling, cpu_graphs, cuda_graphs
 
 RESERVED = 256  # a generous limit is seldom reached, so a cache grows to it only when needed
 STEPS_TO_CAPTURE = 8  # a capture costs about as much as a few plain steps
@@ -40,6 +40,15 @@ def is_static(model: Model, options: Generation, cache: Cache) -> bool:
     if (reason := _obstacle(model, cache)) and asked:
         raise TzooError(f"{asked}: this model has no static step, as {reason}. Leave it unset.")
     return not reason
+
+
+def replays_on_cpu(model: Model, options: Generation, cache: Cache) -> bool:
+    """Whether one row gains by the static step here, although nobody asked for it."""
+    if options.cache_implementation or not all(it.is_cpu for it in model.parameters()):
+        return False
+    # The general step reads only the chosen experts. A replay knows nothing of autocast.
+    routes = any(part.counts_tokens for part in model.options.stacks[-1].feedforward)
+    return not (routes or torch.is_autocast_enabled("cpu") or _obstacle(model, cache))
 
 
 def _obstacle(model: Model, cache: Cache) -> str | None:
@@ -105,7 +114,9 @@ class StaticStep:
         for module in model.modules():  # not on a side stream, which would read freed weights
             if isinstance(module, ExpertList):
                 module.share_storage()
+        self.records = self.device.type == "cpu" and not options.compile
         self.first = self.held = cache.length
+        self.uncommitted = False
         self.most = self.first + steps
         rows = torch.arange(bucket(count), device=self.device)
         self.slots = rows[:count].clone()
@@ -124,17 +135,36 @@ class StaticStep:
         self.ids.index_copy_(0, self.slots, tokens[:, None])
         if self.parents is not None and sources is not None:
             self.parents.index_copy_(0, self.slots, before[sources])
-        if self.held == self.cache.capacity and self.cache.grow(
-            self.held, self._capacity(self.held)
-        ):
-            self.run = None
+        return self._step().index_select(0, self.slots)
+
+    def read(self, ids: Tensor) -> Tensor:
+        """The only row's logits after each of `ids`. If they are several, the cache can rewind."""
+        if self.uncommitted:
+            self.cache.commit(self.cache.aside)
+            self.held, self.uncommitted = self.held + self.cache.aside, False
+        if ids.shape[1] == 1:
+            self.ids.copy_(ids)
+            return self._step()[:, None]
+        self._make_room(ids.shape[1])
+        self.uncommitted = True
+        return self.model(*_inputs(self.model, ids), cache=self.cache).float()
+
+    def _step(self) -> Tensor:
+        self._make_room(1)
         logits = self.run() if self.run else self._first_step()
         self.held += 1
         self.usage.steps[self.shape] += 1
-        return logits.index_select(0, self.slots)
+        return logits
+
+    def _make_room(self, count: int) -> None:
+        if self.held + count > self.cache.capacity:
+            # On a CPU every slot costs time, and recording again costs little.
+            capacity = self._capacity(max(RESERVED, count) if self.records else self.held)
+            self.run = None if self.cache.grow(self.held, capacity) else self.run
 
     def _capacity(self, more: int) -> int:
-        return max(bucket(min(self.held + more, self.most)), _SHORTEST_BUCKET)
+        capacity = min(self.held + more, self.most)
+        return capacity if self.records else max(bucket(capacity), _SHORTEST_BUCKET)
 
     def _first_step(self) -> Tensor:
         """Takes a step at a new shape, and settles how the later ones `run`."""
@@ -146,8 +176,11 @@ class StaticStep:
         if compiles and self.held == self.first:
             # A layer may still add to `cache.constants`, and would then be compiled twice.
             return step(self.model, cache, self.ids, self.parents)
+        worth_it = self.most - self.held > STEPS_TO_CAPTURE
+        if self.records and worth_it and not torch.is_autocast_enabled("cpu"):
+            return self._start_recorded()
         logits = self._start_compiled() if compiles else self._start(step)
-        if self.run and on_gpu and usage.captures and self.most - self.held > STEPS_TO_CAPTURE:
+        if self.run and on_gpu and usage.captures and worth_it:
             try:
                 self.run = cuda_graphs.capture(self.run, self.device)
             except RuntimeError as error:
@@ -162,6 +195,12 @@ class StaticStep:
         self.run = partial(function, self.model, self.cache, self.ids, self.parents)
         on_gpu = self.device.type == "cuda"
         return cuda_graphs.warm_up(self.run, self.device) if on_gpu else self.run()
+
+    def _start_recorded(self) -> Tensor:
+        plain = partial(step, self.model, self.cache, self.ids, self.parents)
+        logits, replay = cpu_graphs.record(plain)
+        self.run = replay or plain
+        return logits
 
     def _start_compiled(self) -> Tensor:
         if not (reason := compiling.missing_tool(self.device)):
@@ -182,7 +221,10 @@ def step(model: Model, cache: StaticCache, ids: Tensor, parents: Tensor | None) 
     """The model's usual call. All that it reads and writes stays where it is."""
     if parents is not None:
         cache.select(parents)
-    inputs = (None, None, ids) if has_source(model) else (ids, None)
-    logits = model(*inputs, cache=cache, last_only=True)[:, -1].float()
+    logits = model(*_inputs(model, ids), cache=cache, last_only=True)[:, -1].float()
     cache.commit()
     return logits
+
+
+def _inputs(model: Model, ids: Tensor) -> tuple[Tensor | None, ...]:
+    return (None, None, ids) if has_source(model) else (ids, None)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from tzoo.core.errors import TzooError
+from tzoo.ops.cpu_graphs import is_recording
 from tzoo.ops.host import is_on_host, on_host, upload, with_host_copy
 
 
 def readable(x: Tensor) -> bool:
     """Whether Python may branch on its values: not while costs are counted or a graph traced."""
-    return not (x.is_meta or torch.compiler.is_compiling())
+    return not (x.is_meta or torch.compiler.is_compiling() or is_recording())
 
 
 def out_of_range(indices: Tensor, limit: int, complaint: str) -> int | None:

@@ -1,0 +1,126 @@
+"""A CPU's counterpart of a CUDA graph: torch's calls are recorded once, then replayed in a row.
+
+In decoding, the Python around those calls takes as long as a small model's arithmetic. Recording
+costs a few steps and needs no compiler, where `torch.compile` takes tens of seconds.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextvars import ContextVar
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_CONVERSIONS = {Tensor.to, Tensor.float, Tensor.type_as, Tensor.contiguous}
+_HOST_READS = {
+    *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.nonzero, torch.nonzero),
+    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, torch.equal),
+}
+_recording = ContextVar("recording", default=False)
+
+
+def is_recording() -> bool:
+    return _recording.get()
+
+
+def record(function: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor] | None]:
+    """Runs `function`. Gives its result, and a replay unless it read a value that Python could use.
+
+    A replay reads and writes the tensors that existed before this call, as they are by then.
+    """
+    token = _recording.set(True)
+    try:
+        with _Recorder() as recorder:
+            result = function()
+    finally:
+        _recording.reset(token)
+    return result, None if recorder.read_a_value else recorder.program(result)
+
+
+class _Recorder(TorchFunctionMode):
+    """Writes one line of Python for each call. Every object in a line is a generated name."""
+
+    def __init__(self) -> None:
+        self.read_a_value = False
+        self.constants: dict[str, Any] = {}
+        self.lines: list[str] = []
+        self.variables = WeakTensorKeyDictionary()
+        """For each tensor that was computed: its memory's variable, and a view's geometry."""
+        self.last_use: dict[str, int] = {}
+        self.numbers = count()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if function in _HOST_READS:
+            self.read_a_value = True
+        elif result is None or _holds_tensor(result):
+            outputs = (result,) if result is None or isinstance(result, Tensor) else result
+            if not self._are_views(function, args, outputs):
+                self._add_call(function, args, kwargs or {}, outputs, outputs is result)
+        return result
+
+    def program(self, result: Tensor) -> Callable[[], Tensor]:
+        last = f"return {self._written(result)}"
+        freed = defaultdict(list)
+        for variable, line in self.last_use.items():
+            freed[line].append(f"; del {variable}")
+        body = [text + "".join(freed[line]) for line, text in enumerate(self.lines)]
+        # As a local, the function forms no cycle with the constants, so they are freed with it.
+        made: dict[str, Any] = {}
+        exec("\n ".join(["def replay():", *body, last]), self.constants, made)
+        return made["replay"]
+
+    def _are_views(self, function: Any, args: Any, outputs: Any) -> bool:
+        """A view needs no line. One of a constant is a constant; others are made where used."""
+        base = args[0] if args else None
+        if outputs[0] is base:  # any other function has changed it in place
+            return function in _CONVERSIONS
+        # A view at an index that is a tensor would lie elsewhere in the next replay.
+        if not isinstance(base, Tensor) or base.is_mkldnn or _holds_tensor(args[1:]):
+            return False
+        memory = base.untyped_storage()
+        if not all(isinstance(it, Tensor) and it.untyped_storage() is memory for it in outputs):
+            return False
+        if base in self.variables:
+            if any(it.dtype != base.dtype for it in outputs):
+                return False
+            for it in outputs:
+                geometry = tuple(it.shape), it.stride(), it.storage_offset()
+                self.variables[it] = self.variables[base][0], f".as_strided{geometry}"
+        return True
+
+    def _add_call(self, function: Any, args: Any, kwargs: Any, outputs: Any, many: bool) -> None:
+        given = [*map(self._written, args), *(f"{k}={self._written(v)}" for k, v in kwargs.items())]
+        targets = "".join(f"{self._target(it, args)}{',' * many}" for it in outputs)
+        self.lines.append(f"{targets} = {self._written(function)}({', '.join(given)})")
+
+    def _target(self, output: Any, args: Any) -> str:
+        if not isinstance(output, Tensor) or (
+            args and output is args[0] and output not in self.variables
+        ):
+            return "_"
+        variable = f"t{next(self.numbers)}"
+        self.variables[output], self.last_use[variable] = (variable, ""), len(self.lines)
+        return variable
+
+    def _written(self, value: Any) -> str:
+        if isinstance(value, Tensor) and (known := self.variables.get(value)):
+            self.last_use[known[0]] = len(self.lines)
+            return "".join(known)
+        if type(value) in (tuple, list):
+            items = "".join(f"{self._written(it)}," for it in value)
+            return f"({items})" if type(value) is tuple else f"[{items}]"
+        self.constants[name := f"c{id(value)}"] = value
+        return name
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+        return any(map(_holds_tensor, value))
+    return isinstance(value, Tensor)
