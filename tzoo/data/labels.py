@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -11,8 +12,28 @@ import numpy as np
 from tzoo.core.errors import TzooError, suggest
 from tzoo.data.class_names import distinct
 
-Placed = tuple[str, object]
-"""A label, and where it was written."""
+Placed = tuple[str | tuple[str, ...], object]
+"""A label or a row's set of labels, and where it was written."""
+
+
+class MultiHot:
+    """Sets of classes, stored sparsely. Indexed by rows, it gives (rows, classes) of 0 and 1."""
+
+    def __init__(self, sets: Sequence[Sequence[int]], classes: int) -> None:
+        from scipy import sparse
+
+        indices, ends = np.fromiter(chain(*sets), np.int64), np.cumsum([0, *map(len, sets)])
+        flags = np.ones(len(indices), bool)
+        self.matrix = sparse.csr_array((flags, indices, ends), (len(sets), classes))
+
+    def __len__(self) -> int:
+        return self.matrix.shape[0]
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.matrix[rows].toarray().astype(np.float32)
+
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.matrix.indices, minlength=self.matrix.shape[1])
 
 
 def _whole(label: str) -> str:
@@ -37,7 +58,11 @@ def label_set(
     first: dict[str, dict[str, object]] = {name: {} for name in splits}
     for name, labels in splits.items():
         for label, place in labels:
-            first[name].setdefault(label, place)
+            if isinstance(label, tuple):  # the rarest of many labels may fall in any split
+                for each in label:
+                    first["train" if "train" in first else name].setdefault(each, place)
+            else:
+                first[name].setdefault(label, place)
     if _all_whole(chain(known or (), *first.values())):
         first = {
             name: {it if it in (known or ()) else _whole(it): at for it, at in places.items()}
@@ -72,12 +97,27 @@ def _classes(labels: tuple[str, ...]) -> dict[str, int]:
     return shared | {name: index for index, name in enumerate(names)}
 
 
-def answer_array(answers: Sequence[Any], labels: tuple[str, ...] | None) -> np.ndarray:
-    """Class indices, or without `labels` the numbers of a regression."""
+def answer_array(answers: Sequence[Any], labels: tuple[str, ...] | None) -> Any:
+    """Class indices, a `MultiHot` of label sets, or without `labels` a regression's numbers."""
     if labels is None:
         return np.array(answers, np.float64)
     index = label_index(labels)
+    if answers and isinstance(answers[0], tuple):
+        return MultiHot([sorted({*map(index, answer)}) for answer in answers], len(labels))
     return np.array([index(answer) for answer in answers], np.int64)
+
+
+def absent_labels(answers: Sequence[Any], labels: tuple[str, ...]) -> list[str]:
+    """Those that no answer holds."""
+    held = {each for it in set(answers) for each in (it if isinstance(it, tuple) else [it])}
+    classes = {*map(label_index(labels), held)}
+    return [label for index, label in enumerate(labels) if index not in classes]
+
+
+def rarest_labels(answers: Sequence[tuple[str, ...]]) -> list[str | None]:
+    """Each set's rarest label, by which sets are stratified, so that rare labels are spread."""
+    counts = Counter(chain(*answers))
+    return [min(answer, key=counts.__getitem__, default=None) for answer in answers]
 
 
 def label_index(labels: tuple[str, ...]) -> Callable[[str], int]:

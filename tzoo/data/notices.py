@@ -46,6 +46,11 @@ def absent_class_notices(split: str, classes: Sequence[str]) -> list[Notice]:
     return [Notice("unknown", split, text)] if classes else []
 
 
+def unlearnt_label_notices(labels: Sequence[str]) -> list[Notice]:
+    text = f"No row has the label {_listed(labels)}, so it is not learnt. Add examples, or mend it."
+    return [Notice("unknown", "train", text)] if labels else []
+
+
 def cut_notices(
     split: str, count: int, total: int, what: str, length: int, longest: int, limit: int | None
 ) -> list[Notice]:

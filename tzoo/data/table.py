@@ -10,7 +10,7 @@ from tzoo.core.notices import Notice
 from tzoo.data.base import Form, Needs, ReadBy
 from tzoo.data.examples import Example, PooledSource, hashed
 from tzoo.data.holdout import UserFiles, files_by_split
-from tzoo.data.label_column import LABELLED, LabelColumn
+from tzoo.data.label_column import LABELLED, LabelColumn, LabelColumns
 from tzoo.data.layout import Layout
 from tzoo.data.pool import Pool
 from tzoo.data.questions import question_pool
@@ -36,14 +36,17 @@ _CLASSES_LEFT_OUT = Notice(
 class Table(LabelColumn, UserFiles, PooledSource):
     """Rows of CSV, TSV, JSON or Parquet files."""
 
-    forms: ClassVar[tuple[Form, ...]] = ("classes", "numbers", "tags", "spans", "pairs", "text")
+    forms: ClassVar[tuple[Form, ...]] = (
+        *("classes", "label_sets", "numbers", "tags", "spans", "pairs", "text"),
+    )
 
     text: str | tuple[str, str] = "text"
     """The column of the text, or the two of a sentence pair. For tags, it holds the words.
     For answers, it is `[question, context]`."""
-    label: Annotated[str | None, ReadBy(*LABELLED, "numbers", "spans")] = "label"  # type: ignore[assignment]
+    label: Annotated[str | LabelColumns | None, ReadBy(*LABELLED, "numbers", "spans")] = "label"  # type: ignore[assignment]
     """The column to predict: a class, a number, a tag for each word, or a target text. `causal_lm`
-    learns it as the answer to the text, unless it is `null`, or a column `label` of classes."""
+    learns it as the answer to the text, unless it is `null`, or a column `label` of classes.
+    `multi_label` takes a column of several labels, or a list of columns of 0 and 1."""
 
     def pool(self, needs: Needs) -> Pool[Example]:
         files, form = files_by_split(self.files(), needs), needs.form
@@ -53,6 +56,7 @@ class Table(LabelColumn, UserFiles, PooledSource):
         self.refuse_unread_for(files, needs)
         if form == "spans":
             given = Layout(texts, "question", self.header, self.encoding)
+            assert not isinstance(self.label, tuple)
             return question_pool(files, given, self.label, self.fractions())
         classes = self._has_classes_beside_text(texts, files, needs)
         texts, label = self._columns(texts, None if classes else self.label, files, needs)
@@ -102,8 +106,8 @@ class Table(LabelColumn, UserFiles, PooledSource):
         return self.header and has_columns(next(iter(files.values()))[0], ["label"], self.encoding)
 
     def _columns(
-        self, texts: tuple[str, ...], label: str | None, files: dict[str, list[Path]], needs: Needs
-    ) -> tuple[tuple[str, ...], str | None]:
+        self, texts: tuple[str, ...], label: Any, files: dict[str, list[Path]], needs: Needs
+    ) -> tuple[tuple[str, ...], Any]:
         """Returns the input columns, and the target column if there is one."""
         if needs.form != "text":
             if self.label is None:
@@ -126,7 +130,7 @@ class Table(LabelColumn, UserFiles, PooledSource):
         if (form := needs.form) == "tags":
             return self._tagged(row, needs)
         texts = layout.texts(row)
-        if form in ("classes", "numbers"):
+        if form in ("classes", "label_sets", "numbers"):
             return Example(texts, self.answer(row, form), row.place)
         target = (
             row.text(-1) if form == "text" and not self.label_names else self.named(row.text(-1))
