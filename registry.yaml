@@ -550,6 +550,9 @@ task:
   token_classification:
     target: tzoo.tasks.token_classification:TokenClassification
     summary: Give each word a label.
+  multi_label:
+    target: tzoo.tasks.multi_label:MultiLabel
+    summary: Give a text or an image any number of labels.
   regression:
     target: tzoo.tasks.regression:Regression
     summary: Give a text or an image a number.
@@ -591,6 +594,18 @@ metric:
   accuracy:
     target: tzoo.tasks.metrics:Accuracy
     summary: The share of labels or tokens predicted exactly.
+  top5_accuracy:
+    target: tzoo.tasks.label_metrics:Top5Accuracy
+    summary: The share of labels that are among the five likeliest classes.
+  micro_f1:
+    target: tzoo.tasks.label_metrics:MicroF1
+    summary: F1 over all labels of all examples together, for multi_label.
+  mean_average_precision:
+    target: tzoo.tasks.label_metrics:MeanAveragePrecision
+    summary: The area under each label's precision-recall curve, averaged, for multi_label.
+  hamming_loss:
+    target: tzoo.tasks.label_metrics:HammingLoss
+    summary: The share of wrong decisions, for multi_label.
   macro_f1:
     target: tzoo.tasks.metrics:MacroF1
     summary: F1 averaged over the classes.

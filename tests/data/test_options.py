@@ -36,6 +36,9 @@ OTHER = {
     "label_names": {"1": "-1", "a": "z", "O": "A"},
     "no_label": ["1", "a", "O"],
     "decimal": ",",
+    "label_separator": ".",
+    "threshold": 0.01,
+    "class_weights": {"1": 3, "a": 3},
     "header": False,
     "encoding": "utf-16",
     "image": "other_image",
@@ -167,7 +170,7 @@ def stand_ins(folders, monkeypatch):
 
 def usual_data(kind, task, folder):
     rows = {"train": str(folder / "rows.json")}
-    images = rows if task == "regression" else {"train": str(folder / "images")}
+    images = rows if task in ("regression", "multi_label") else {"train": str(folder / "images")}
     options = {
         "text": {"train": str(folder / "a.txt")},
         "table": rows | ({"label": "tags"} if task == "token_classification" else {}),

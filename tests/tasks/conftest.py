@@ -23,6 +23,7 @@ def sources(tmp_path_factory):
             "text": " ".join(words),
             "other": " ".join(reversed(words)),
             "label": "yes" if "cat" in words else "no",
+            "pets": [word for word in words if word in ("cat", "dog", "猫")],
             "number": -100 + len(words) - 1,
             "tags": ["B-PET" if word in ("cat", "dog") else "O" for word in words],
             **{"question": "last?", "context": " ".join(words), "answer": words[-1]},
@@ -53,6 +54,7 @@ def sources(tmp_path_factory):
         "images": ("vit", "classification", images),
         "masked_image": ("vit", "masked_image", images),
         "token_classification": ("encoder", "token_classification", table | {"label": "tags"}),
+        "multi_label": ("encoder", "multi_label", table | {"label": "pets"}),
         "regression": ("encoder", "regression", table | {"label": "number"}),
     }
 

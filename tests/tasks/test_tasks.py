@@ -40,6 +40,8 @@ def test_the_reported_loss_is_the_plain_formula(case, name):
     if name == "regression":
         expected = F.mse_loss(outputs[:, 0], targets)
         assert metrics["rmse"] == pytest.approx(expected.sqrt().item())
+    elif name == "multi_label":
+        expected = F.binary_cross_entropy_with_logits(outputs, targets)
     else:
         expected = F.cross_entropy(outputs.flatten(0, -2), targets.flatten())
         hits = (outputs.argmax(-1) == targets)[targets != IGNORED]

@@ -36,6 +36,7 @@ TASKS = {
     ),
     "classification": ("encoder", "classification", {"type": "table"}),
     "token_classification": ("encoder", "token_classification", {"type": "table", "label": "tags"}),
+    "multi_label": ("encoder", "multi_label", {"type": "table", "label": "words"}),
     "regression": ("encoder", "regression", {"type": "table", "label": "value"}),
     "images": ("vit", "classification", {"type": "images", "size": 8}),
     "masked_image": ("vit", "masked_image", {"type": "images", "size": 8}),
@@ -54,6 +55,7 @@ def write_data(folder):
             text, target = " ".join(words), " ".join(words[::-1])
             rows.append(
                 {"text": text, "label": label, "target": target, "tags": tags, "value": len(words)}
+                | {"words": [word for word in words if word in WORDS[:4]]}
             )
             rows[-1]["answer"] = words[-1] if index % 4 else ""
             pixels = np.random.default_rng(draw.getrandbits(32)).integers(256, size=(8, 8, 3))

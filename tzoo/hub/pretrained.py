@@ -85,8 +85,8 @@ def _interpret(checkpoint: Checkpoint, head_chosen: bool) -> Trained:
         known = ", ".join(layout.class_name for layout in architecture.heads.values())
         config.refuse("architectures", f"{known}; or choose another head, as with head=none")
     problem = values.get("problem_type") if head == "classifier" and not head_chosen else None
-    if problem == "multi_label_classification" or (problem == "regression" and _labels(config)[1:]):
-        supported = "one label or number an input; head=classifier gives the bare logits"
+    if problem == "regression" and _labels(config)[1:]:
+        supported = "labels, or one number an input; head=classifier gives the bare logits"
         config.refuse("problem_type", supported)
     options = options_from(architecture, config, head or "none")
     extras = {key: values[key] for key in _EXTRAS if values.get(key) is not None}
@@ -103,6 +103,9 @@ def _interpret(checkpoint: Checkpoint, head_chosen: bool) -> Trained:
         ),
         "labels": _labels(config) if (options.num_classes or 0) > 1 else None,
     }
+    is_multi_label = values.get("problem_type") == "multi_label_classification"
+    if is_multi_label and head == "classifier" and carried["labels"]:
+        carried["task"] = {"type": "multi_label"}
     if options.images:
         preprocess = carried["preprocess"] = read_preprocess(checkpoint)
         if preprocess and not options.bounded:  # any size would do, so the processor's holds

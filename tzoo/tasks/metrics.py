@@ -118,14 +118,20 @@ class Accuracy(Proportion):
 
 
 class MacroF1(SummedMetric):
-    """F1 averaged over the classes that occur or are predicted, from 0 to 1."""
+    """F1 averaged over the classes that occur or are predicted, from 0 to 1.
+
+    For `multi_label` it is averaged over all labels, as in scikit-learn.
+    """
 
     higher_is_better = True
     bounds = (0, 1)
     reads = ("labels", "predictions")
 
     def statistics(self, records: Sequence[Record]) -> "sparse.csr_array":
-        """Three blocks with a column for each class: its hits, its labels and its predictions."""
+        """Three blocks with a column for each class: its hits, its labels and its predictions.
+
+        Two last columns give the mean number of classes that count even if nothing names them.
+        """
         from scipy import sparse
 
         names = sorted({name for record in records for key in self.reads for name in record[key]})
@@ -138,21 +144,26 @@ class MacroF1(SummedMetric):
         ]
         rows, columns = np.array(places, np.int64).reshape(-1, 2).T
         shape = len(records), 3 * len(names)
-        return sparse.csr_array((np.ones(len(places)), (rows, columns)), shape)
+        blocks = sparse.csr_array((np.ones(len(places)), (rows, columns)), shape)
+        counted = [(len(it["logits"]) if "hits" in it else 0, 1) for it in records]
+        return sparse.hstack([blocks, sparse.csr_array(counted)], format="csr")
 
     def hits(self, record: Record) -> list[str]:
         """The labels of a record that were predicted rightly."""
+        if "hits" in record:
+            return record["hits"]
         pairs = zip(record["labels"], record["predictions"], strict=True)
         return [label for label, predicted in pairs if label == predicted]
 
     def from_sums(self, sums: np.ndarray) -> np.ndarray:
-        hits, labels, predictions = np.split(sums, 3, axis=1)
+        hits, labels, predictions = np.split(sums[:, :-2], 3, axis=1)
         mentions = labels + predictions
-        return _divide(_divide(2 * hits, mentions).sum(1), np.count_nonzero(mentions, axis=1))
+        classes = np.maximum(np.count_nonzero(mentions, axis=1), sums[:, -2] / sums[:, -1])
+        return _divide(_divide(2 * hits, mentions).sum(1), classes)
 
     def decisions(self, sums: np.ndarray) -> float:
         """Every class weighs the same, so the rare ones set the effective size of the sample."""
-        labels = np.split(sums, 3)[1]
+        labels = np.split(sums[:-2], 3)[1]
         counts = labels[labels > 0]
         return len(counts) ** 2 / (1 / counts).sum() if len(counts) else 0
 

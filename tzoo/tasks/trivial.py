@@ -75,6 +75,7 @@ def _commonest_label(records: Sequence[Record]) -> Trivial | None:
     if not counts:
         return None
     commonest, total = counts.most_common(1)[0][0], counts.total()
+    top_five = {label for label, _ in counts.most_common(5)}
     guesses = [
         {
             "labels": labels,
@@ -82,6 +83,7 @@ def _commonest_label(records: Sequence[Record]) -> Trivial | None:
             "loss": -sum(math.log(counts[label] / total) for label in labels),
             "count": len(labels),
             "correct": labels.count(commonest),
+            "correct_top5": sum(label in top_five for label in labels),
         }
         for labels in (record["labels"] for record in records)
     ]
