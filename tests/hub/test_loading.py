@@ -106,7 +106,6 @@ def test_options_and_outline_read_no_weights(tmp_path):
         ("BertModel", {"is_decoder": True}, "is_decoder"),
         ("BertModel", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ("BertModel", {"architectures": ["BertForMultipleChoice"]}, "BertForMultipleChoice"),
-        (CLASSIFIER, {"problem_type": "multi_label_classification"}, "problem_type"),
         ("MistralModel", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         (CLASSIFIER, {"problem_type": "regression"}, "problem_type"),
         ("BertForTokenClassification", {"id2label": None, "num_labels": 10**12}, "labels; at most"),

@@ -137,6 +137,8 @@ def test_the_order_of_the_records_does_not_change_a_bit(name):
         | {key: rng.choices(["O", "B-X", "I-X"], k=5) for key in ("labels", "predictions")}
         | {key: " ".join(rng.choices("ab", k=4)) for key in ("hypothesis", "reference")}
         | {key: rng.choice([None, 1, 3, 9]) for key in ("caption_rank", "image_rank")}
+        | {"correct_top5": rng.randrange(7), "wrong": rng.randrange(3), "decisions": 3}
+        | {"hits": ["O"], "logits": [rng.random(), 0.5, 1], "label_indices": [rng.randrange(3)]}
         for _ in range(101)
     ]
     assert compute(name, records) == compute(name, rng.sample(records, len(records))) > -1

@@ -1,5 +1,6 @@
 """Commands on one run or model: train, eval, describe."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -9,12 +10,17 @@ import typer
 
 from tzoo.cli.output import AsJson, Overrides, print_json, print_table
 from tzoo.core.documents import parse_overrides
+from tzoo.core.errors import TzooError
+from tzoo.core.outputs import COMPARISON, RUN
 
 if TYPE_CHECKING:
     from tzoo.training.assessment import Assessment
+    from tzoo.training.error_analysis.classes import ClassScores
     from tzoo.training.evaluation import Metrics
 
 app = typer.Typer()
+
+_MOST_CLASSES = 30
 
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run file or a shipped run's name.")]
 ModelName = Annotated[
@@ -48,13 +54,73 @@ def train(
 
 
 @app.command("eval")
-def evaluate(model: ModelName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def evaluate(
+    model: ModelName,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Where each example's prediction and the page of errors go. "
+            "[default: eval in a run's folder, or else evals/NAME]",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Score a trained model, on its own data, on other data or on benchmarks."""
     changes = parse_overrides(overrides or [])
-    from tzoo.training import evaluation
+    from tzoo.training import evaluation, ranks
+    from tzoo.training.error_analysis import files
 
-    metrics = evaluation.evaluate(model, changes)
-    print_json(metrics | _context(metrics)) if as_json else _print_scores(metrics, metrics)
+    if out:
+        files.check_folder(out.expanduser())
+    metrics, written, fault = evaluation.evaluate(model, changes), [], None
+    try:
+        if (out or metrics.analyses) and not ranks.rank():
+            written = metrics.save(out or _usual_folder(model))
+    except TzooError as error:
+        fault = error  # the scores are worth showing all the same
+    if as_json:
+        classes = files.table("classes", metrics.analyses)
+        more = (
+            {"classes": classes, "files": [*map(str, written)]} if metrics.analyses or out else {}
+        )
+        print_json(metrics | _context(metrics) | more)
+    else:
+        for split, analysis in metrics.analyses.items():
+            _print_classes(split, analysis.classes)
+        _print_scores(metrics, metrics)
+        if written:
+            print(f"Wrote {', '.join(file.name for file in written)} to {written[0].parent}")
+    if fault and out:
+        raise fault
+    if fault:
+        print(f"The predictions are not saved; name a folder with --out. {fault}", file=sys.stderr)
+
+
+def _usual_folder(model: str) -> Path:
+    path = Path(model.removeprefix("hf:")).expanduser()
+    is_trial = any(map(COMPARISON.is_at, path.resolve().parents))
+    return path / "eval" if RUN.is_at(path) and not is_trial else Path("evals", path.resolve().name)
+
+
+def _print_classes(split: str, classes: "list[ClassScores]") -> None:
+    from tzoo.training.error_analysis.classes import weakest_first
+
+    title = f"{split}, by class"
+    if len(classes) > _MOST_CLASSES:
+        title = f"{split}, the weakest of {len(classes):,} classes"
+        classes = weakest_first(classes)[:_MOST_CLASSES]
+    rows = [
+        (
+            it.label,
+            *(f"{share:.3f}" for share in (it.precision, it.recall, it.f1)),
+            f"{it.support:,}",
+        )
+        for it in classes
+    ]
+    if rows:
+        print_table(["label", "precision", "recall", "f1", "support"], rows, title)
 
 
 def _context(found: "Assessment | Metrics") -> dict[str, Any]:

@@ -4,7 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tzoo.comparison.trials import Outcome, read_influences, records_file, write_influences
+from tzoo.comparison.trials import (
+    Outcome,
+    errors_file,
+    read_influences,
+    records_file,
+    write_influences,
+)
 from tzoo.core.documents import read_yaml
 from tzoo.core.errors import TzooError, is_out_of_memory
 from tzoo.core.options import choose
@@ -16,9 +22,13 @@ from tzoo.tasks.records import StoredRecords, load_records, save_records
 from tzoo.training import benchmarking
 from tzoo.training.assessment import Assessment
 from tzoo.training.config import Run
+from tzoo.training.error_analysis.examples import as_text, errors_of, form_of, predictions_of
 from tzoo.training.evaluation import assess, evaluation_setup
 from tzoo.training.folder import RunFolder
 from tzoo.training.record import data_hashes
+from tzoo.training.setup import Setup
+
+_PICTURED = 100
 
 
 def assess_trial(folder: Path, outcome: Outcome, lengths: list[int]) -> None:
@@ -52,6 +62,18 @@ def benchmark_trial(folder: RunFolder, outcome: Outcome, run: Run, planned: str 
     scores = benchmarking.add_to_run(folder, suite, run.train)
     write_influences(folder.path, read_influences(folder.path) | scores.influences)
     outcome.result = benchmarking.with_scores(outcome.result, suite, scores)
+
+
+def keep_errors(folder: Path, setup: Setup) -> None:
+    """Stores the examples that the trial got wrong, so that a report needs no data to show them."""
+    form, keeps = form_of(setup), setup.run.task.keeps
+    for split in ("val", "test") if "predictions" in keeps or "hypothesis" in keeps else ():
+        records, file = records_file(folder, split), errors_file(folder, split)
+        if file.exists() or not records.exists():
+            continue
+        if predictions := predictions_of(setup, split, load_records(records).records):
+            errors = errors_of(setup, split, predictions, _PICTURED)
+            save_records(file, [vars(it) | {"shown": as_text(it, form)} for it in errors], False)
 
 
 def _assess_run(folder: Path, outcome: Outcome) -> None:
@@ -96,6 +118,7 @@ def _assess_length(folder: Path, outcome: Outcome, length: int) -> None:
 def _add_influences(folder: Path, stored: dict[str, StoredRecords], suffix: str) -> None:
     """Stores the influences now, so that a report needs neither the records nor a user's metric."""
     task: Task = choose("task", read_yaml(RunFolder(folder).config)["task"]).scored
+    task = task.reporting(sources.options_of(str(folder)))
     found = {
         f"{split}/{name}{suffix}": influence
         for split, each in stored.items()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tzoo.comparison import deployment, identity
-from tzoo.comparison.assessing import assess_trial, benchmark_trial
+from tzoo.comparison.assessing import assess_trial, benchmark_trial, keep_errors
 from tzoo.comparison.devices import seconds_queued
 from tzoo.comparison.samples import draw_samples
 from tzoo.comparison.trials import Outcome
@@ -97,7 +97,7 @@ class Job:
 
     def _work(self) -> Outcome:
         run, folder, outcome = read_run(self.config), RunFolder(Path(self.folder)), self.outcome
-        self._refuse_other_inputs(RunRecord.of(prepare(run)))
+        self._refuse_other_inputs(RunRecord.of(setup := prepare(run)))
         if not folder.result.exists():
             if self.shares_gpu:  # noted at once, as it may finish alone after a stop
                 outcome.shared_gpu = True
@@ -121,6 +121,7 @@ class Job:
         if self.benchmarks not in (None, stored_key(outcome.result)):
             benchmark_trial(folder, outcome, run, self.benchmarks)
         assess_trial(folder.path, outcome, self.lengths)
+        keep_errors(folder.path, setup)
         if self.lengths:  # scoring at each length read the data again
             self._refuse_other_inputs(RunRecord.of(prepare(run)), outcome)
         return outcome

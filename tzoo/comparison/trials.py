@@ -88,6 +88,10 @@ def records_file(folder: Path, split: str, length: int | None = None) -> Path:
     return folder / "records" / f"{split}{f'@{length}' if length else ''}.parquet"
 
 
+def errors_file(folder: Path, split: str) -> Path:
+    return folder / "errors" / f"{split}.parquet"
+
+
 def write_influences(folder: Path, influences: dict[str, Influence]) -> None:
     """Stores each influence under its metric's full name, such as `val/loss@512`."""
     facts = {name: vars(each) | {"parts": None} for name, each in influences.items()}

@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 
 from tzoo.core.errors import TzooError
 from tzoo.core.storage import replacing
-from tzoo.data.holdout import SPLITS
 
 FORMAT = 1
 SUFFIX = ".parquet"
@@ -27,6 +26,8 @@ class StoredRecords:
 
 def records_name(scored: str) -> str:
     """The name in a run's `records` for a split or a benchmark's task, without the suffix."""
+    from tzoo.data.holdout import SPLITS  # only now, so that a report does not wait for torch
+
     return scored if scored in SPLITS else "benchmarks/" + re.sub(r"[^\w-]", "_", scored)
 
 

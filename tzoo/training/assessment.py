@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from tzoo.core.notices import Notice
 from tzoo.data.base import Batch
 from tzoo.tasks import trivial
 from tzoo.tasks.intervals import intervals
+from tzoo.tasks.label_metrics import constant_label_sets, only_label_set
 from tzoo.training.loaders import EvaluationLoader
 from tzoo.training.scoring import Scores
 from tzoo.training.setup import Setup
@@ -63,7 +64,10 @@ class Assessment:
         return asdict(self)
 
     def _add(self, setup: Setup, split: str, scores: Scores) -> None:
-        task, baseline = setup.run.task.scored, _TrivialBaseline(setup, split, scores)
+        task = setup.run.task.scored.reporting(setup.options)
+        if task is not setup.run.task.scored:
+            scores = replace(scores, values=task.summarize(scores.records))
+        baseline = _TrivialBaseline(setup, split, scores)
         bounds = intervals(task.metrics, scores.records, scores.running_text)
         self.metrics |= _prefixed(split, scores.values)
         self.intervals |= _prefixed(split, bounds)
@@ -83,7 +87,7 @@ class _TrivialBaseline:
     """The scores of a model that never reads its input."""
 
     def __init__(self, setup: Setup, split: str, scores: Scores) -> None:
-        self.task, self.scores = setup.run.task.scored, scores
+        self.task, self.scores = setup.run.task.scored.reporting(setup.options), scores
         self.values: dict[str, float] = {}
         self.how: dict[str, str] = {}
         for guess in _trivial_models(setup, split, scores):
@@ -93,7 +97,9 @@ class _TrivialBaseline:
 
     def verdict(self, bounds: Mapping[str, tuple[float, float]]) -> str | None:
         """Why the main metric shows no skill, if it does not."""
-        if (answer := trivial.only_answer(self.scores.records)) is not None:
+        records = self.scores.records
+        only = only_label_set if "hits" in records[0] else trivial.only_answer
+        if (answer := only(records)) is not None:
             return f"The model gives one answer, '{answer[:60]}', to every example."
         metric = self.task.metrics[0]
         if (name := metric.entry().name) not in self.values:
@@ -115,7 +121,9 @@ def _trivial_models(setup: Setup, split: str, scores: Scores) -> Iterator[trivia
     if setup.run.task.predicts_tokens and writer:
         held_out = (each.batch for each in EvaluationLoader(setup, split, 0, 1))
         yield trivial.from_token_counts(_training_sample(setup), held_out, writer.token_bytes)
-    if guess := trivial.from_answers(scores.records):
+    if "hits" in scores.records[0]:
+        yield from constant_label_sets(scores.records)
+    elif guess := trivial.from_answers(scores.records):
         yield guess
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tzoo.core.documents import merge, read_yaml
-from tzoo.core.errors import TzooError
+from tzoo.core.errors import TzooError, reporting_os_errors
 from tzoo.core.notices import Notice
 from tzoo.core.options import Options, as_written, parse
 from tzoo.core.options import choose as choose_part
@@ -23,6 +23,8 @@ from tzoo.training import benchmarking
 from tzoo.training.assessment import Assessment
 from tzoo.training.choices import choose, describe_hardware, pick_device
 from tzoo.training.config import Run, overridden
+from tzoo.training.error_analysis import files as analysis_files
+from tzoo.training.error_analysis.result import ErrorAnalysis
 from tzoo.training.folder import RunFolder
 from tzoo.training.record import data_hashes, own_code
 from tzoo.training.relocation import has_lost_files, relocated
@@ -31,6 +33,9 @@ from tzoo.training.scoring import Scores, score
 from tzoo.training.settings import Train
 from tzoo.training.setup import Setup, prepare
 from tzoo.training.sharding import mesh_for
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _KEPT = ("batch_size", "batch_tokens", "eval_batch_size", "accumulate", "strategy")
 # The seed settles the weights of a block that is swapped in.
@@ -52,9 +57,18 @@ _DATA = {
 
 
 class Metrics(dict[str, float]):
-    """Metrics by name, with their `intervals`, trivial `baselines` and `notices`."""
+    """Metrics by name, with their `intervals`, trivial `baselines` and `notices`.
 
-    def __init__(self, assessment: Assessment, benchmarks: BenchmarkScores) -> None:
+    Where the model answers each example, it also has `predictions`, `classes` and `confusion`.
+    """
+
+    def __init__(
+        self,
+        assessment: Assessment,
+        benchmarks: BenchmarkScores,
+        analyses: Mapping[str, ErrorAnalysis] | None = None,
+        title: str = "",
+    ) -> None:
         super().__init__(assessment.metrics | benchmarks.metrics)
         self.intervals = assessment.intervals | benchmarks.intervals
         self.baselines = assessment.baselines | benchmarks.baselines
@@ -64,6 +78,42 @@ class Metrics(dict[str, float]):
         )
         self.records = benchmarks.records
         """For each task of the benchmarks, one record for each example."""
+        self.analyses, self.title = analyses or {}, title
+
+    @property
+    def predictions(self) -> "DataFrame":
+        """One row for each held-out example, with its place, text, label and prediction."""
+        return _frame(analysis_files.table("predictions", self.analyses))
+
+    @property
+    def classes(self) -> "DataFrame":
+        """One row for each split and class, with its precision, recall, F1 and support."""
+        return _frame(analysis_files.table("classes", self.analyses))
+
+    def confusion(self, split: str | None = None) -> "DataFrame":
+        """Counts, with a row for each label and a column for each prediction.
+
+        `split` is `test` by default, or `val` if there is no test data.
+        """
+        found = self.analyses.get(split or ("test" if "test" in self.analyses else "val"))
+        if not (found and found.confusions):
+            raise TzooError("a confusion matrix needs a scored split with one class an answer.")
+        names = [each.label for each in found.classes]
+        counts = [[found.confusions[label, given] for given in names] for label in names]
+        return _frame(counts, index=names, columns=names)
+
+    def save(self, folder: str | Path) -> list[Path]:
+        """Writes the scores, the tables as CSV, and the page `errors.html`."""
+        with reporting_os_errors():
+            return analysis_files.write_files(
+                Path(folder).expanduser(), self.title, self, self.analyses
+            )
+
+
+def _frame(rows: list[Any], **options: Any) -> "DataFrame":
+    from pandas import DataFrame
+
+    return DataFrame(rows, **options)
 
 
 class _Benchmarking(Options):
@@ -76,18 +126,26 @@ class _Benchmarking(Options):
 
 def evaluate(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Metrics:
     """`overrides` changes the data, the task or the model's blocks, or names benchmarks."""
-    overrides, assessment = overrides or {}, Assessment()
+    overrides, assessment, analyses = overrides or {}, Assessment(), {}
     asked = _benchmarks_of(source, overrides)
     if suite := asked and Suite(asked.benchmarks):
         suite.check(sources.outline(source, **asked.model))
     if not suite or _has_data(source, overrides):
         others = {key: it for key, it in overrides.items() if key.split(".")[0] != "benchmarks"}
         setup = evaluation_setup(source, others)
-        assessment = Assessment.of(setup, on_devices(setup, _score_all))
+        scores = on_devices(setup, _score_all)
+        assessment = Assessment.of(setup, scores)
+        for split, each in scores.items():
+            if analysis := ErrorAnalysis.of(setup, split, each.records):
+                analyses[split] = analysis
         assessment.notices[:0] = _changes_since_training(source, overrides, setup)
-    if not (asked and suite):
-        return Metrics(assessment, BenchmarkScores())
-    return Metrics(assessment, benchmarking.score(suite, str(source), asked.train, asked.model))
+    benchmarks = BenchmarkScores()
+    if asked and suite:
+        benchmarks = benchmarking.score(suite, str(source), asked.train, asked.model)
+    changes = (
+        f"{key}={it}" for key, it in overrides.items() if isinstance(it, str | int | float | Path)
+    )
+    return Metrics(assessment, benchmarks, analyses, " ".join([str(source), *changes]))
 
 
 def _has_data(source: str | Path, overrides: Mapping[str, Any]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pandas import DataFrame
 
-from tzoo.comparison.report import document, findings, frames, ownership, tables
+from tzoo.comparison.report import document, examples, findings, frames, ownership, tables
 from tzoo.comparison.report.markdown import markdown
 from tzoo.comparison.results import Results
 
@@ -60,6 +60,16 @@ class Comparison:
     def pairs(self) -> DataFrame:
         """One row for each two variants: the `first`'s score less the `second`'s."""
         return frames.at_each_scale(frames.pairs, self.results)
+
+    def disagreements(
+        self, first: str, second: str | None = None, scale: str | None = None
+    ) -> DataFrame:
+        """One row for each held-out example that two variants answer differently, firmest first.
+
+        A variant's answer is that of most of its seeds. `second` is the baseline by default, and
+        `scale` a ladder's last.
+        """
+        return examples.frame(self.results, first, second, scale)
 
     @property
     def trials(self) -> DataFrame:

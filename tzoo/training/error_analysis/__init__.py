@@ -1,0 +1,1 @@
+"""What a model gets wrong: each example's prediction, scores by class, and a page of errors."""
