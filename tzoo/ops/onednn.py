@@ -27,6 +27,12 @@ MULTIPLIES_INT8 = bool(
     and torch.cpu.get_capabilities().get("avx512_vnni")
 )
 """Whether `int8_product` is fast and exact. Without these instructions its sums saturate."""
+OUTRUNS_MKL = bool(
+    _AVAILABLE
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
+"""Whether its float32 products are twice as fast as those in torch's own kernels."""
 
 # Each int8 weight's version, its copy in oneDNN's layout and its zero points.
 _packed_int8 = WeakTensorKeyDictionary()
@@ -47,6 +53,11 @@ def speeds_up(x: Tensor, weight: Tensor) -> bool:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, with its gradients."""
     return _Product.apply(x, weight, bias)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` of two float32 matrices, without gradients. A transposed `a` is copied first."""
+    return _direct(a, b.T, None)
 
 
 def weight_gradient(d_outputs: Tensor, inputs: Tensor) -> Tensor:
