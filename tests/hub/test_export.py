@@ -273,3 +273,12 @@ def test_an_export_does_not_replace_a_file_that_was_edited_since(tmp_path, name)
     with pytest.raises(tzoo.TzooError, match=f"holds '{name}'"):
         tzoo.export(model, file.parent)
     assert json.loads(file.read_text()) == edited
+
+
+@pytest.mark.parametrize("scheme", ["rotary_llama3", "rotary_yarn"])
+@pytest.mark.parametrize(("stated", "written"), [(None, 12_000), (5000, 5000)])
+def test_scaled_positions_go_out_with_the_length_that_they_reach(scheme, stated, written, tmp_path):
+    position = {"type": scheme, "original_length": 4000, "factor": 3}
+    sizes = {"vocab_size": 9, "dim": 16, "depth": 1, "max_length": stated}
+    tzoo.export(tzoo.build("llama_tiny", position=position, **sizes), tmp_path)
+    assert transformers.AutoConfig.from_pretrained(tmp_path).max_position_embeddings == written

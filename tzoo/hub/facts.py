@@ -6,6 +6,7 @@ from typing import Any
 from tzoo.blocks.heads import ClassReadout
 from tzoo.blocks.options import StackOptions
 from tzoo.blocks.patterns.dense import Dense
+from tzoo.blocks.positions.scaled_rotary import PartlySlowed
 from tzoo.blocks.stack import Stack
 from tzoo.core.options import Options
 from tzoo.hub.architectures.base import FlatOptions
@@ -56,7 +57,7 @@ def flat_options(model: Model) -> FlatOptions:
     if isinstance(options, TextFamily):
         embedding: Any = model.get_submodule("embedding")
         facts |= {
-            "max_length": options.length_limit or options.max_length,
+            "max_length": options.length_limit or options.max_length or _scaled_length(options),
             "target_vocab_size": getattr(options, "target_vocab_size", None),
             "embedding_dim": options.embedding_width,
             "embedding_projection": embedding.projection is not None,
@@ -64,6 +65,12 @@ def flat_options(model: Model) -> FlatOptions:
             "embedding_dropout": embedding.dropout.p,
         }
     return facts
+
+
+def _scaled_length(options: StackOptions) -> int | None:
+    """The length that its rotary positions are scaled for, which a config must not contradict."""
+    scaled = (it for it in options.positions if isinstance(it, PartlySlowed))
+    return max((round(it.original_length * it.factor) for it in scaled), default=None)
 
 
 def _stack_facts(stack: Stack) -> dict[str, Any]:
