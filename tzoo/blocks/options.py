@@ -15,6 +15,7 @@ from tzoo.blocks.modifiers.base import ATTENTION_POINTS, BRANCH_POINTS, Modifier
 from tzoo.blocks.norms import Norm
 from tzoo.blocks.parametrization import Parametrization
 from tzoo.blocks.positions.base import DEFAULT_MAX_LENGTH, Position
+from tzoo.blocks.positions.rotary import Rotary
 from tzoo.blocks.projections.base import Projection
 from tzoo.core.errors import OptionError, suggest
 from tzoo.core.options import Choice, Options, Part, Probability, as_written
@@ -194,6 +195,29 @@ class StackOptions(Options):
                 _refuse(
                     "modifiers", modifier, f"no layer has the point {' or '.join(modifier.points)}"
                 )
+
+    def refuse_unused_rotation(self, stacks: Sequence["StackOptions"]) -> None:
+        """Refuses rotary positions that were asked for, if no layer with attention rotates."""
+        for stack in stacks:
+            layers = zip(stack.cycled(stack.attention), stack.cycled(stack.positions), strict=True)
+            if any(mixer.is_attention and isinstance(it, Rotary) for mixer, it in layers):
+                return
+        in_use = [scheme for stack in stacks for scheme in stack.positions]
+        for scheme in (it for options in (self, *stacks) for it in options._asked_positions()):
+            if isinstance(scheme, Rotary) and scheme in in_use:
+                reason = "no layer with attention gets its angles; use position: none"
+                _refuse("position", scheme, reason)
+
+    def _asked_positions(self) -> list[Position]:
+        """A dump writes the default out with all of its options, which asks for nothing."""
+        if "positions" not in self.model_fields_set:
+            return []
+        dumped = Rotary().model_dump()
+        return [
+            it
+            for it in self.positions
+            if not (type(it) is Rotary and it.model_dump(exclude_unset=True) == dumped)
+        ]
 
     @property
     def memory_span(self) -> int:
