@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tzoo.comparison.report.comparison import Comparison
     from tzoo.comparison.scaling_law import ScalingLaw
     from tzoo.models.base import Model
+    from tzoo.tasks.predicted_files import PredictedFile
     from tzoo.training.config import Run
     from tzoo.training.evaluation import Metrics
     from tzoo.training.finishing import Result
@@ -135,6 +136,34 @@ def predict(
     )
 
 
+@reporting_os_errors()
+def predict_file(
+    model: "Model | str | Path",
+    source: Any,
+    out: str | Path,
+    batch_size: int = 32,
+    labels: Sequence[str] | None = None,
+    templates: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    prefix: str | None = None,
+) -> "PredictedFile":
+    """Writes the rows of a table, or the images of a folder, to `out` with their predictions.
+
+    It holds only a few batches at a time. The other arguments are those of `predict`.
+    """
+    from tzoo.ops.hardware import default_device
+    from tzoo.tasks import input_files, predicted_files
+    from tzoo.training.assessment import announce
+
+    predicted_files.check_out(out := Path(out).expanduser())
+    model = load(model).to(default_device()) if isinstance(model, str | Path) else _plain(model)
+    names = [columns] if isinstance(columns, str) else columns
+    rows = input_files.rows_of(model, source, names, prefix, seen_from=out.parent)
+    written = predicted_files.predict_file(model, rows, out, batch_size, labels, templates)
+    announce(written.notices)
+    return written
+
+
 def record(model: "Model", *names: str) -> "AbstractContextManager[dict[str, torch.Tensor]]":
     """Yields a dict that each call of the model fills with its inner values, gradients and all.
 
@@ -219,7 +248,8 @@ def train(
 def evaluate(source: str | Path, overrides: Overrides = None) -> "Metrics":
     """A trained model's metrics, on the data of its run or on what `overrides` names.
 
-    The dict also has `intervals`, the trivial `baselines`, and `notices`.
+    The dict also has `intervals`, the trivial `baselines`, and `notices`. Where the model answers
+    each example it has `predictions`, `classes` and `confusion`, which `save` writes with a page.
     """
     from tzoo.training import assessment, evaluation
 
