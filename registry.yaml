@@ -156,7 +156,6 @@ model:
       depth: 30
       heads: 9
       kv_heads: 3
-      position: rotary
       feedforward: gated
       norm: {type: rms_norm, eps: 1e-5}
       bias: false

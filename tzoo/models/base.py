@@ -94,6 +94,7 @@ class Family(Part, StackOptions, ABC):
             known = ", ".join(get_args(Interface))
             raise ValueError(f"{type(self).__name__} must set `interface` to one of {known}")
         self.check_stacks()
+        self.refuse_unused_rotation(self.stacks)
         if any(stack.parametrization != self.parametrization for stack in self.stacks):
             raise OptionError("parametrization", "all stacks share one; set it on the model")
         if reason := self.head.conflict(self.causal, self.images):
