@@ -15,6 +15,7 @@ from tzoo.hub.pretrained import special_keys
 from tzoo.hub.tokenizer_files import require_class
 from tzoo.hub.usage import usage_keys
 from tzoo.models.base import Model
+from tzoo.models.multi_label import label_threshold
 from tzoo.models.storage import WEIGHTS, plain_weights, write_weights
 
 _MANIFEST = "tzoo_export"
@@ -142,4 +143,6 @@ def _usage(model: Model) -> dict[str, Any]:
     if model.options.head.entry().name == "classifier":
         # Without it, a pipeline would put a single output through a sigmoid.
         keys["problem_type"] = "regression" if classes == 1 else "single_label_classification"
+        if label_threshold(model) is not None:
+            keys["problem_type"] = "multi_label_classification"
     return keys

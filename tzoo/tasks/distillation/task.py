@@ -26,6 +26,7 @@ from tzoo.tasks.distillation.activations import compact, scored_places
 from tzoo.tasks.distillation.recipes import Match, Recipe
 from tzoo.tasks.distillation.teacher import Teacher, logits, logits_source
 from tzoo.tasks.distillation.teacher_cache import TeacherCache
+from tzoo.tasks.multi_label import MultiLabel
 
 if TYPE_CHECKING:
     from tzoo.blocks.context import AuxLoss
@@ -183,7 +184,8 @@ class Distillation(Task):
             if "candidates" in batch:
                 soft = losses.span_loss(ours, theirs, batch["candidates"], recipe.temperature)
             else:
-                summed = losses.soft_loss(ours, theirs, recipe.temperature)
+                apart = isinstance(self.task, MultiLabel)
+                summed = losses.soft_loss(ours, theirs, recipe.temperature, apart)
                 soft = summed / max(len(ours.features), 1) * shares.sum()
             loss = loss + recipe.soft * soft
         for match in matches:
