@@ -313,7 +313,8 @@ class Planner:
         return suite
 
     def _measures(self, variants: list[Variant], suite: Suite | None) -> list[MetricSpec]:
-        tasks = [self.setups[variant.recipes[0].stages[-1].name].run.task for variant in variants]
+        setups = [self.setups[variant.recipes[0].stages[-1].name] for variant in variants]
+        tasks = [setup.run.task.scored.reporting(setup.options) for setup in setups]
         common = set.intersection(*({m.entry().name for m in task.metrics} for task in tasks))
         if not common:
             raise TzooError("task: the variants have no metric in common. Set task.metrics.")
