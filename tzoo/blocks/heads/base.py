@@ -10,7 +10,7 @@ from tzoo.core.options import Part
 from tzoo.ops.activations import soft_cap
 from tzoo.ops.tokens import Tokens
 
-Predicts = Literal["states", "tokens", "classes", "token_classes", "pixels"]
+Predicts = Literal["states", "tokens", "classes", "token_classes", "spans", "pixels"]
 
 
 @dataclass(frozen=True)
