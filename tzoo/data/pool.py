@@ -1,6 +1,6 @@
 """The splits of any data that is made of separate examples."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -12,9 +12,9 @@ from tzoo.data.draw import draw, size_notices, stratified_order
 from tzoo.data.hashes import Hashes, hash_set
 from tzoo.data.history import SeenData, keys_of
 from tzoo.data.holdout import hold_out, wanted_rows, with_drawn
-from tzoo.data.labels import answer_array
+from tzoo.data.labels import absent_labels, rarest_labels
 from tzoo.data.layout import Layout
-from tzoo.data.notices import absent_class_notices, overlap_notices
+from tzoo.data.notices import absent_class_notices, overlap_notices, unlearnt_label_notices
 
 
 class Item(Protocol):
@@ -53,7 +53,10 @@ class Pool(Generic[T]):
             splits = hold_out(self.splits, self.fractions, stratum)
             keys = {name: keys_of([row.hashes for row in splits[name]]) for name in self.fractions}
             return replace(self, splits=splits, fractions={})._holding_out(keys)
-        order, members = stratified_order([*map(stratum, self.splits["train"])])
+        strata: Sequence[Hashable] = [*map(stratum, self.splits["train"])]
+        if needs.form == "label_sets":
+            strata = rarest_labels([row.answer for row in self.splits["train"]])
+        order, members = stratified_order(strata)
         wanted = wanted_rows(self.fractions, len(order), len(members))
         hashes, history = self.hashes("train"), needs.history
         all_keys = keys_of(hashes)
@@ -84,15 +87,22 @@ class Pool(Generic[T]):
         """The hashes of the examples that a model will train on, and of those held out from it."""
         return SeenData.of(self.hashes("train"), self.held_out)
 
+    def _absent(self, split: str, data: Data) -> list[str]:
+        answers = [row.answer for row in self.splits.get(split, [])]
+        return absent_labels(answers, data.labels) if data.labels else []
+
     def record(self, data: Data, needs: Needs) -> None:
         """Notes in `data` what training will hold, and which held-out examples overlap with it."""
         data.earlier, data.learnt, data.layouts = needs.history, self.learnt(), self.layouts
         data.notices += self.notices
+        if needs.form == "label_sets" and needs.trains:
+            data.notices += unlearnt_label_notices(self._absent("train", data))
         for name in (name for name in self.splits if name != "train"):
-            if needs.form == "classes" and data.labels:
-                held = set(answer_array([row.answer for row in self.splits[name]], data.labels))
-                absent = [label for index, label in enumerate(data.labels) if index not in held]
-                data.notices += absent_class_notices(name, absent)
+            data.written[name] = [
+                (getattr(row, "place", ""), getattr(row, "texts", ())) for row in self.splits[name]
+            ]
+            if needs.form in ("classes", "label_sets"):
+                data.notices += absent_class_notices(name, self._absent(name, data))
             if data.learnt or data.earlier:
                 rows = self.hashes(name)
                 now, before = (it.holds(rows, False) for it in (data.learnt, data.earlier))
