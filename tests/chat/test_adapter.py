@@ -15,7 +15,8 @@ peft = pytest.importorskip("peft")
 
 QUICK = ("LlamaForCausalLM", "GPT2LMHeadModel", "GPTNeoXForCausalLM")
 QUICK += ("BertForSequenceClassification",)
-HAS_EXPERTS = ("qwen3_next", "deepseek_v3", "gpt_oss")
+TARGETS = dict.fromkeys(("qwen3_next", "deepseek_v3", "gpt_oss"), ("attention",))
+TARGETS["mamba2"] = ("gate", "input", "step")
 
 
 def adapted(folder, lora, **changes):
@@ -36,7 +37,7 @@ def adapted(folder, lora, **changes):
 )
 def test_peft_gives_the_same_outputs(tmp_path, name):
     theirs = tiny(name, tmp_path / "base")
-    targets = ("attention",) if MODEL_TYPES[name] in HAS_EXPERTS else ("*",)
+    targets = TARGETS.get(MODEL_TYPES[name], ("*",))
     model, adapter = adapted(tmp_path / "base", Lora(rank=3, alpha=5, targets=targets))
     adapter.write(tmp_path / "adapter")
     assert_agree(model, peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter"))
@@ -57,6 +58,7 @@ def test_a_new_head_and_trained_biases_come_along(tmp_path):
         ("LlamaForCausalLM", Lora(), {"attention": "sliding_window"}, "model.attention differs"),
         ("LlamaForCausalLM", Lora(train=("norm",)), {}, "no head and no bias"),
         pytest.param("GptOssForCausalLM", Lora(), {}, "experts in one", marks=pytest.mark.slow),
+        pytest.param("Mamba2Model", Lora(), {}, "Mamba's output map", marks=pytest.mark.slow),
     ],
 )
 def test_no_adapter_is_made_that_would_give_another_model(tmp_path, name, lora, changes, message):

@@ -82,7 +82,7 @@ def test_published_templates(tmp_path, name, end):
     theirs = chat_tokenizer(source)
     theirs.add_tokens([end], special_tokens=True)
     chats = [[SYSTEM, user("q1"), assistant("1 is"), user("q2"), assistant("2 is")], CHATS[0]]
-    data = read(write_chats(tmp_path / "chats.jsonl", chats), ours(theirs))
+    data = read(write_chats(tmp_path / "chats.jsonl", chats), ours(theirs), length=4000)
     for (ids, _), learnt, chat in zip(examples(data), answers(data), chats, strict=True):
         assert ids == theirs.apply_chat_template(chat)["input_ids"]
         said = [each["content"] + end for each in chat if each["role"] == "assistant"]
@@ -292,7 +292,9 @@ def test_a_trained_models_defaults_follow_the_size_of_the_file(tmp_path, checkpo
         return len(setup.data.splits["train"]), setup.run.train.batch_size, setup.steps
 
     assert settled(20) == (20, 8, 100)
-    assert settled(400) == (360, 8, 135)
+    assert settled(64) == (64, 8, 160)
+    assert settled(400) == (360, 8, 300)
+    assert settled(1000) == (900, 8, 339)
     assert settled(20, compared=True) == (18, 8, 100)
     assert settled(20, **{"data.val": 0.1, "train.steps": 1000}) == (18, 8, 1000)
     assert settled(20, **{"train.epochs": 2, "train.batch_size": 10}) == (20, 10, 4)

@@ -95,7 +95,10 @@ def _latest_that_fit(
     from tzoo.decoding.options import Generation
 
     settings = Generation.over(model.generation, options)
-    limit = settings.context or model.options.length_limit
+    # Rotary positions have no hard limit, but a checkpoint writes nonsense past its `max_length`.
+    limit = (
+        settings.context or model.options.length_limit or getattr(model.options, "max_length", None)
+    )
     room = limit and limit - (settings.max_new_tokens or min(turns.usual_length(model), limit // 2))
     for first in range(0, len(messages), 2):
         (prompt,) = texts.encode(model, [messages[first:]], chat=True, system=system)

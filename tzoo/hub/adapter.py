@@ -22,7 +22,23 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 # An adapter brings its own head, and none of the rest changes what a trained model computes.
 _FREE = r"head\..*|num_classes|decoder_reads_source|.*dropout"
-_TASK_TYPES = {"classifier": "SEQ_CLS", "token_classifier": "TOKEN_CLS"}
+_TASK_TYPES = {"classifier": "SEQ_CLS", "token_classifier": "TOKEN_CLS", "span": "QUESTION_ANS"}
+# An adapter names modules as they are in memory, where `transformers` has renamed these.
+_VISION_ATTENTION = {
+    **{f"attention.attention.{it}": f"attention.{it[0]}_proj" for it in ("query", "key", "value")},
+    "attention.output.dense": "attention.o_proj",
+}
+_RENAMED = {
+    "dinov2": _VISION_ATTENTION,
+    "vit": _VISION_ATTENTION
+    | {"encoder.layer.": "layers.", "intermediate.dense": "mlp.fc1", "output.dense": "mlp.fc2"},
+}
+# Our maps, by their names in a checkpoint, that no adapter can change.
+_BEYOND_PEFT = {
+    r"\.experts\.": "transformers keeps a layer's experts in one tensor",
+    r"mixer\.out_proj": "peft does not adapt Mamba's output map",
+    r"mlp\.weights_": "transformers divides DINOv2's gated map as it loads it",
+}
 
 
 class Adapter(NamedTuple):
@@ -63,9 +79,7 @@ def adapter_of(model: Model, outline: Model, source: str) -> Adapter:
     weights = {}
     for module, (a, b) in updates.items():
         weights |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
-    heads = sorted(
-        {theirs.rpartition(".")[0] for theirs, (_, in_head) in trained.items() if in_head}
-    )
+    heads = sorted({_head_module(theirs) for theirs, (_, in_head) in trained.items() if in_head})
     for theirs, (weight, _) in trained.items():
         module, _, leaf = theirs.rpartition(".")
         weights[f"{module}.base_layer.{leaf}" if module in updates else theirs] = weight
@@ -122,6 +136,8 @@ class _Naming:
                     0, placed.chosen, part
                 )
             prefixed = architecture.prefix and self.head != "none" and architecture.in_body(name)
+            for old, new in _RENAMED.get(architecture.model_type, {}).items():
+                name = name.replace(old, new)
             found.append((f"{architecture.prefix}.{name}" if prefixed else name, part))
         return found
 
@@ -136,11 +152,12 @@ def _updates(model: Model, naming: _Naming) -> dict[str, tuple[Tensor, Tensor]]:
     for name, module in model.named_modules():
         if (update := getattr(module, "lora", None)) is None:
             continue
-        if ".experts." in name:
-            raise TzooError(
-                "transformers keeps a layer's experts in one tensor. Leave them out, as with "
-                "train.lora.targets=[attention]"
-            )
+        for theirs in naming.architecture.names(f"{name}.weight", naming.head, naming.config):
+            for pattern, reason in _BEYOND_PEFT.items():
+                if re.search(pattern, theirs):
+                    raise TzooError(
+                        f"{reason}. Leave '{name}' and its like out of train.lora.targets"
+                    )
         a, b = _values(update.a), _values(update.b)
         for theirs, rows in naming.pieces(f"{name}.weight", b):
             found[theirs.removesuffix(".weight")].append((a, rows))
@@ -166,6 +183,11 @@ def _trained_in_full(model: Model, start: Model, naming: _Naming) -> dict[str, t
         for theirs, part in naming.pieces(name, weight):
             found[theirs] = (part + found[theirs][0] if theirs in found else part), in_head
     return found
+
+
+def _head_module(theirs: str) -> str:
+    """`peft` copies a module named `classifier` whole, and then none inside of it."""
+    return "classifier" if theirs.startswith("classifier.") else theirs.rpartition(".")[0]
 
 
 def _values(parameter: Tensor) -> Tensor:

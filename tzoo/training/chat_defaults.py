@@ -7,8 +7,8 @@ from tzoo.core.notices import Notice
 from tzoo.data.base import Data
 
 BATCH_SIZE = 8
-EPOCHS = 3
-LEAST_STEPS = 100
+_EPOCHS = 3
+_EPOCHS_FOR_FACTS, _FEWEST_STEPS, _MOST_STEPS_FOR_FACTS = 20, 100, 300
 FEWEST_TO_DIVIDE = 200  # conversations, of which the usual tenth is then 20
 
 
@@ -29,7 +29,8 @@ def filled(document: Any) -> Any:
 
 def steps_for(per_epoch: int) -> int:
     """A trained model's budget. A few facts need many more passes than a large set does."""
-    return max(EPOCHS * per_epoch, LEAST_STEPS)
+    for_facts = min(_EPOCHS_FOR_FACTS * per_epoch, _MOST_STEPS_FOR_FACTS)
+    return max(_EPOCHS * per_epoch, for_facts, _FEWEST_STEPS)
 
 
 def too_few_to_divide(data: Data) -> Notice | None:

@@ -102,8 +102,7 @@ class Distillation(Task):
         return self.model_copy(update={"recipe": self.recipe.at(done)})
 
     def needs(self, model: Family) -> Needs:
-        needs = self.task.needs(model)
-        return replace(needs, packs=False) if self.cache else needs  # it keeps a row an example
+        return self.task.needs(model)
 
     def settled_needs(self, model: Family, start: str | None) -> Needs:
         teacher, needs = self._outline(), self.task.settled_needs(model, self.teacher)
@@ -114,6 +113,8 @@ class Distillation(Task):
             )
         limits = [limit for limit in (needs.max_length, teacher.options.length_limit) if limit]
         needs = replace(needs, max_length=min(limits, default=None), preprocess=teacher.preprocess)
+        if self.cache:  # which keeps one row of a batch for each example
+            needs = replace(needs, packs=False)
         if teacher.options.head.entry().name == self.task.head:
             needs = replace(needs, labels=teacher.labels)
         tokenizer, target_tokenizer = (
