@@ -35,6 +35,7 @@ BENCHMARKS = {
     each.__name__: each for each in (*TARGETS, architectures, growth, images, startup, shapes, gpu)
 }
 SCRIPTS = (
+    "chat_tuning",
     "corpus",
     "downstream",
     "fine_tuning",
