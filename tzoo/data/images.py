@@ -14,7 +14,6 @@ from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
 from tzoo.data.augment import Augment
 from tzoo.data.base import Data, Form, Needs
-from tzoo.data.class_names import distinct
 from tzoo.data.files import suffix_of
 from tzoo.data.holdout import SplitFiles, UserFiles, listing
 from tzoo.data.image_copies import hashes_of
@@ -26,7 +25,7 @@ from tzoo.data.layout import Layout
 from tzoo.data.pictures import ImageExample, PictureSource
 from tzoo.data.pool import Pool
 from tzoo.data.preprocess import decoded
-from tzoo.data.rows import TABLE_SUFFIXES, MissingColumn, Row, class_names
+from tzoo.data.rows import TABLE_SUFFIXES, MissingColumn, Row
 from tzoo.data.shards import SHARD_SUFFIXES, Member, open_shards
 from tzoo.data.snapshot import INLINE
 
@@ -112,7 +111,7 @@ class ImageFiles(TableOptions, UserFiles, PictureSource):
             ]
         layout = Layout((self.image,), "image", self.header, self.encoding)
         pool, labels = Pool(splits, self.fractions(), "images", (layout,)).drawn(needs), None
-        if needs.form == "classes":
+        if needs.form in ("classes", "label_sets"):
             placed = {n: [(p.answer, p.place) for p in each] for n, each in pool.splits.items()}
             everything = {"train": [label for each in placed.values() for label in each]}
             labels = label_set(everything if needs.open_labels else placed, needs.labels)
@@ -125,7 +124,7 @@ class ImageFiles(TableOptions, UserFiles, PictureSource):
 class ImageFolder(LabelColumn, ImageFiles):
     """Folders of images named by class, or tables or tar shards of images with their labels."""
 
-    forms: ClassVar[tuple[Form, ...]] = ("classes", "numbers", "images")
+    forms: ClassVar[tuple[Form, ...]] = ("classes", "label_sets", "numbers", "images")
 
     def prepare(self, needs: Needs) -> Data:
         self.refuse_unread(needs)
@@ -138,7 +137,9 @@ class ImageFolder(LabelColumn, ImageFiles):
         ignored, notices, classes = dict.fromkeys(found, 0), list[Notice](), list[str]()
         for each, files in zip(listed, tables, strict=True):
             if files:
-                names = {file: self._class_names(file, needs) for file in files}
+                # `labelled_rows` names the members of a set itself.
+                single = needs.form not in ("numbers", "label_sets")
+                names = {it: self.numbered(it, self.label, needs) if single else {} for it in files}
                 classes = classes or [*map(self.named, names[files[0]].values())]
                 images, unlabelled = self._in_tables(each.split, names, needs)
                 notices += unlabelled
@@ -186,20 +187,12 @@ class ImageFolder(LabelColumn, ImageFiles):
             ]
         return [ImageFile(image_in(row), None, row.place) for row in self.rows(names, [self.image])]
 
-    def _class_names(self, file: Path, needs: Needs) -> dict[str, str]:
-        """Parquet's names by number, unless `label_names` or the model goes by the numbers."""
-        if suffix_of(file) != ".parquet" or needs.format == 1 or needs.form == "numbers":
-            return {}
-        names = {str(n): name for n, name in enumerate(distinct(class_names(file, self.label)))}
-        given = {*self.label_names} or {*(needs.labels or ())}
-        return {} if given & names.keys() and given.isdisjoint(names.values()) else names
-
     def _in_folders(self, listed: SplitFiles, form: Form) -> Iterator[ImageFile]:
         """Each image, with the class that its folder names."""
         _, path, files = listed
-        if form == "numbers":
+        if form in ("numbers", "label_sets"):
             raise TzooError(
-                f"{path}: folders give classes. For regression, name a table with the columns "
+                f"{path}: folders give one class. For this task, name a table with the columns "
                 f"'{self.image}' and '{self.label}'."
             )
         suffixes, classes = image_suffixes(), dict[str, str | None]()
