@@ -15,6 +15,12 @@ def photo(number, size=(24, 16), format="jpeg", **options):
     return stream.getvalue()
 
 
+def undecodable(jpeg):
+    """With a Huffman table that only a decoder finds fault with."""
+    table = jpeg.index(b"\xff\xc4") + 5
+    return jpeg[:table] + b"\xff" * 16 + jpeg[table + 16 :]
+
+
 def photos(count):
     """Each one's bytes and class number, sorted by class as shards often are."""
     return [(photo(number), number * len(CLASSES) // count) for number in range(count)]

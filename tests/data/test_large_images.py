@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from tests.data.photos import as_folder, photo, photos
+from tests.data.photos import as_folder, photo, photos, undecodable
 from tzoo.core.errors import TzooError
 from tzoo.data import cores, files, image_copies, image_index, image_store
 from tzoo.data.pruning import usage
@@ -158,10 +158,7 @@ def test_all_files_that_are_cut_short_are_named_before_training(prepare, options
 def test_a_jpeg_that_fails_only_when_decoded_does_not_end_the_run(
     prepare, whole, options, large, caplog
 ):
-    content = bytearray(photo(50))
-    table = content.index(b"\xff\xc4") + 5
-    content[table : table + 16] = b"\xff" * 16
-    (options["train"] / "1/bad.jpg").write_bytes(content)
+    (options["train"] / "1/bad.jpg").write_bytes(undecodable(photo(50)))
     options |= {"val": 0}
     split = prepare(options, "classes").splits["train"]
     assert torch.equal(whole(split)["pixel_values"], whole(split)["pixel_values"])

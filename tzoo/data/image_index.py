@@ -8,6 +8,7 @@ import struct
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -38,6 +39,7 @@ FACTS = np.dtype(
 )
 
 _CHUNK = 1024  # images in an entry of the cache, on average
+_AHEAD = 32  # files
 _BASELINE_OR_PROGRESSIVE = (0xC0, 0xC1, 0xC2)
 
 
@@ -114,23 +116,34 @@ class LooseFiles(Source):
     def __init__(self, files: Sequence[str]) -> None:
         # An array, as forked workers would each come to hold their own copy of a list.
         self.files = np.array([os.fsencode(file) for file in files])
-
-        def index(rows: slice) -> np.ndarray:
-            def compute() -> np.ndarray:
-                found = in_threads(lambda file: facts_of(read_bytes(file)), files[rows])
-                return np.array(found, FACTS)
-
-            stamps = [*map(stamp, files[rows])]
-            return cached_array(["files", stamps], compute) if is_settled(stamps) else compute()
-
-        names = np.array([zlib.crc32(os.fsencode(file)) for file in files])
-        self.facts = in_chunks("Reading images", index, names)
+        names = np.array([*map(zlib.crc32, self.files)])
+        self.facts = in_chunks("Reading images", lambda rows: _index(files[rows]), names)
 
     def read(self, row: int) -> bytes:
         return read_bytes(self.place(row))
 
     def place(self, row: int) -> str:
         return os.fsdecode(self.files[row])
+
+
+def _index(files: Sequence[str]) -> np.ndarray:
+    def read(number: int) -> tuple[Any, ...]:
+        for later in files[number + _AHEAD if number else 0 : number + _AHEAD + 1]:
+            _announce(later)
+        return facts_of(read_bytes(files[number]))
+
+    def compute() -> np.ndarray:
+        return np.array(in_threads(read, range(len(files))), FACTS)
+
+    stamps = [*map(stamp, files)]
+    return cached_array(["files", stamps], compute) if is_settled(stamps) else compute()
+
+
+def _announce(file: str) -> None:
+    """Has the system fetch a file in the background. A disk is quicker with many to fetch."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError), open(file, "rb", buffering=0) as stream:  # noqa: PTH123
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
 
 class InMemory(Source):

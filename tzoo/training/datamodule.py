@@ -11,6 +11,8 @@ from tzoo.training.config import NO_ACCUMULATION
 from tzoo.training.loaders import EvaluationLoader, StepDataset, TrainingLoader
 from tzoo.training.setup import Setup
 
+_MOST_COPYING, _MOST_DECODING = 4, 16  # workers for each device
+
 
 class RunDataModule(LightningDataModule):
     def __init__(self, setup: Setup) -> None:
@@ -45,7 +47,9 @@ class RunDataModule(LightningDataModule):
             return TrainingLoader(steps, lambda: 0, 0, False)
         on_gpu = trainer.strategy.root_device.type == "cuda"
         if workers == "auto":
-            workers = min(4, usable_cpus() // trainer.num_devices - 1) if on_gpu else 0
+            # A CPU decodes on the trainer's own threads, which workers would only slow down.
+            most = _MOST_DECODING if self.prepared.data.splits["train"].is_slow else _MOST_COPYING
+            workers = min(most, usable_cpus() // trainer.num_devices - 1) if on_gpu else 0
         steps = StepDataset(self.prepared, *self._place(), trainer.accumulate_grad_batches)
         module: Any = trainer.lightning_module
         return TrainingLoader(steps, lambda: module.progress.step, max(workers, 0), on_gpu)
