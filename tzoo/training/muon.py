@@ -21,6 +21,8 @@ _A, _B, _C = 3.4445, -4.7750, 2.0315
 # Larger stacks save no more time, and would hold a second copy of a big model.
 _STACK_VALUES = 2**24
 
+Group = dict[str, Any]
+
 
 def orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
     """Brings the singular values of (count, rows, columns) near one; rows <= columns."""
@@ -55,7 +57,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
     _replicas = 1
 
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
+    def __init__(self, groups: list[Group]) -> None:
         # With `fused`, load_state_dict puts step counts on the device, where the kernel reads them.
         super().__init__(groups, {"fused": True})
 
@@ -67,31 +69,35 @@ class MuonWithAdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            for group in self.param_groups:
-                (self._muon if "sections" in group else self._adamw)(group)
+            self._muon([group for group in self.param_groups if "sections" in group])
+            for group in (group for group in self.param_groups if "sections" not in group):
+                self._adamw(group)
         return loss
 
-    def _muon(self, group: dict[str, Any]) -> None:
+    def _muon(self, groups: list[Group]) -> None:
+        """Matrices are stacked across groups, since each layer may have a rate of its own."""
         alike = defaultdict(list)
-        for parameter, sections in zip(group["params"], group["sections"], strict=True):
-            if parameter.grad is not None:
-                alike[parameter.shape, tuple(sections)].append(parameter)
-        for (shape, sections), parameters in alike.items():
+        for group in groups:
+            for parameter, sections in zip(group["params"], group["sections"], strict=True):
+                if parameter.grad is not None:
+                    key = parameter.shape, tuple(sections), group["iterations"]
+                    alike[key].append((parameter, group))
+        for (shape, sections, iterations), members in alike.items():
             count = max(self._replicas, _STACK_VALUES // shape.numel())
-            for start in range(0, len(parameters), count):
-                self._update(parameters[start : start + count], sections, group)
+            work = partial(_orthogonal_sections, sections, iterations)
+            for start in range(0, len(members), count):
+                self._update(members[start : start + count], work)
 
-    def _update(self, alike: list[Any], sections: tuple[int, ...], group: dict[str, Any]) -> None:
-        momentum, ahead = group["momentum"], []
-        for parameter in alike:
-            state = self.state[parameter]
+    def _update(self, alike: list[tuple[Any, Group]], work: dealing.Work) -> None:
+        ahead = []
+        for parameter, group in alike:
+            state, momentum = self.state[parameter], group["momentum"]
             if not state:
                 state["momentum"] = torch.zeros_like(parameter)
             gradient, mean = local(parameter.grad), local(state["momentum"])
             ahead.append(gradient.lerp(mean.lerp_(gradient, 1 - momentum), momentum))
-        work = partial(_orthogonal_sections, sections, group["iterations"])
-        updates = self._dealt(work, alike[0])(torch.stack(ahead))
-        for parameter, update in zip(alike, updates, strict=True):
+        updates = self._dealt(work, alike[0][0])(torch.stack(ahead))
+        for (parameter, group), update in zip(alike, updates, strict=True):
             if group["weight_decay"]:
                 local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
             local(parameter).sub_(update, alpha=group["lr"])
@@ -106,7 +112,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
         # The rows of a parameter with more axes, such as experts, are whole matrices already.
         return partial(dealing.among_shards, work, shards, len(like)) if like.ndim == 2 else work
 
-    def _adamw(self, group: dict[str, Any]) -> None:
+    def _adamw(self, group: Group) -> None:
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         states = [self.state[parameter] for parameter in parameters]
         for parameter, state in zip(parameters, states, strict=True):

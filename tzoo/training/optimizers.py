@@ -4,15 +4,18 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
 from tzoo.blocks.parametrization.base import Update
 from tzoo.blocks.roles import Role, output_layers, roles
+from tzoo.core.errors import OptionError
 from tzoo.core.options import Part, Probability, as_written
+from tzoo.training.layer_decay import decayed_groups
 
 if TYPE_CHECKING:
     from tzoo.models.base import Model
@@ -61,7 +64,12 @@ class Optimizer(Part, ABC):
         return 2 * _size(trainable(model))
 
 
-class AdamW(Optimizer):
+class _ByLayer(Optimizer):
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Each layer's rate is this share of that of the layer above, and the head's is `lr`."""
+
+
+class AdamW(_ByLayer):
     follows_parametrization: ClassVar[bool] = True
 
     lr: PositiveFloat | None = None
@@ -78,11 +86,12 @@ class AdamW(Optimizer):
         lr = self.lr or self.default_lr(None)
         shared = {"lr": lr, "eps": self.eps, **_DECOUPLED}
         groups = scaled_groups([group | shared for group in groups], model)
+        groups = decayed_groups(groups, model, self.layer_decay)
         real = not any(map(torch.is_complex, trainable(model)))  # as the fused kernel needs
         return torch.optim.AdamW(groups, lr, self.betas, self.eps, fused=real)
 
 
-class Sgd(Optimizer):
+class Sgd(_ByLayer):
     lr: PositiveFloat | None = None
     """The peak learning rate; by default 0.1, or 100 times AdamW's for a trained model."""
     momentum: Probability = 0.9
@@ -92,8 +101,9 @@ class Sgd(Optimizer):
 
     def build(self, model: "Model") -> torch.optim.Optimizer:
         groups = decay_groups(self.roles(model), self.weight_decay)
-        groups = [group | _COUPLED for group in groups]
-        return torch.optim.SGD(groups, self.lr or self.default_lr(None), self.momentum)
+        lr = self.lr or self.default_lr(None)
+        groups = [group | {"lr": lr, **_COUPLED} for group in groups]
+        return torch.optim.SGD(decayed_groups(groups, model, self.layer_decay), lr, self.momentum)
 
     def default_lr(self, adamw_lr: float | None) -> float:
         return _rescaled(_SGD_LR, adamw_lr, _ADAMW_LR)
@@ -102,7 +112,7 @@ class Sgd(Optimizer):
         return _size(trainable(model)) if self.momentum else 0
 
 
-class Muon(Optimizer):
+class Muon(_ByLayer):
     follows_parametrization: ClassVar[bool] = True
 
     lr: PositiveFloat | None = None
@@ -115,6 +125,12 @@ class Muon(Optimizer):
     """Newton-Schulz iterations for each update."""
     adamw: AdamW = as_written({})
     """For embeddings, heads, norms and biases; from scratch its rate is 0.003 by default."""
+
+    @model_validator(mode="after")
+    def _has_one_layer_decay(self) -> Self:
+        if self.adamw.layer_decay != 1:
+            raise OptionError("adamw.layer_decay", "Muon's own `layer_decay` covers it. Set that")
+        return self
 
     def settled(self, adamw_lr: float | None = None) -> Self:
         adamw = self.adamw.settled(adamw_lr or _ADAMW_BESIDE_MUON_LR)
@@ -129,14 +145,15 @@ class Muon(Optimizer):
         settled, found = self.settled(), self.roles(model)
         sections = _sections(model, found)
         rest = {parameter: role for parameter, role in found.items() if role != "hidden"}
-        adamw = settled.adamw.model_dump(exclude={"weight_decay"})
+        adamw = settled.adamw.model_dump(exclude={"weight_decay", "layer_decay"})
         groups = [group | adamw for group in decay_groups(rest, self.adamw.weight_decay)]
-        hidden = {"params": [*sections], **settled.model_dump(exclude={"adamw"})}
+        hidden = {"params": [*sections], **settled.model_dump(exclude={"adamw", "layer_decay"})}
+        by_layer = partial(decayed_groups, model=model, decay=self.layer_decay)
         orthogonal = [
             group | {"sections": [sections[parameter] for parameter in group["params"]]}
-            for group in scaled_groups([hidden], model, "muon")
+            for group in by_layer(scaled_groups([hidden], model, "muon"))
         ]
-        groups = orthogonal + scaled_groups(groups, model)
+        groups = orthogonal + by_layer(scaled_groups(groups, model))
         return MuonWithAdamW([group | _DECOUPLED for group in groups])
 
     def state_size(self, model: "Model") -> int:
