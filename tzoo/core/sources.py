@@ -8,6 +8,7 @@ import dis
 import inspect
 import sys
 from collections.abc import Iterator
+from enum import Enum
 from functools import cached_property, partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -38,6 +39,8 @@ def digests_of(target: Any) -> tuple[dict[str, str], dict[str, str]]:
     """Returns the hashes of the files that `target` depends on, and of its code without a file."""
     walk = _Walk()
     described = walk.describe(target, wanted=True)
+    if not isinstance(target, type | FunctionType | partial):  # such as a `Compose` of transforms
+        walk.definitions[f"settings of {type(target).__name__}"] = [described]
     if isinstance(target, partial):
         walk.definitions[f"arguments of {getattr(target.func, '__name__', '')}"] = [described]
     files = {name: file for module in walk.modules for name, file in own_files(module).items()}
@@ -74,7 +77,7 @@ class _Walk:
             return [*map(self.describe, value)]
         if isinstance(value, frozenset):
             return sorted(map(repr, map(self.describe, value)))
-        if isinstance(value, PurePath):
+        if isinstance(value, PurePath | Enum):
             return value.name
         if inspect.isroutine(value):
             return getattr(value, "__name__", ""), self.describe(getattr(value, "__wrapped__", 0))
@@ -89,7 +92,7 @@ class _Walk:
         return new
 
     def note(self, module: ModuleType, wanted: bool) -> None:
-        library = module.__name__.partition(".")[0] in ("tzoo", "torch", "pydantic")
+        library = module.__name__.partition(".")[0] in ("tzoo", "torch", "torchvision", "pydantic")
         python = module.__name__.partition(".")[0] in sys.stdlib_module_names
         if not (library or python) and (wanted or not is_installed(module)):
             self.modules.add(module)
@@ -167,11 +170,16 @@ def _content(value: Any) -> Any:
         elif type(value).__module__ == "torch":  # a dtype or a device
             content = str(value)
         else:  # such as a notebook's config object, whose settings may be changed at any time
-            settings = getattr(value, "__dict__", {}).items()
-            return tuple((k, v) for k, v in settings if not k.startswith("_") and _is_setting(v))
+            members = getattr(value, "__dict__", {})
+            # What is called, such as a pipeline of transforms, also rests on the steps it holds.
+            steps = members.get("_modules", {}) if callable(value) else {}
+            public = ((k, v) for k, v in (members | steps).items() if not k.startswith("_"))
+            return tuple((k, v) for k, v in public if _is_setting(v, callable(value)))
         _first_seen[id(value)] = value, content
     return _first_seen[id(value)][1]
 
 
-def _is_setting(value: Any) -> bool:
+def _is_setting(value: Any, of_callable: bool) -> bool:
+    if of_callable and (callable(value) or isinstance(value, list | dict | Enum)):
+        return True
     return isinstance(value, int | float | str | tuple | FunctionType)
