@@ -50,7 +50,7 @@ def _question(setup: Setup, baseline: Setup) -> str:
     task = setup.run.task.scored
     form, scorer = task.needs(setup.options).form, task.records.__qualname__
     if not task.predicts_tokens:
-        return key_of(form, scorer, task.batch.__qualname__)
+        return key_of(form, scorer, task.batch.__qualname__, *task.target_settings(setup.options))
     splits = baseline.data.splits
     split = splits.get("test") or splits.get("val")
     if not split or form != baseline.run.task.scored.needs(baseline.options).form:
