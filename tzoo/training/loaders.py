@@ -81,15 +81,15 @@ class StepDataset(Dataset):
         setup, slots = self.setup, self.ranks * self.accumulate
         rows, seeds = setup.batches[step]
         micro_batches: list[MicroBatch] = []
+        # Every n-th row, so that rows sorted by length load the devices evenly.
+        dealt = np.arange(len(rows)) // setup.run.task.rows_together % slots
         for slot in range(self.rank, slots, self.ranks):
-            # Every n-th row, so that rows sorted by length load the devices evenly.
-            own = slice(slot, None, slots) if slot < len(rows) else slice(1)
+            share = dealt == slot
+            own = share if share.any() else slice(1)
             seed = np.random.SeedSequence([setup.run.train.seed, 2, step, slot]).generate_state(1)
             read = MicroBatch.read(setup, "train", rows[own], seeds[own])
             micro_batches.append(
-                replace(
-                    read, rows=rows[slot::slots], seed=int(seed[0]), opens_step=slot == self.rank
-                )
+                replace(read, rows=rows[share], seed=int(seed[0]), opens_step=slot == self.rank)
             )
         real = [micro_batch.batch for micro_batch in micro_batches if len(micro_batch.rows)]
         micro_batches[0].count = sum(map(setup.run.task.count, real))
