@@ -58,6 +58,7 @@ class Distillation(Task):
     head: ClassVar[Any] = _wrapped("head")
     predicts_tokens: ClassVar[Any] = _wrapped("predicts_tokens")
     couples_batch: ClassVar[Any] = _wrapped("couples_batch")
+    rows_together: ClassVar[Any] = _wrapped("rows_together")
     keeps: ClassVar[Any] = _wrapped("keeps")
     passes_images_on: ClassVar[Any] = _wrapped("passes_images_on")
     metrics: ClassVar[Any] = _wrapped("metrics")  # type: ignore[misc]
@@ -77,6 +78,8 @@ class Distillation(Task):
             raise OptionError("task", "a student has one teacher. Name a plain task here")
         if getattr(self.task, "multi_token", None):
             raise OptionError("task.multi_token", "a student does not train on it. Remove it")
+        if self.task.head == "pixels":
+            raise OptionError("task", "pixels are not distilled. Distil the fine-tuned classifier")
         if self.cache and self.task.couples_batch:
             raise OptionError("cache", "this task's outputs depend on the whole batch. Remove it")
         return self
