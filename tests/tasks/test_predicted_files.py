@@ -73,6 +73,12 @@ def test_a_csv_file_keeps_every_byte(model):
     )
 
 
+def test_a_byte_order_mark_does_not_hide_the_quotes_of_the_first_name(model):
+    Path("in.csv").write_text('"a, b",text\n1,cat\n', encoding="utf-8-sig")
+    written(model, "in.csv", "out.csv")
+    assert [*pd.read_csv("out.csv")] == ["a, b", "text", "label", "probability"]
+
+
 CELLS = st.text(st.sampled_from('a0 ,;"\n\té'), max_size=6)
 
 

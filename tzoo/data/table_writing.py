@@ -166,7 +166,8 @@ def _copy_lines(
     with _opened(table.file, "rt", table.encoding, named=table.file) as lines:
         top = list(islice(lines, table.above))
         if table.has_header:
-            header = next(csv.reader(top[-1:], delimiter=mark, skipinitialspace=True))
+            line = top[-1].removeprefix("\ufeff")
+            header = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
             top[-1] = extended(top[-1], len(header), names)
         stream.writelines(top)
         reached = table.above + 1
