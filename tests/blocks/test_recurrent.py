@@ -192,3 +192,30 @@ def test_a_position_bias_that_only_recurrent_layers_get_is_refused():
     with pytest.raises(tzoo.TzooError, match="no attention layer has its position bias"):
         build([DELTA, "dense"], depth=2, position=["alibi", "none"])
     build([DELTA, "dense"], depth=2, position=["none", "alibi"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"position": "rotary"},
+        {"position": "rotary_yarn"},
+        {"position": {"type": "rotary", "base": 500, "fraction": 1.0}},
+        {"position": "rotary", "family": "seq2seq"},
+        {"family": "seq2seq", "encoder": {"position": "rotary_yarn"}},
+        {"position": ["rotary", "none"], "attention": [DELTA, "dense"], "depth": 2},
+    ],
+)
+def test_rotary_positions_that_only_recurrent_layers_get_are_refused(options):
+    with pytest.raises(tzoo.TzooError, match=r"position: .* use position: none"):
+        build(**{"attention": DELTA} | options)
+
+
+def test_rotary_positions_are_taken_as_the_default_or_where_some_attention_gets_them(tmp_path):
+    build([DELTA, "dense"], depth=2, position="rotary_yarn")
+    build("dense", "seq2seq", position="rotary_yarn", encoder={"attention": DELTA})
+    build([DELTA, "dense", "dense"], "modernbert_tiny", depth=3)
+    build(DELTA, "llama_tiny", kv_heads=None)
+    tzoo.save(build(DELTA), tmp_path)
+    assert tzoo.load(tmp_path, attention="dense").options.position.entry().name == "rotary"
+    with pytest.raises(tzoo.TzooError, match="use position: none"):
+        tzoo.load(tmp_path, position="rotary_linear")
