@@ -35,7 +35,8 @@ def test_a_misspelt_task_is_refused_before_training(run, tmp_path, few_shipped):
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"doc_to_text": "{{qestion}}"}, {}, "cannot run .*'qestion' is undefined"),
+        ({"doc_to_text": "{{qestion}}"}, {}, "'qestion' is undefined.* column that the data lacks"),
+        ({"doc_to_target": None}, {}, "faulty.yaml: doc_to_target: is missing"),
         ({"dataset_kwargs": {"data_files": "/no/such.jsonl"}}, {}, "cannot run .*such.jsonl"),
         ({"metric_lst": []}, {}, "metric_lst"),
         ({"task": "val"}, {}, "is a split's name"),
@@ -83,6 +84,17 @@ def test_an_example_that_cannot_be_scored_is_named(tasks, first, second, message
     assert suite({"path": path, "limit": 1}).loaded
     with pytest.raises(tzoo.TzooError, match=f"mine: example 2: {message}"):
         _ = suite(path).loaded
+
+
+@pytest.mark.parametrize(
+    ("last", "message"), [("", "example 2: it has no value"), ("1.0", "0.0 is none .* whole")]
+)
+def test_answers_that_a_csv_file_turns_into_floats(tasks, last, message):
+    (tasks / "test.csv").write_text(f"question;answer\nq;0\nq;{last}\n")
+    data = {"data_files": {"test": "test.csv"}, "delimiter": ";"}
+    changes = {"dataset_path": "csv", "dataset_kwargs": data, "doc_to_choice": ["a", "b"]}
+    with pytest.raises(tzoo.TzooError, match=message):
+        _ = suite(write_task(tasks, "mine", **CHOICE | changes | {"fewshot_split": None})).loaded
 
 
 def test_broken_data_is_refused_with_its_cause(tasks):

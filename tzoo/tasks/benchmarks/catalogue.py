@@ -12,6 +12,7 @@ from lm_eval.tasks.manager import Entry, Kind, TaskIndex, TaskManager, load_yaml
 
 from tzoo.core.errors import TzooError
 from tzoo.data.cache import cached_json
+from tzoo.tasks.benchmarks.examples import FIELDS
 from tzoo.tasks.benchmarks.options import Benchmark
 from tzoo.tasks.benchmarks.task_files import TaskFile, require_trust, task_files
 
@@ -69,6 +70,12 @@ class Selection:
         entry = self.entries[name] = self.own.get(name) or self._shipped(name, above)
         if file := self.files.get(name):
             file.refuse_code()
+            # A group may give its tasks these keys, and a class needs none.
+            lacking = [key for key in FIELDS if file.config.get(key) is None]
+            if lacking and not (above or file.config.keys() & {"group", "class"}):
+                raise TzooError(
+                    f"{file.path}: {lacking[0]}: is missing. Give a column or a template."
+                )
         config = entry.cfg or (entry.yaml_path and load_yaml(entry.yaml_path, resolve_func=False))
         if config and config.get("unsafe_code"):
             require_trust(f"benchmarks: '{name}' runs the code that the model writes")

@@ -4,12 +4,12 @@ The harness scores an example that it cannot make sense of as wrong, or fails on
 has been trained.
 """
 
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 from tzoo.core.errors import TzooError, suggest
 
-_FIELDS = ("doc_to_text", "doc_to_target")
+FIELDS = ("doc_to_text", "doc_to_target")
 _MADE_UP_ANSWERS = {
     "multiple_choice": (-1.0, False),
     "loglikelihood": (-1.0, False),
@@ -28,11 +28,13 @@ def refuse_missing(value: Any) -> Any:
 
 def check_examples(task: Any, limit: int | None) -> None:
     """Its templates must be rendered with `refuse_missing`."""
-    for key in _FIELDS:
+    for key in FIELDS:
         _check_column(task, key)
-    for number, example in enumerate(islice(task.eval_docs, limit), 1):
+    numbered = enumerate(islice(task.eval_docs, limit), 1)
+    # Missing values go first, as one empty cell of a CSV file turns its column into floats.
+    for check, (number, example) in product((_check_values, _check_choices), numbered):
         try:
-            _check(task, example)
+            check(task, example)
         except TzooError as error:
             raise TzooError(f"example {number:,}: {error}.") from None
 
@@ -69,11 +71,14 @@ def _check_column(task: Any, key: str) -> None:
         )
 
 
-def _check(task: Any, example: dict[str, Any]) -> None:
+def _check_values(task: Any, example: dict[str, Any]) -> None:
     text, target = task.doc_to_text(example), task.doc_to_target(example)
-    for key, value in zip(_FIELDS, (text, target), strict=True):
+    for key, value in zip(FIELDS, (text, target), strict=True):
         if value is None:
             raise TzooError(f"it has no value for {key}. Fill it in, or remove the example")
+
+
+def _check_choices(task: Any, example: dict[str, Any]) -> None:
     if task.OUTPUT_TYPE != "multiple_choice":
         return
     choices = task.doc_to_choice(example)
@@ -81,11 +86,12 @@ def _check(task: Any, example: dict[str, Any]) -> None:
         raise TzooError(f"doc_to_choice: expected a list of texts (got {choices!r:.200})")
     if task.config.process_results:  # it reads the answer in its own way
         return
-    right = text if task.multiple_input else target
+    right = task.doc_to_text(example) if task.multiple_input else task.doc_to_target(example)
     places = range(len(choices))
     for answer in right if isinstance(right, list) else [right]:
-        if answer not in places and (isinstance(right, list) or answer not in choices):
+        is_place = isinstance(answer, int) and answer in places
+        if not is_place and (isinstance(right, list) or answer not in choices):
             raise TzooError(
                 f"its answer {answer!r:.200} is none of the choices {choices!r:.200}. Give the "
-                f"choice's text, or its place as a number from 0 to {places[-1]}"
+                f"choice's text, or its place as a whole number from 0 to {places[-1]}"
             )

@@ -9,6 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any, TextIO
 
 import numpy as np
+from jinja2 import UndefinedError
 from jinja2.sandbox import SandboxedEnvironment
 
 from tzoo.core.errors import TzooError, is_out_of_memory
@@ -179,9 +180,14 @@ def _blaming(benchmark: Benchmark) -> Iterator[None]:
             raise
         reason = error.__cause__ or error  # `datasets` wraps what is wrong with a file
         cause = f"{type(reason).__name__}: {' '.join(str(reason).split())[:400]}".rstrip(".: ")
+        advice = "Check the task's file, and that its data can be reached."
+        if isinstance(reason, UndefinedError):
+            advice = (
+                "A template names a column that the data lacks. A CSV file needs its header in "
+                "the first row, and `delimiter` in dataset_kwargs unless it has commas."
+            )
         raise benchmark.fault(
-            f"the harness cannot run {benchmark.name or benchmark.path} ({cause}). Check the "
-            "task's file, and that its data can be reached."
+            f"the harness cannot run {benchmark.name or benchmark.path} ({cause}). {advice}"
         ) from error
 
 
