@@ -2,7 +2,7 @@
 
 from markupsafe import Markup, escape
 
-from tzoo.comparison.report import document, findings, scaling_tables, tables
+from tzoo.comparison.report import document, examples, findings, scaling_tables, tables
 from tzoo.comparison.report.charts import Charts
 from tzoo.comparison.report.formats import Scale
 from tzoo.comparison.results import Results
@@ -33,6 +33,7 @@ def page(results: Results, charts: Charts, warnings: list[str]) -> str:
             lengths=tables.lengths_table(rung),
             benchmarks=tables.benchmarks_table(rung),
             tuning=tables.tuning_table(rung),
+            contrasts=examples.contrasts(rung),
             charts=charts,
         )
         return Markup(text)
