@@ -1,6 +1,6 @@
 """Generation against `transformers`, and against the time of the matrix products alone.
 
-python experiments/speed/generation.py [--dtype bfloat16] [greedy beams batch t5 t5_beams t5_batch]
+python experiments/speed/generation.py [--dtype bfloat16] [greedy beams batch smol t5 ...]
 """
 
 import argparse
@@ -18,6 +18,7 @@ from tzoo.ops.linear import linear
 from tzoo.ops.prepacked import PackedWeights
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCE = (
     "The old lighthouse keeper climbed the stairs one last time, looked out over the grey sea, "
     "and wondered who would light the lamp when he was gone."
@@ -36,6 +37,7 @@ WORKLOADS = {
     "greedy": Workload(GPT2, 1, 1, 64),
     "beams": Workload(GPT2, 1, 5, 64),
     "batch": Workload(GPT2, 16, 1, 32),
+    "smol": Workload(SMOL, 1, 1, 128),
     "t5": Workload(T5, 1, 1, 32),
     "t5_beams": Workload(T5, 1, 5, 32),
     "t5_batch": Workload(T5, 16, 1, 32),
@@ -47,7 +49,7 @@ def request(work: Workload, tokenizer: Any) -> dict[str, Any]:
     words, task = SENTENCE.split(), "translate English to German: " * (work.model == T5)
     rows = [tokenizer.encode(task + " ".join(words[: 12 + i])) for i in range(work.prompts)]
     inputs = model_inputs(rows, 0)
-    if work.model == GPT2:
+    if work.model != T5:
         inputs = {k: v.flip(1) for k, v in model_inputs([row[::-1] for row in rows], 0).items()}
     lengths = {"min_new_tokens": work.tokens, "max_new_tokens": work.tokens}
     return {**inputs, **lengths, "num_beams": work.beams, "pad_token_id": 0}
@@ -56,15 +58,15 @@ def request(work: Workload, tokenizer: Any) -> dict[str, Any]:
 def ours(work: Workload, dtype: torch.dtype, ticks: Iterator[None]) -> None:
     model = tzoo.load(f"hf:{work.model}", dtype=dtype)
     arguments = request(work, model.tokenizer)
-    for _ in ticks:
-        tzoo.generate(model, **arguments)
+    for _ in ticks:  # these texts repeat themselves, and guessing them would flatter tzoo
+        tzoo.generate(model, **arguments, prompt_lookup_num_tokens=0)
 
 
 def theirs(work: Workload, dtype: torch.dtype, ticks: Iterator[None]) -> None:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    kind = "AutoModelForCausalLM" if work.model == GPT2 else "AutoModelForSeq2SeqLM"
+    kind = "AutoModelForCausalLM" if work.model != T5 else "AutoModelForSeq2SeqLM"
     model = getattr(transformers, kind).from_pretrained(work.model, dtype=dtype)
     arguments = request(work, transformers.AutoTokenizer.from_pretrained(work.model))
     arguments["attention_mask"] = arguments["attention_mask"].long()
@@ -75,7 +77,7 @@ def theirs(work: Workload, dtype: torch.dtype, ticks: Iterator[None]) -> None:
 def products(work: Workload, dtype: torch.dtype, ticks: Iterator[None]) -> None:
     """The linear maps of each new token with prepacked weights, and no prompt: the limit."""
     model = tzoo.load(f"hf:{work.model}", dtype=dtype)
-    stack = model.stack if work.model == GPT2 else model.decoder
+    stack = model.stack if work.model != T5 else model.decoder
     maps = [
         (module.weight, module.bias)
         for name, module in stack.named_modules()

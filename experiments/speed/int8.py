@@ -63,7 +63,7 @@ def our_generator(folder: Path, work: Workload, ticks: Iterator[None]) -> None:
     model = tzoo.load(folder)
     arguments = request(work, model.tokenizer)
     for _ in ticks:
-        tzoo.generate(model, **arguments)
+        tzoo.generate(model, **arguments, prompt_lookup_num_tokens=0)
 
 
 def their_generator(folder: Path, work: Workload, ticks: Iterator[None]) -> None:

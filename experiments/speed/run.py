@@ -41,6 +41,7 @@ SCRIPTS = (
     "fine_tuning",
     "generation",
     "int8",
+    "llama_cpp",
     "long_inputs",
     "releases",
     "shakespeare",

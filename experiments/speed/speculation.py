@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 import torch
+from generation import SMOL, T5
 from harness import Ticks, race
 
 import tzoo
 
-CHAT, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 TOKENS = 128
 
 
@@ -34,11 +34,11 @@ def asking(request: str, start: str = "") -> str:
 CODE = inspect.getsource(shlex.quote) + inspect.getsource(textwrap.wrap)
 WORKLOADS = {
     "editing": Workload(
-        CHAT,
+        SMOL,
         asking(f"Add type hints to this code.\n```python\n{CODE}```", "```python\ndef quote(s:"),
     ),
     "summary": Workload(T5, "summarize: " + " ".join(topics["objects"].split()[:250])),
-    "story": Workload(CHAT, asking("Write a story about a lighthouse keeper.")),
+    "story": Workload(SMOL, asking("Write a story about a lighthouse keeper.")),
     "draft": Workload(
         "google/flan-t5-base",
         "Translate to German: " + " ".join(topics["objects"].split()[5:45]),
@@ -61,7 +61,7 @@ def theirs(work: Workload, dtype: torch.dtype, ticks: Ticks) -> None:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    kind = "AutoModelForCausalLM" if work.model == CHAT else "AutoModelForSeq2SeqLM"
+    kind = "AutoModelForCausalLM" if work.model == SMOL else "AutoModelForSeq2SeqLM"
     load = partial(getattr(transformers, kind).from_pretrained, dtype=dtype)
     model, tokenizer = load(work.model), transformers.AutoTokenizer.from_pretrained(work.model)
     ids = torch.tensor([tokenizer.encode(work.prompt)])

@@ -42,6 +42,22 @@ def test_a_product_is_that_of_the_rounded_matrix(way, rows, inputs, outputs, tab
     assert (weight.product(x, bias) - expected).abs().max() <= bound + 1e-5
 
 
+@given(
+    rows=st.integers(1, 6),
+    inputs=st.sampled_from([7, 32, 48, 96]),
+    outputs=st.sampled_from([1, 3, 4, 5, 130]),
+    table=st.booleans(),
+    offset=st.sampled_from([0, 0, 1]),
+)
+def test_a_product_in_bfloat16_is_as_exact_as_that_type(way, rows, inputs, outputs, table, offset):
+    weight = Int8Weight.of(torch.randn(outputs, inputs).bfloat16() + 1, table)
+    x = torch.randn(rows * inputs + offset).bfloat16()[offset:].view(1, rows, inputs)
+    bias = torch.randn(outputs).bfloat16()
+    expected = F.linear(x.double(), formula(weight), bias.double())
+    bound = F.linear(x.double().abs(), formula(weight).abs(), bias.double().abs()) / 64
+    assert ((weight.product(x, bias) - expected).abs() <= bound).all()
+
+
 def test_many_rows_on_several_threads_each_get_what_they_get_alone(way):
     weight, x = Int8Weight.of(torch.randn(70, 3000)), torch.randn(100, 3000)
     x[5] *= 1e6

@@ -126,7 +126,7 @@ class Generation(Options):
     decoder_start_token_id: NonNegativeInt | None = None
     """What a seq2seq decoder begins with; the model's own if unset."""
     cache_implementation: Literal["static", "dynamic"] | None = None
-    """If unset, `static` on a GPU where the model allows it: its steps are replayed CUDA graphs."""
+    """If unset, `static` on a GPU and for one text, where the model allows: steps are replayed."""
     compile: bool | None = None
     """Compiles the static step; if unset, on a GPU once enough steps were taken to repay it."""
     prompt_lookup_num_tokens: Annotated[int, Field(ge=0, le=MAX_GUESSES)] | None = None

@@ -1,9 +1,8 @@
 """An int8 weight that is a drop-in replacement for the float weight.
 
-A product quantizes each input row to two int8 planes: a coarse one, and a fine one that holds the
-first one's rounding error. With one plane, GPT-2's outliers would leave no resolution for its other
-channels. Also, the tiny differences that padding causes would flip roundings, which later layers
-magnify.
+A product rounds each input row to 16 bits, and multiplies its high and its low bytes as two planes.
+With one plane, GPT-2's outliers would leave no resolution for its other channels. Also, the tiny
+differences that padding causes would flip roundings, which later layers magnify.
 """
 
 from collections.abc import Callable
@@ -16,9 +15,10 @@ from torch.nn import functional as F
 from tzoo.ops import onednn
 from tzoo.ops.exporting import is_exporting
 
-COARSE = 127
-FINE = 254
-"""Steps of the fine plane in one step of the coarse plane."""
+_LARGEST = 127
+_LARGEST_INPUT = 257 * _LARGEST
+_OFFSET = 257 * onednn.ZERO_POINT + 0.5  # makes both bytes unsigned, and a truncation round
+_FEW_ROWS = 4
 _TINY = 1e-30  # stands in for the size of a row of zeros
 
 
@@ -55,7 +55,7 @@ class Int8Weight(nn.Module):
             exact = exact - centres
             spreads = exact.abs().amax(0)
             exact /= spreads.clamp(min=_TINY)
-        scales = exact.abs().amax(1) / COARSE
+        scales = exact.abs().amax(1) / _LARGEST
         values = (exact / scales.clamp(min=_TINY)[:, None]).round_().to(torch.int8)
         return cls(values.view(weight.shape), scales, spreads, centres).to(weight.dtype)
 
@@ -105,6 +105,8 @@ class Int8Weight(nn.Module):
             return self._in_integers(x, bias)
         if torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)):
             return _Product.apply(x, self, bias)
+        if _reads_floats(x, values):
+            return self._with_float_inputs(x, bias)
         if onednn.MULTIPLIES_INT8 and x.numel() and x.dtype != torch.float64:
             return self._in_integers(x, bias)
         return F.linear(x, self[:].to(x.dtype), bias)
@@ -114,19 +116,48 @@ class Int8Weight(nn.Module):
         values, spreads, centres = self.values, self.spreads, self.centres
         rows = x.reshape(-1, x.shape[-1]).float()
         spread = rows if spreads is None else rows * spreads
-        step = spread.abs().amax(-1, keepdim=True).clamp_min_(_TINY).div_(COARSE)
-        exact = spread / step
-        coarse = exact.round()
-        planes = torch.cat([coarse, exact.sub_(coarse).mul_(FINE).round_()])
+        step = spread.abs().amax(-1, keepdim=True).clamp_min_(_TINY).div_(_LARGEST_INPUT)
+        planes = _bytes((spread / step).add_(_OFFSET))
         sums = onednn.int8_product(planes, values, self.scales.float()).view(2, -1, values.shape[0])
-        out = torch.add(sums[0], sums[1], alpha=1 / FINE)
-        out = out.mul_(step) if bias is None else torch.addcmul(bias, out, step)
+        out = torch.add(sums[0], sums[1], alpha=256).mul_(step)
+        if bias is not None:
+            out += bias
         if centres is not None:
             out += (rows * centres).sum(-1, keepdim=True)
         return out.view(*x.shape[:-1], -1).to(x.dtype)
 
+    def _with_float_inputs(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """torch's kernel widens each weight as it reads it, so the inputs need no rounding."""
+        spreads, centres, rows = self.spreads, self.centres, x.reshape(-1, x.shape[-1])
+        spread = (rows if spreads is None else rows * spreads).to(x.dtype)
+        out = torch._weight_int8pack_mm(spread, self.values, self.scales.to(x.dtype))
+        if bias is not None:
+            out += bias
+        if centres is not None:
+            out += (rows.float() * centres).sum(-1, keepdim=True)
+        return out.view(*x.shape[:-1], -1)
+
     def extra_repr(self) -> str:
         return " x ".join(map(str, self.shape))
+
+
+def _reads_floats(x: Tensor, values: Tensor) -> bool:
+    """That kernel is fast only for a few bfloat16 rows. It crashes unless all rows are aligned."""
+    few = x.dtype == torch.bfloat16 and 0 < x.numel() <= _FEW_ROWS * x.shape[-1]
+    if not (few and onednn.IS_AVX and x.shape[-1] % 16 == 0) or torch.compiler.is_compiling():
+        return False
+    return all(it.is_contiguous() and it.data_ptr() % 32 == 0 for it in (x, values))
+
+
+def _bytes(numbers: Tensor) -> Tensor:
+    """The low bytes of all rows, and then the high ones, of numbers from 0 to 65,535."""
+    if torch.compiler.is_compiling():  # ONNX has no cast that wraps around
+        high = (numbers / 256).floor()
+        return torch.cat([numbers.floor() - 256 * high, high])
+    whole, planes = numbers.int(), numbers.new_empty(2, *numbers.shape, dtype=torch.uint8)
+    planes[0].copy_(whole)
+    planes[1].copy_(whole.bitwise_right_shift_(8))
+    return planes.flatten(0, 1)
 
 
 class _Product(torch.autograd.Function):

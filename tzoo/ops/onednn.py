@@ -16,8 +16,10 @@ from tzoo.ops.hardware import has_fast_bf16, small_onednn_caches
 
 _LEAST_WORK = 2**24  # multiplications; below this the call costs more than it saves
 _TYPICAL_ROWS = 16  # with a hint of 1 row, oneDNN keeps the plain layout and is half as fast
+ZERO_POINT = 128  # oneDNN is twice as fast as `_int_mm` for few rows, but only with unsigned inputs
+IS_AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _AVAILABLE = (
-    torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    IS_AVX
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
@@ -107,8 +109,9 @@ def packed_product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def int8_product(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    """`F.linear(x, weight) * scales` in float32, summed in int32. `x` holds int8's numbers."""
+    """`F.linear(x - ZERO_POINT, weight) * scales` in float32, summed in int32. `x` holds bytes."""
     if torch.compiler.is_compiling() or weight.is_inference():  # it has no version counter
+        x = x.float() - ZERO_POINT
         if x.shape[1] == 1:  # the operator misreads the strides of a single column
             return x * weight.T * scales
         return torch._int_mm(x.to(torch.int8), weight.T).float() * scales
@@ -116,10 +119,8 @@ def int8_product(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     if held is None or held[0] != version:
         packed = torch.ops.onednn.qlinear_prepack(weight.detach(), [_TYPICAL_ROWS, x.shape[1]])
         held = _packed_int8[weight] = version, packed, scales.new_zeros(len(weight)).long()
-    # Twice as fast as `_int_mm` for few rows, but only with unsigned inputs.
-    unsigned = (x + 128).to(torch.uint8)
     return torch.ops.onednn.qlinear_pointwise.default(
-        unsigned, 1.0, 128, held[1], scales, held[2], None, 1.0, 0, torch.float32, "none", [], ""
+        x, 1.0, ZERO_POINT, held[1], scales, held[2], None, 1.0, 0, torch.float32, "none", [], ""
     )
 
 
