@@ -18,6 +18,7 @@ SGD = {"steps": 20, "optimizer": {"type": "sgd", "lr": 0.02}, "eval_batch_size":
 SGD |= {"eval_every": 10}
 CASES = {task: {"task": task} for task in TASKS} | {
     "regression": {"task": "regression", "model__init": "xavier"},  # or estimates barely differ
+    "class_weights": {"task": "token_classification", "task__class_weights": "balanced"},
     "experts": {"model__feedforward": {"type": "moe", "experts": 3}},
     "experts_by_bias": {"model__feedforward": {"type": "moe", "balance": 0, "bias_rate": 0.01}},
     "token_budget": {"task": "classification", "batch_tokens": 40},  # some batches hold one row

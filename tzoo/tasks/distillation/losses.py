@@ -36,10 +36,13 @@ class Logits(NamedTuple):
         return soft_cap(_wide(logits), self.cap)
 
 
-def soft_loss(student: Logits, teacher: Logits, temperature: float) -> Tensor:
+def soft_loss(
+    student: Logits, teacher: Logits, temperature: float, multi_label: bool = False
+) -> Tensor:
     """KL(teacher || student), summed over rows and multiplied by the squared temperature.
 
-    A single output is a number, not a class, and gets the squared error instead.
+    A single output is a number, not a class, and gets the squared error instead. With
+    `multi_label`, each label is a choice of its own, and the divergence is their mean.
     """
     # A vocabulary may be padded with rows that no token has, differently in each model.
     classes = min(student.classes, teacher.classes)
@@ -48,8 +51,11 @@ def soft_loss(student: Logits, teacher: Logits, temperature: float) -> Tensor:
         ours, theirs = student.of(own)[:, :classes], teacher.of(taught)[:, :classes]
         if classes == 1:
             return (ours - theirs).square().sum()
+        if multi_label:
+            ours, theirs = (F.pad(logits[..., None], (0, 1)) for logits in (ours, theirs))
         ours, theirs = ((logits / temperature).log_softmax(-1) for logits in (ours, theirs))
-        return F.kl_div(ours, theirs, reduction="sum", log_target=True) * temperature**2
+        divergence = F.kl_div(ours, theirs, reduction="sum", log_target=True) * temperature**2
+        return divergence / classes if multi_label else divergence
 
     if student.weight is None or len(student.features) <= (rows := chunk_rows(student.weight)):
         return summed(student.features, teacher.features)
