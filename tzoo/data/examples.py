@@ -1,13 +1,19 @@
 """Data made of separate texts, each with what is to be predicted from it."""
 
+import json
+import marshal
 from abc import abstractmethod
 from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
 from typing import Annotated
+
+import numpy as np
 
 from tzoo.core.errors import TzooError
 from tzoo.core.options import Choice
 from tzoo.data.base import Data, DataSource, Form, Length, Needs, ReadBy
-from tzoo.data.cache import cached_json, key_of
+from tzoo.data.cache import cached, key_of
 from tzoo.data.corpus import Stream, refuse_other, settle
 from tzoo.data.encoding import Encoder, Example, Examples
 from tzoo.data.hashes import Hashes
@@ -20,8 +26,7 @@ from tzoo.data.windows import prepare_windows
 
 __all__ = ["Example", "ExampleSource", "Examples", "PooledSource", "hashed"]
 
-# A short row is hashed as quickly as its hashes are read back.
-_CACHED_ROWS, _CACHED_CHARACTERS = 500, 400
+_CACHED_ROWS = 500
 
 
 class ExampleSource(DataSource):
@@ -129,14 +134,22 @@ def hashed(examples: Examples, form: Form) -> Examples:
 
 
 def _hashes_of(rows: list[tuple[tuple[str, ...], str]]) -> list[Hashes]:
-    """Of many long rows they are computed once, for all ranks, trials and later runs."""
+    """Of many rows they are computed once, for all ranks, trials and later runs."""
 
-    def compute() -> list[Hashes]:
-        return [Hashes.of(*row) for row in rows]
+    def build(folder: Path) -> None:
+        found = [Hashes.of(*row) for row in rows]
+        # Most rows have a key alone, and as an array those are read back far sooner than as JSON.
+        np.save(folder / "keys.npy", np.array([each.key for each in found], np.int64))
+        rest = [(n, *each[1:]) for n, each in enumerate(found) if each != Hashes(each.key)]
+        (folder / "rest.json").write_text(json.dumps(rest))
 
-    characters = sum(len(text) for texts, answer in rows for text in (*texts, answer))
-    if len(rows) >= _CACHED_ROWS and characters >= _CACHED_CHARACTERS * len(rows):
-        with suppress(TzooError):  # a cache that cannot be written only costs time here
-            stored = cached_json("hashes", rows, compute)
-            return [Hashes(key, (*parts,), (*answer,), one) for key, parts, answer, one in stored]
-    return compute()
+    if len(rows) >= _CACHED_ROWS:
+        # A cache that cannot be written, or a subclass of str, only costs time here.
+        with suppress(TzooError, ValueError):
+            # Version 2 marks no shared objects, so equal rows always give equal bytes.
+            folder = cached("hashes", sha256(marshal.dumps(rows, 2)).hexdigest(), build)
+            found = [*map(Hashes, np.load(folder / "keys.npy").tolist())]
+            for row, parts, answer, one in json.loads((folder / "rest.json").read_bytes()):
+                found[row] = Hashes(found[row].key, (*parts,), (*answer,), one)
+            return found
+    return [Hashes.of(*row) for row in rows]
