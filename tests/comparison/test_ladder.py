@@ -150,6 +150,7 @@ def test_every_format_tells_the_trend_the_multiplier_and_the_check(invented_ladd
     assert lead.multiplier_scales == scales[:3]
     assert list(found.multipliers["extrapolated"]) == [False, False, False, True]
     assert found.laws["error"].abs().max() < 0.01
+    assert (found.laws["error_low"] < 0).all() and (found.laws["error_high"] > 0).all()
     assert (found.laws["alpha_low"] < 0.2).all() and (found.laws["alpha_high"] > 0.2).all()
     for kind in ("html", "markdown", "latex"):
         text = found.paths[kind].read_text()
