@@ -28,7 +28,7 @@ from tzoo.training.folder import RunFolder
 from tzoo.training.record import data_hashes
 from tzoo.training.setup import Setup
 
-_PICTURED = 100
+_PICTURED = 300
 
 
 def assess_trial(folder: Path, outcome: Outcome, lengths: list[int]) -> None:

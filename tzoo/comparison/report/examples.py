@@ -27,8 +27,8 @@ def contrasts(results: Results) -> list[Contrast]:
     for row in [row for row in results.ranking if row is not results.baseline][:_MOST_VARIANTS]:
         with suppress(TzooError):  # as for a language model, whose trials keep no answers
             every = disagreements(results, row, results.baseline)
-            # Only each trial's worst errors have their image.
-            every.sort(key=lambda it: not it.example["image"])
+            # Only each trial's worst errors have their image, so among equals those go first.
+            every.sort(key=lambda it: (-it.firmness[0], not it.example["image"]))
             sides = [[it for it in every if it.winner == side] for side in (0, 1, None)]
             shown = [it for side in sides[:2] for it in side[:_SHOWN]] or sides[2][:_SHOWN]
             found.append(Contrast(row, [*map(len, sides)], shown))
