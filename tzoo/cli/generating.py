@@ -92,6 +92,8 @@ def generate(
         options["json_schema"] = "".join(read_chunks(json_schema))
     refuse_file_names(prompts)
     loaded = placed(api.load(model, dtype=dtype, **swaps), device)
+    if (draft := options.get("assistant_model")) is not None:
+        options["assistant_model"] = placed(api.load(str(draft), dtype=dtype), device)
     chats = bool(turns.template_for(loaded, chat, system is not None))
     if reads_table(loaded, file, column, prefix):
         prompts = table_inputs(loaded, file, column, prefix)

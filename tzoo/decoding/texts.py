@@ -100,6 +100,7 @@ def completions(
     drawn: Counter[tuple[int, ...]] = Counter()
     if settings.samples:  # one seed for all batches
         settings = settings.model_copy(update={"seed": sampling.settled_seed(settings.seed)})
+    batch_size = 1 if settings.speculation else batch_size
     # Longest first: batches hold little padding, and a text that is too long fails at once.
     order = sorted(range(len(texts)), key=lambda index: -len(encoded[index].ids))
     for start in range(0, len(order), batch_size):
