@@ -1,6 +1,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 from pathlib import Path
 from unittest import SkipTest
 
@@ -9,7 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 import tzoo
-from tzoo.analysis.conformance import PROPERTIES, ConformanceError, cases
+from tzoo.analysis.conformance import PROPERTIES, ConformanceError, Report, cases
 from tzoo.analysis.conformance.subjects import BLOCK_KINDS
 from tzoo.cli.main import app
 from tzoo.core import registry
@@ -36,7 +37,10 @@ def failure_of(name, only, **selection):
 # tests/models/test_pairs.py checks each block beside each other, on short inputs.
 @pytest.mark.parametrize("name", registry.entries("attention"))
 def test_each_attention_passes_on_inputs_of_several_tiles(name):
-    report = tzoo.check(f"attention/{name}", skip=["compile", "cuda"], length=275)
+    checks = cases(f"attention/{name}", skip=["compile", "coordinates", "cuda"], length=275)
+    # The first two families are a causal one and one that is not. The slow test takes all.
+    report = Report([replace(it, subjects=it.subjects[:2]).run() for it in checks])
+    assert report.passed, str(report)
     assert {"kernels", "padding", "gradients"} <= {
         each.property for each in report.having("passed")
     }

@@ -60,7 +60,7 @@ def setup_of(**overrides):
 @pytest.mark.parametrize("feedforward", registry.entries("feedforward"))
 def test_dense_flops_equal_torchs_count_on_the_reference_kernel(feedforward):
     model = tzoo.build("encoder", vocab_size=50, head="lm", feedforward=feedforward, **SIZES)
-    assert_matches_torch(model, input_ids=IDS)
+    assert_matches_torch(model.double(), input_ids=IDS)  # in float32, experts' loads are padded
 
 
 @pytest.mark.parametrize("stem", ["patch", "conv"])

@@ -61,7 +61,7 @@ def test_modifiers_and_the_block_take_25_lines_at_most():
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_each_example_passes_the_checks_in_one_family(name):
-    for case in cases(name, skip=["compile", "cuda", "subquadratic"], length=12):
+    for case in cases(name, skip=["compile", "coordinates", "cuda", "subquadratic"], length=12):
         assert replace(case, subjects=case.subjects[:1]).run().status in ("passed", "inapplicable")
 
 
@@ -130,6 +130,16 @@ def test_the_five_parts_together_pass_the_checks_under_every_pattern(pattern):
     assert tzoo.check(
         f"model/{family}", options={"attention": pattern, **FIVE}, only=only, length=19
     )
+
+
+def test_scaled_branches_are_standard_ones_with_smaller_last_maps():
+    sizes = SIZES | {"vocab_size": 11, "depth": 4, "bias": False}
+    scaled = tzoo.build("decoder", parametrization="my_scaled_branches", **sizes)
+    standard, ids = tzoo.build("decoder", **sizes), torch.randint(11, (2, 5))
+    halved = ("attention.output.weight", "feedforward.down.weight")
+    weights = scaled.state_dict().items()
+    standard.load_state_dict({k: v / 2 if k.endswith(halved) else v for k, v in weights})
+    torch.testing.assert_close(scaled(ids), standard(ids))
 
 
 def test_the_latent_projection_caches_its_latents_only():

@@ -1,7 +1,7 @@
 """Models in which every two settings that may go together do so at least once.
 
-Many are needed only to pair each attention and position scheme with each other, with each stem and
-with a second vocabulary. Those are marked slow.
+All of them are built and trained. The checks take far longer, so they are marked slow in each model
+whose every setting an earlier model has.
 """
 
 from collections import Counter
@@ -91,15 +91,11 @@ def pairs_in(row):
     return {frozenset(pair) for pair in combinations(row.items(), 2)}
 
 
-def is_slow(pair):
-    return {key for key, _ in pair} <= {"attention", "position", "stem", "target_vocab_size"}
-
-
 def cover():
     """Greedily: each row starts from a missing pair, and adds as many more as it can."""
     settings = [(key, value) for key, values in FACTORS.items() for value in values]
     wanted = [pair for pair in combinations(settings, 2) if pair[0][0] != pair[1][0]]
-    wanted.sort(key=lambda pair: (is_slow(pair), -prod(len(FACTORS[key]) for key, _ in pair)))
+    wanted.sort(key=lambda pair: -prod(len(FACTORS[key]) for key, _ in pair))
     rows, met, uses, refusals = [], set(), Counter(), []
 
     def extensions(row, key):
@@ -115,7 +111,7 @@ def cover():
             continue
         for key in FACTORS:
             row = next((each for each in extensions(row, key) if not refusal(each)), row)
-        rows.append(pytest.param(row, marks=[pytest.mark.slow] * is_slow(pair)))
+        rows.append(pytest.param(row, marks=[pytest.mark.slow] * all(map(uses.get, row.items()))))
         met |= pairs_in(row)
         uses.update(row.items())
     return rows, refusals
@@ -124,16 +120,26 @@ def cover():
 ROWS, REFUSALS = cover()
 
 
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: "-".join(map(str, list(row.values())[:4])))
-def test_it_builds_trains_and_passes_the_checks(row):
+def name_of(row):
+    return "-".join(map(str, list(row.values())[:4]))
+
+
+def checks_of(row):
     options = options_of(row)
     # Each block has these to itself.
     skipped = ["compile", "coordinates", "cuda", "reach", "subquadratic"]
-    checks = cases(f"model/{options.pop('type')}", options=options, skip=skipped, length=LENGTH)
-    report = Report([case.run() for case in checks])
+    return cases(f"model/{options.pop('type')}", options=options, skip=skipped, length=LENGTH)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=name_of)
+def test_it_passes_the_checks(row):
+    report = Report([case.run() for case in checks_of(row)])
     assert report.passed, str(report)
 
-    subject = checks[0].subjects[0]
+
+@pytest.mark.parametrize("row", [it.values[0] for it in ROWS], ids=name_of)
+def test_it_builds_and_trains(row):
+    subject = checks_of(row)[0].subjects[0]
     model, inputs = tzoo.build(subject.sized(LENGTH)), subject.sample(padded(LENGTH)).arguments
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
