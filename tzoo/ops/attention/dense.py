@@ -6,6 +6,7 @@ from torch.backends import cuda
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tzoo.ops import onednn_attention
 from tzoo.ops.attention import reference, varlen
 from tzoo.ops.attention.plan import AttentionPlan, additive_mask, rows_with_keys
 from tzoo.ops.attention.scores import Bias, ScoreMod
@@ -100,6 +101,8 @@ def _fused(
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
     # `is_causal` aligns the triangle top-left, which is right only when no key is cached.
     is_causal = term is None and plan.causal and plan.is_square
+    if term is None and not dropout and onednn_attention.speeds_up(q, k):
+        return onednn_attention.attend(q, k, v, is_causal, scale)
     return F.scaled_dot_product_attention(
         q, k, v, term, dropout, is_causal, scale=scale, enable_gqa=bool(group > 1)
     )
