@@ -1,15 +1,15 @@
 """The masked autoencoder's objective."""
 
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Self, cast
 
 import numpy as np
 import torch
 from einops import rearrange
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from tzoo.blocks.context import AuxLoss
-from tzoo.core.errors import TzooError
+from tzoo.core.errors import OptionError, TzooError
 from tzoo.data.base import Batch, Data, Needs, Split
 from tzoo.data.noise import uniform
 from tzoo.models.base import Family, Model
@@ -39,6 +39,12 @@ class MaskedImage(Task):
     """Each patch is to be drawn with its own mean and deviation taken out."""
     metrics: Metrics = default_metrics("loss")
     """What evaluation reports; the first is the main one."""
+
+    @model_validator(mode="after")
+    def _refuse_perplexity(self) -> Self:
+        if any(metric.entry().name == "perplexity" for metric in self.metrics):
+            raise OptionError("metrics", "'perplexity' does not apply to pixels. Remove it.")
+        return self
 
     def needs(self, model: Family) -> Needs:
         return image_needs(Needs("images"), model)
