@@ -16,12 +16,12 @@ from tzoo.models.base import Family, Model
 from tzoo.tasks.base import Metrics, Record, by_row, default_metrics
 from tzoo.tasks.class_weights import ClassWeights, class_counts, named_weights, weights_beside
 from tzoo.tasks.label_metrics import TOP, Top5Accuracy
-from tzoo.tasks.supervised import Supervised
+from tzoo.tasks.mixing import Mixing, mixed
 
 _USUAL_METRICS = ("accuracy", "macro_f1", "loss")
 
 
-class Classification(Supervised):
+class Classification(Mixing):
     """Give a text, a pair of texts or an image one label."""
 
     families: ClassVar[tuple[str, ...]] = ("encoder", "decoder", "seq2seq", "vit")
@@ -61,8 +61,10 @@ class Classification(Supervised):
             model.class_weights = named_weights(self.class_weights, data.labels)
 
     def loss(self, model: Model, batch: Batch, aux_losses: list[AuxLoss] | None) -> Tensor:
+        batch = mixed(batch, model.options.num_classes or 0)
         logits = self.outputs(model, batch, aux_losses).flatten(0, -2)
-        targets, weights = batch["targets"].flatten(), weights_beside(logits, model)
+        targets, weights = batch["targets"], weights_beside(logits, model)
+        targets = targets if targets.is_floating_point() else targets.flatten()
         return F.cross_entropy(
             logits, targets, weights, reduction="sum", label_smoothing=self.label_smoothing
         )

@@ -16,10 +16,10 @@ from tzoo.models.base import Model
 from tzoo.models.multi_label import THRESHOLD
 from tzoo.tasks.base import Metrics, Record, by_row, default_metrics
 from tzoo.tasks.class_weights import ClassWeights, class_counts, named_weights, weights_beside
-from tzoo.tasks.supervised import Supervised
+from tzoo.tasks.mixing import Mixing, mixed
 
 
-class MultiLabel(Supervised):
+class MultiLabel(Mixing):
     """Give a text, a pair of texts or an image any number of labels, each by its own sigmoid."""
 
     families: ClassVar[tuple[str, ...]] = ("encoder", "decoder", "seq2seq", "vit")
@@ -68,6 +68,7 @@ class MultiLabel(Supervised):
         return len(batch["targets"])
 
     def loss(self, model: Model, batch: Batch, aux_losses: list[AuxLoss] | None) -> Tensor:
+        batch = mixed(batch, model.options.num_classes or 0)
         logits = self.outputs(model, batch, aux_losses)
         return _row_losses(logits, batch["targets"], weights_beside(logits, model)).sum()
 
