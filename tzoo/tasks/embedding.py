@@ -1,5 +1,6 @@
 """One vector for each text, as sentence-transformers makes it."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tzoo.data.sentences import model_inputs
+from tzoo.data.tokenizer import Tokenizer
 from tzoo.hub.sentence_modules import pooling_of
 from tzoo.models.base import Model
 from tzoo.ops.host import upload
+from tzoo.tasks.by_length import by_length
 from tzoo.tasks.input_texts import encode_all, strings
 from tzoo.tasks.supervised import head_outputs
 
@@ -25,12 +28,13 @@ def embed_texts(
     limit = min(stated, options.length_limit or stated)
     texts = [pooling.prompt + strings(it, n, (1,))[0] for n, it in enumerate(inputs, 1)]
     unique = [*dict.fromkeys(texts)]
-    encoded = encode_all(model, [[it.lower() if pooling.lower else it] for it in unique], limit)
+    encoded = encode_all(
+        model, [[_lowered(it, tokenizer) if pooling.lower else it] for it in unique], limit
+    )
     distinct = dict(zip(unique, encoded, strict=True))
-    order = sorted(distinct, key=lambda text: len(distinct[text].ids))
     device, vectors = next(model.parameters()).device, {}
-    for start in range(0, len(order), batch_size):
-        chosen = order[start : start + batch_size]
+    for places in by_length([len(each.ids) for each in encoded], batch_size, device):
+        chosen = [unique[place] for place in places]
         # A tokenizer without special tokens gives an empty text no token.
         rows = [distinct[text].ids or [model.special.start or 0] for text in chosen]
         batch = model_inputs(rows, tokenizer.pad_id or 0)
@@ -40,6 +44,13 @@ def embed_texts(
         pooled = F.normalize(pooled, dim=-1) if pooling.normalize else pooled
         vectors |= zip(chosen, pooled[:, : pooling.dimensions].float().cpu().numpy(), strict=True)
     return [{"embedding": vectors[it].copy(), "truncated": distinct[it].truncated} for it in texts]
+
+
+def _lowered(text: str, tokenizer: Tokenizer) -> str:
+    """Special tokens keep their case, or they would be read as text."""
+    special = [*tokenizer.roles.values()]
+    parts = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
+    return "".join(part if part in special else part.lower() for part in parts)
 
 
 def _pool(mode: str, states: Tensor, real: Tensor) -> Tensor:

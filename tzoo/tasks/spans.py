@@ -14,6 +14,7 @@ from tzoo.data.base import Batch
 from tzoo.data.passages import WINDOW, Reader, Window
 from tzoo.models.base import Model
 from tzoo.ops.host import on_host, upload
+from tzoo.tasks.by_length import by_length
 from tzoo.tasks.input_texts import strings
 from tzoo.tasks.supervised import head_outputs
 
@@ -96,10 +97,8 @@ def answer_questions(
     reader = Reader(model.tokenizer, length, model.answering.get("overlap"))
     read = [reader.windows(*_asked(each, number)) for number, each in enumerate(inputs, 1)]
     windows = [window for own, _ in read for window in own]
-    order = sorted(range(len(windows)), key=lambda row: reader.size(windows[row]))
     device, logits = next(model.parameters()).device, dict[int, Tensor]()
-    for start in range(0, len(order), batch_size):
-        rows = order[start : start + batch_size]
+    for rows in by_length([*map(reader.size, windows)], batch_size, device):
         batch = reader.batch([windows[row] for row in rows])
         found = span_logits(model, {key: upload(it, device) for key, it in batch.items()})
         logits |= zip(rows, found.cpu(), strict=True)

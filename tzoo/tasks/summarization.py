@@ -40,6 +40,7 @@ class Summarization(Seq2SeqTask):
             floors = [k for k in ("min_length", "min_new_tokens") if k in model.generation]
             barring = [key for key in floors if model.generation[key] >= shortest]
             model.generation = {k: v for k, v in model.generation.items() if k not in barring}
+        self._set_search(model)
 
     def equip(self, model: Model, data: Data) -> None:
         self._set_search(model)
