@@ -40,7 +40,8 @@ def test_peft_gives_the_same_outputs(tmp_path, name):
     targets = TARGETS.get(MODEL_TYPES[name], ("*",))
     model, adapter = adapted(tmp_path / "base", Lora(rank=3, alpha=5, targets=targets))
     adapter.write(tmp_path / "adapter")
-    assert_agree(model, peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter"))
+    loaded = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
+    assert_agree(model, loaded.get_base_model() if "Answering" in name else loaded)
 
 
 def test_a_new_head_and_trained_biases_come_along(tmp_path):

@@ -291,6 +291,7 @@ def test_a_trained_models_defaults_follow_the_size_of_the_file(tmp_path, checkpo
         assert read_run(setup.run.dump()).dump() == setup.run.dump()
         return len(setup.data.splits["train"]), setup.run.train.batch_size, setup.steps
 
+    assert settled(1) == (1, 8, 100)
     assert settled(20) == (20, 8, 100)
     assert settled(64) == (64, 8, 160)
     assert settled(400) == (360, 8, 300)

@@ -1,8 +1,10 @@
 import io
 import os
+import re
 import select
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -114,35 +116,49 @@ def test_a_long_conversation_forgets_whole_exchanges(cli, monkeypatch, checkpoin
     assert "forgets the oldest 2 messages" in found.error
 
 
-@pytest.mark.slow
-def test_a_conversation_in_a_terminal(checkpoint, theirs):
-    pty = pytest.importorskip("pty")
-    keyboard, terminal = pty.openpty()
+@contextmanager
+def in_a_terminal(*arguments):
+    """Runs `tzoo generate`. Yields a function that types keys, and reads until some text shows."""
+    keyboard, terminal = pytest.importorskip("pty").openpty()
     start = "import os; os.login_tty(0); from tzoo.cli.main import main; main()"
-    command = [sys.executable, "-c", start, "generate", checkpoint.source, "max_new_tokens=8"]
+    command = [sys.executable, "-c", start, "generate", *arguments]
     environment = os.environ | {"TERM": "dumb", "PYTHONUTF8": "1"}
 
-    def until_prompt(keys=b""):
+    def press(keys, until=rb"\n> $"):
         os.write(keyboard, keys)
         shown = b""
-        while not shown.endswith(b"\n> "):
-            assert select.select([keyboard], [], [], 120)[0], shown
+        while not re.search(until, shown):
+            assert select.select([keyboard], [], [], 300)[0], shown
             shown += os.read(keyboard, 4096)
-        return shown.decode().replace("\r\n", "\n")
+        return shown.decode(errors="replace").replace("\r\n", "\n")
 
     with subprocess.Popen(command, stdin=terminal, env=environment) as process:
         try:
-            assert "Ctrl-D" in until_prompt()
-            first = theirs(user("hello"))
-            assert until_prompt(b"hellx\x7fo\n").endswith(f"\n{first}\n> ")
-            second = theirs(user("hello"), assistant(first), user("and?"))
-            assert until_prompt(b"and?\n").endswith(f"\n{second}\n> ")
+            assert "Ctrl-D" in press(b"")
+            yield press
             os.write(keyboard, b"\x04")
             assert process.wait(60) == 0
         finally:
             process.kill()
             os.close(keyboard)
             os.close(terminal)
+
+
+@pytest.mark.slow
+def test_a_conversation_in_a_terminal(checkpoint, theirs):
+    first = theirs(user("hello"))
+    second = theirs(user("hello"), assistant(first), user("and?"))
+    with in_a_terminal(checkpoint.source, "max_new_tokens=8") as press:
+        assert press(b"hellx\x7fo\n").endswith(f"\n{first}\n> ")
+        assert press(b"and?\n").endswith(f"\n{second}\n> ")
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_an_answer_and_not_the_conversation(checkpoint):
+    with in_a_terminal(checkpoint.source, "min_new_tokens=99999") as press:
+        for _ in range(2):
+            press(b"hello\n", until=rb"(?s)hello\r\n.{200}")
+            assert "Traceback" not in press(b"\x03")
 
 
 @pytest.mark.slow

@@ -111,6 +111,11 @@ class Chat(TableOptions, UserFiles, DataSource):
         splits = {name: _hashed(chats) for name, chats in splits.items()}
         return Pool(splits, self.fractions(), "conversations", (*layouts[:1],), (*notices,))
 
+    def training_conversations(self) -> Iterator[Conversation]:
+        """Those in the training files, which are read only as far as they are asked for."""
+        for file in files_by_split(self.files(), Needs("text")).get("train", []):
+            yield from self._read(file, self._columns(file))
+
     def _columns(self, file: Path) -> tuple[str, ...]:
         """The column of messages, or those of the prompt and then that of its answer."""
         prompt = (self.prompt,) if isinstance(self.prompt, str) else self.prompt

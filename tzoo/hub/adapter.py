@@ -22,7 +22,8 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 # An adapter brings its own head, and none of the rest changes what a trained model computes.
 _FREE = r"head\..*|num_classes|decoder_reads_source|.*dropout"
-_TASK_TYPES = {"classifier": "SEQ_CLS", "token_classifier": "TOKEN_CLS", "span": "QUESTION_ANS"}
+# A span head has none, since peft's class for question answering drops `token_type_ids`.
+_TASK_TYPES = {"classifier": "SEQ_CLS", "token_classifier": "TOKEN_CLS"}
 # An adapter names modules as they are in memory, where `transformers` has renamed these.
 _VISION_ATTENTION = {
     **{f"attention.attention.{it}": f"attention.{it[0]}_proj" for it in ("query", "key", "value")},

@@ -1,15 +1,22 @@
 """What a run on chat data assumes where its file is silent."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from tzoo.core.notices import Notice
-from tzoo.data.base import Data
+from tzoo.data.chat import Chat
 
 BATCH_SIZE = 8
 _EPOCHS = 3
 _EPOCHS_FOR_FACTS, _FEWEST_STEPS, _MOST_STEPS_FOR_FACTS = 20, 100, 300
-FEWEST_TO_DIVIDE = 200  # conversations, of which the usual tenth is then 20
+_FEWEST_TO_DIVIDE = 200  # conversations, of which the usual tenth is then 20
+LEARNT_WHOLE = Notice(
+    "changed",
+    "",
+    f"No conversation is held out for validation, since there are fewer than {_FEWEST_TO_DIVIDE}. "
+    "For a score, set data.val to a file or a fraction.",
+)
 
 
 def filled(document: Any) -> Any:
@@ -33,11 +40,8 @@ def steps_for(per_epoch: int) -> int:
     return max(_EPOCHS * per_epoch, for_facts, _FEWEST_STEPS)
 
 
-def too_few_to_divide(data: Data) -> Notice | None:
+def is_too_small_to_divide(data: Chat) -> bool:
     """A small file is most often a list of facts, and those held out would never be learnt."""
-    count = sum(len(data.splits.get(name, ())) for name in ("train", "val"))
-    text = (
-        f"All {count:,} conversations are learnt, since a tenth of so few would measure little. "
-        "For a score, set data.val to a file or a fraction."
+    return (
+        0 < len(list(islice(data.training_conversations(), _FEWEST_TO_DIVIDE))) < _FEWEST_TO_DIVIDE
     )
-    return Notice("changed", "", text) if count < FEWEST_TO_DIVIDE else None
