@@ -191,10 +191,10 @@ def prepare(run: Run, compared: bool = False) -> Setup:
         train = run.train.model_copy(update={"schedule": run.train.schedule.as_format_1()})
         run = run.model_copy(update={"train": train})
     teachers = _teachers(run)
-    if isinstance(run.model, Pretrained):
+    if isinstance(run.model, Pretrained) and isinstance(run.data, Chat) and run.train.steps != 0:
+        setup = _tuned_on_chats(run, teachers, compared)
+    elif isinstance(run.model, Pretrained):
         setup = _from_trained(run, run.model, teachers)
-        if isinstance(run.data, Chat) and run.train.steps != 0:
-            setup = _sized_for_chat(setup, run, teachers, compared)
     else:
         setup = _anew(run, teachers)
     splits = setup.data.splits
@@ -218,14 +218,15 @@ def prepare(run: Run, compared: bool = False) -> Setup:
     return _with_rate(setup)
 
 
-def _sized_for_chat(setup: Setup, run: Run, teachers: list[Model], compared: bool) -> Setup:
+def _tuned_on_chats(run: Run, teachers: list[Model], compared: bool) -> Setup:
     """Lets the hold-out and the budget that `run` leaves open follow the size of its data."""
-    assert isinstance(run.model, Pretrained)
+    assert isinstance(run.data, Chat)
     needs_score = compared or run.train.watches or "val" in run.data.model_fields_set
-    if not needs_score and (notice := chat_defaults.too_few_to_divide(setup.data)):
+    if whole := not needs_score and chat_defaults.is_too_small_to_divide(run.data):
         run = run.model_copy(update={"data": run.data.changed({"val": 0.0})})
-        setup = _from_trained(run, run.model, teachers)
-        setup.data.notices.append(notice)
+    assert isinstance(run.model, Pretrained)
+    setup = _from_trained(run, run.model, teachers)
+    setup.data.notices += [chat_defaults.LEARNT_WHOLE] * whole
     if not (run.leaves_budget and "train" in setup.data.splits):
         return setup
     train = run.train.model_copy(update={"steps": chat_defaults.steps_for(setup.batches.per_epoch)})
