@@ -40,6 +40,7 @@ SCRIPTS = (
     "downstream",
     "fine_tuning",
     "generation",
+    "image_recipe",
     "int8",
     "llama_cpp",
     "long_inputs",

@@ -48,6 +48,10 @@ OTHER = {
     "size": 12,
     "channels": 1,
     "augment": {"erase": 1},
+    "train_fraction": 0.5,
+    "mixup": 1.0,
+    "cutmix": 1.0,
+    "normalize": False,
     "templates": ["my {}"],
     "prompt": "my {}",
     "pictures": "mnist",
@@ -71,6 +75,7 @@ OTHER = {
     "conll.label": 1,
     "conll.header": True,
     "metrics": ["loss"],
+    "masked_image.metrics": ["perplexity"],
     "label_smoothing": 0.3,
     "z_loss": 0.1,
     "multi_token": 1,
@@ -254,7 +259,7 @@ def test_every_option_changes_something_or_is_refused(task, kind, folders):
     for section, observe in (("data", batches_of), ("task", results_of)):
         expected = observe(usual)
         for key in type(getattr(usual.run, section)).model_fields:
-            value = OTHER.get(f"{kind}.{key}", OTHER[key])
+            value = OTHER.get(f"{kind if section == 'data' else task}.{key}", OTHER[key])
             if kind in PROBES and key in ("train", "val", "test", "length"):
                 value = 44
             elif key == "train":

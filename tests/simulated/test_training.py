@@ -124,6 +124,18 @@ def test_images_travel_as_bytes_and_a_resumed_run_is_exact(data, tmp_path):
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
 
 
+def test_cropped_and_mixed_images_travel_as_bytes_without_a_wait(data, tmp_path):
+    recipe = {"data__augment": "random_resized_crop", "task__mixup": 0.8, "task__cutmix": 1.0}
+    seen = assert_waits_once_a_step(tiny(data, "images", **SHORT | ON_DEVICE | recipe), tmp_path)
+    assert seen.uploaded[torch.uint8] == 7 * 3 * 8 * 8 > 10 * seen.uploaded[torch.float32]
+
+
+def test_visible_patches_are_planned_without_a_wait(data, tmp_path):
+    local = {"model__attention": {"type": "neighbourhood", "size": 3}, "model__patch_size": 2}
+    local |= {"model__position": "relative", "model__registers": 1}
+    assert_waits_once_a_step(tiny(data, "masked_image", **SHORT | ON_DEVICE | local), tmp_path)
+
+
 @pytest.mark.parametrize("card", ["V100"])
 def test_a_card_without_kernels_is_not_picked_silently(card, data, tmp_path):
     if "sm_70" in torch.cuda.get_arch_list():
