@@ -172,11 +172,12 @@ def test_precision_and_compilation_suit_the_device_and_the_work(data, monkeypatc
         monkeypatch.setattr(choices, "has_fast_bf16", lambda _, fast=fast: fast)
         assert chosen().precision == precision
         assert chosen(steps=0).precision == "32-true"
-    monkeypatch.setenv("CXX", sys.executable)
-    monkeypatch.setattr(choices, "find_spec", bool)  # as if Triton were there
+    monkeypatch.setenv("CC", sys.executable)
+    monkeypatch.setattr(choices.compiling, "find_spec", bool)  # as if Triton were there
     gpu = torch.device("cuda")
     assert [chosen(gpu, steps=steps).compile for steps in (100, 10**6)] == [False, True]
     assert not chosen(steps=10**6).compile
+    monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert not chosen(gpu, steps=10**6).compile
     with pytest.raises(TzooError, match=r"C\+\+ compiler"):

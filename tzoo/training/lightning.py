@@ -62,7 +62,7 @@ class RunModule(LightningModule):
         self.gathers_average = True
         """Saves the average whole, since Lightning shards only weights and optimizer state."""
         self._fsdp: sharding.FullySharded | None = None
-        self._configured, self._format = False, setup.run.format
+        self._is_set_up, self._configured, self._format = False, False, setup.run.format
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
@@ -83,7 +83,7 @@ class RunModule(LightningModule):
         return self._callbacks
 
     def setup(self, stage: str) -> None:
-        self._mesh = None
+        self._is_set_up, self._mesh = True, None
         if isinstance(self.trainer.strategy, ModelParallelStrategy):
             if self.device_mesh["tensor_parallel"].size() > 1:  # type: ignore[index]
                 raise TzooError(
@@ -96,6 +96,8 @@ class RunModule(LightningModule):
             self.model = self.prepared.build_model(self._mesh)
 
     def configure_model(self) -> None:
+        if not self._is_set_up:  # Lightning's averaging callbacks call this from their own setup
+            self.setup("fit")
         # Lightning would convert it only after loading a checkpoint, which would round float64.
         self.trainer.precision_plugin.convert_module(self.model)
         if self._configured:
