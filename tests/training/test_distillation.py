@@ -87,7 +87,7 @@ def test_soft_targets_are_the_divergence_from_the_teacher(data, teachers, task, 
         expected = ((ours - theirs) / student.target_scale[1]).square().sum()
     if task == "multi_label":  # each label is a choice between two
         own, given = (torch.distributions.Bernoulli(logits=it / 3) for it in (ours, theirs))
-        expected = 9 * torch.distributions.kl_divergence(given, own).mean(1).sum()
+        expected = 9 * torch.distributions.kl_divergence(given, own).sum() / len(student.labels)
     found = wrapper.loss(student, batch, None)
     assert found.item() == pytest.approx(expected.item(), rel=1e-4)
     torch.testing.assert_close(
