@@ -91,7 +91,7 @@ def test_a_truncated_checkpoint(name, share, run, tmp_path, unbroken):
 
 
 def test_a_checkpoint_that_lacks_a_file(run, tmp_path, unbroken, monkeypatch):
-    monkeypatch.setattr("tzoo.training.tensor_files._FILE_BYTES", 10_000)
+    monkeypatch.setattr("tzoo.training.tensor_files._LEAST_BYTES", 10_000)
     train_until(5, run, tmp_path)
     files = sorted((tmp_path / "checkpoints" / "step-00000005").glob("*.safetensors"))
     assert len(files) > 2
