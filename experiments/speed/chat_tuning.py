@@ -2,7 +2,8 @@
 
 Both keep their defaults: 8 conversations drawn at random, in bf16 where the hardware has it. TRL
 pads them, recomputes activations and scores every token; tzoo packs them and scores the answers.
-Both adapt every linear map at rank 8. A tuned TRL does none of the three, as far as it can.
+Both adapt every linear map at rank 8. A tuned TRL keeps its activations, and on a CPU it runs
+in float32.
 Times are for 1,000 tokens of conversations, since the contenders draw different batches.
 """
 
@@ -19,13 +20,7 @@ from harness import DEVICE, Ticks, race
 from loops import tzoo_train
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# On a CPU, torch's attention is slow in bf16.
-TUNED = {
-    "activation_checkpointing": False,
-    "assistant_only_loss": True,
-    "train_sampling_strategy": "group_by_length",
-    "model_init_kwargs": {"attn_implementation": "eager"} if DEVICE.type == "cpu" else None,
-}
+TUNED = {"activation_checkpointing": False, "bf16": DEVICE.type != "cpu"}
 
 
 def conversations(count: int = 400) -> list[dict[str, Any]]:
@@ -34,7 +29,7 @@ def conversations(count: int = 400) -> list[dict[str, Any]]:
         (topic, " ".join(paragraph.split()))
         for topic, text in sorted(topics.items())
         for paragraph in text.split("\n\n")
-        if len(paragraph.split()) >= 8
+        if 40 <= len(paragraph) <= 600
     ]
     return [
         {
@@ -82,7 +77,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--repeats", type=int, default=2, help="steps in a turn")
-    parser.add_argument("--defaults-only", action="store_true", help="leave out the tuned TRL")
+    parser.add_argument("--tuned", action="store_true", help="also race the tuned TRL")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "chats.jsonl")
@@ -93,6 +88,6 @@ if __name__ == "__main__":
             "tzoo": partial(tzoo_train, run, {}, Path(scratch)),
             "TRL": partial(theirs, {}),
         }
-        if not given.defaults_only:
+        if given.tuned:
             contenders["TRL, tuned"] = partial(theirs, TUNED)
         race("1,000 tokens of steps", contenders, given.turns, given.repeats, per_tokens=1000)
