@@ -102,9 +102,10 @@ def _answers(row: Row, passage: str) -> list[tuple[str, int | None]]:
             if (written := row._replace(cells=[text], columns=row.columns[2:]).text(0).strip())
         ]
     except (KeyError, TypeError, ValueError, OverflowError):
+        held = map("'{}' holds {!r:.60}".format, row.columns[2:], row.cells[2:])
         raise TzooError(
-            f"{row.place}: '{row.columns[2]}' holds {str(row.cells[2:])[1:-1]:.60}. Give a text, a "
-            'list of texts, or {"text": [...], "answer_start": [...]} with whole numbers.'
+            f"{row.place}: {' and '.join(held)}. Give a text, a list of texts, or "
+            '{"text": [...], "answer_start": [...]}; a start is a whole number.'
         ) from None
 
 
