@@ -38,6 +38,7 @@ SCRIPTS = (
     "chat_tuning",
     "corpus",
     "downstream",
+    "embeddings",
     "fine_tuning",
     "generation",
     "image_recipe",
