@@ -170,7 +170,7 @@ def main() -> None:
         if not given.no_race:
             for crops in (False, True):
                 read(written("folder", 500, 500), crops, repeats=3)
-            read(written("folder", 100, 2000), True, repeats=1)
+            read(written("folder", 100, 3000), True, repeats=1)
 
 
 if __name__ == "__main__":

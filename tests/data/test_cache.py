@@ -89,9 +89,13 @@ def test_a_folder_that_cannot_be_entered_is_named(write, monkeypatch):
             files.expand(path)
 
 
-def test_many_long_rows_are_hashed_once_for_all_processes(monkeypatch):
-    texts = [(f"row {n}", "long. " * 150) for n in range(500)]
-    rows = {"train": [Example(each[: 1 + n % 2], f"answer\n{n}") for n, each in enumerate(texts)]}
+def test_many_rows_are_hashed_once_for_all_processes(monkeypatch):
+    texts = [(f"row {n}", "long. " * (n % 5 * 40)) for n in range(500)]
+    rows = {
+        "train": [
+            Example(each[: 1 + n % 2], f"answer\n{n}" * (n % 3)) for n, each in enumerate(texts)
+        ]
+    }
     expected = [Hashes.of(row.texts, row.answer) for row in rows["train"]]
     assert [row.hashes for row in hashed(rows, "pairs")["train"]] == expected
     with monkeypatch.context() as patch:
