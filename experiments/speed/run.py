@@ -43,6 +43,7 @@ SCRIPTS = (
     "generation",
     "image_recipe",
     "int8",
+    "large_images",
     "llama_cpp",
     "long_inputs",
     "releases",
