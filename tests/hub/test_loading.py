@@ -196,10 +196,12 @@ def test_other_classes_replace_only_the_output_layer_and_drop_the_labels(tmp_pat
 
 
 def test_a_head_that_the_zoo_lacks_can_be_replaced(tmp_path):
-    theirs = tiny("BertForQuestionAnswering", tmp_path, model_type="bert")
+    theirs = tiny("BertForMultipleChoice", tmp_path, model_type="bert")
     model = tzoo.load(f"hf:{tmp_path}", head="none")
     assert_agree(model, theirs.bert)
-    assert set(model.changes) == {"qa_outputs.weight", "qa_outputs.bias"}
+    assert set(model.changes) == {
+        f"{it}.{leaf}" for it in ("classifier", "bert.pooler.dense") for leaf in ("weight", "bias")
+    }
 
 
 def test_a_swapped_window_keeps_the_weights(tmp_path):
