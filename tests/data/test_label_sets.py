@@ -107,6 +107,7 @@ def test_names_may_hold_spaces_and_commas(write):
         (cells(["", ""]), {}, "no row has a label"),
         ("text,a,b\nu,1,0\nv,,1\nw,0,1\n", {}, "a.csv:3: 'a' is '', not 0 or 1"),
         ("text,a,b\nu,1,0\nv,-1,1\n", {"label": ["a", "b"]}, r'no_label=\["-1"\]'),
+        ("text,a,b,c\nu,1,0,0\nv,#N/A,1,0\nw,0,0,1\n", {}, "a.csv:3: 'a' is '#N/A'"),
         ("text,topic\nu,a\n", {}, "no column named 'label'"),
     ],
 )

@@ -143,6 +143,12 @@ def test_balanced_labels_weigh_their_presence_as_much_as_their_absence(case):
     torch.testing.assert_close(it.task.loss(it.model, batch, None) / it.task.count(batch), expected)
 
 
+def test_a_new_head_starts_at_each_labels_frequency(case):
+    it = case("multi_label")
+    shares = it.batch(range(len(it.data.splits["train"])), "train")["targets"].mean(0)
+    torch.testing.assert_close(it.model.head.output.bias.sigmoid(), shares)
+
+
 def test_a_multi_label_checkpoint_behaves_as_in_transformers_in_and_out(tmp_path):
     import transformers
 

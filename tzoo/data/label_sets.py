@@ -18,7 +18,6 @@ _FLAGS |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n"), False)
 _BRACKETED = re.compile(r"\[.*\]|\(.*\)|\{.*\}|set\(\)", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ALL_QUOTED = re.compile(rf"\s*(?:(?:{_QUOTED})[\s,]*)+")
-_MOSTLY = 0.9
 
 
 def _spelled(cell: Any) -> str:
@@ -36,7 +35,7 @@ def flag_columns(rows: Iterable[Mapping[str, Any]], markers: Collection[str]) ->
         text = "an image or list" if isinstance(cell, bytes | dict | list) else _spelled(cell)
         filled[name] += bool(text) and text not in markers
         flags[name] += _flag(text) is not None
-    return [name for name in filled if flags[name] > _MOSTLY * filled[name]]
+    return [name for name in filled if 2 * flags[name] > filled[name]]
 
 
 def from_columns(rows: Sequence[Row], count: int) -> list[list[str]]:
@@ -49,8 +48,9 @@ def from_columns(rows: Sequence[Row], count: int) -> list[list[str]]:
         for name, cell, explicit in cells:
             if _flag(cell) is None and (explicit or _spelled(cell)):
                 raise TzooError(
-                    f"{row.place}: '{name}' is '{_spelled(cell)[:40]}', not 0 or 1. Correct it, or "
-                    f'leave such rows out with data.no_label=["{_spelled(cell)[:40]}"].'
+                    f"{row.place}: '{name}' is '{_spelled(cell)[:40]}', not 0 or 1. Correct it, "
+                    f'leave such rows out with data.no_label=["{_spelled(cell)[:40]}"], or list '
+                    "the labels' columns in data.label."
                 )
         found.append([name for name, cell, _ in cells if _flag(cell)])
     return found

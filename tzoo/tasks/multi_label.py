@@ -63,6 +63,8 @@ class MultiLabel(Mixing):
         if is_new and (bias := dict(model.named_parameters()).get("head.output.bias")) is not None:
             weights = 1 if model.class_weights is None else model.class_weights.clamp(min=1e-3)
             bias.detach().copy_((odds * weights).log())
+            if "head.output.bias" in model.changes:
+                model.changes["head.output.bias"] = "new, at the labels' odds"
 
     def count(self, batch: Batch) -> int:
         return len(batch["targets"])
