@@ -183,7 +183,7 @@ class ImageFolder(LabelColumn, ImageFiles):
         with suppress(*[MissingColumn] * is_optional):
             return [
                 ImageFile(image_in(row), self.named(str(row.cells[-1])), row.place)
-                for row in self.rows(names, [self.image, self.label])
+                for row in self.rows(names, [self.image, str(self.label)])
             ]
         return [ImageFile(image_in(row), None, row.place) for row in self.rows(names, [self.image])]
 
