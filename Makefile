@@ -6,12 +6,13 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/tzoo compare quickstart --out runs/quickstart
 
+# The tests start many processes, and each would compile the package again without bytecode.
 test: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist loadfile
 
 # It installs nothing, so that it runs offline. PART=window runs one part alone.
 gpu:

@@ -124,6 +124,7 @@ def test_the_five_parts_together_follow_their_formulas_under_every_pattern(patte
 
 
 @pytest.mark.parametrize("pattern", PATTERNS, ids=lambda pattern: pattern["type"])
+@pytest.mark.slow
 def test_the_five_parts_together_pass_the_checks_under_every_pattern(pattern):
     family = "vit" if choose("attention", pattern).needs_grid else "decoder"
     only = ["kernels", "future", "padding", "packing", "cache", "checkpointing"]

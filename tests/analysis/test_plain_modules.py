@@ -145,6 +145,7 @@ def test_the_rewrite_starts_with_the_same_weights_and_skips_the_same_tokens(rewr
     assert found[0][1] == [real.sum(), 16]
 
 
+@pytest.mark.slow
 def test_from_a_notebook_they_run_in_a_comparison_and_on_two_devices(base, tmp_path):
     command = [sys.executable, "-c", NOTEBOOK + COMPARING, json.dumps(base)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)

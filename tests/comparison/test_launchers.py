@@ -19,6 +19,7 @@ from tests.training.runs import After, train
 from tzoo import TzooError
 from tzoo.comparison.devices import divide, physical_cores
 from tzoo.core.documents import to_yaml
+from tzoo.training.config import read_run
 
 BLOCKS = """
 import json, os, time, torch
@@ -60,6 +61,7 @@ def variants_in(folder):
 
 @linux
 @two_cores
+@pytest.mark.slow
 def test_an_unguarded_script_runs_trials_apart_and_outlives_a_crash(base, tmp_path):
     variants = {
         "hoards": {"model.feedforward.hoards": 25_000_000},
@@ -180,7 +182,7 @@ def test_a_trial_saves_itself_before_submitit_requeues_it(base, tmp_path):
     previous = signal.signal(signal.SIGUSR2, handler.checkpoint_and_try_requeue)
     try:
         with pytest.raises(SystemExit):
-            train(base, tmp_path / "run", After(2, warn_every_process))
+            train(read_run(base), tmp_path / "run", After(2, warn_every_process))
     finally:
         signal.signal(signal.SIGUSR2, previous)
     assert requeued_at == ["step-00000002"]

@@ -193,6 +193,7 @@ def test_a_wrong_request_is_refused_before_any_tracing(
     assert list(tmp_path.iterdir()) == [theirs] and theirs.read_text() == "another model's"
 
 
+@pytest.mark.slow
 def test_a_text_of_any_length_goes_through_the_exported_tokenizer_as_through_predict(tmp_path):
     model = tiny("encoder", head="classifier", num_classes=2, position="learned", max_length=40)
     model.tokenizer = Char().fit(lambda: ["some text [END]"]).reframed("cls", "sep")

@@ -188,6 +188,7 @@ def on_both_strategies(data, teachers, out):
     return [outcome(data, teachers, out / it, strategy=it, accumulate=2) for it in ("ddp", "fsdp")]
 
 
+@pytest.mark.slow
 def test_devices_accumulation_and_recomputation_change_no_answer(data, teachers, tmp_path):
     expected = outcome(data, teachers, tmp_path / "one")
     assert expected[0]["scaffold.projections.decoder_hidden.weight"].any()
