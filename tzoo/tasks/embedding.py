@@ -32,7 +32,7 @@ def embed_texts(
         model, [[_lowered(it, tokenizer) if pooling.lower else it] for it in unique], limit
     )
     distinct = dict(zip(unique, encoded, strict=True))
-    device, vectors = next(model.parameters()).device, {}
+    device, vectors = next(model.parameters()).device, dict[str, Any]()
     for places in by_length([len(each.ids) for each in encoded], batch_size, device):
         chosen = [unique[place] for place in places]
         # A tokenizer without special tokens gives an empty text no token.
