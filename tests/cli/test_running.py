@@ -110,5 +110,7 @@ def test_a_wrong_config_is_refused_before_any_heavy_import(tmp_path):
     ],
 )
 def test_predict_prints_each_kind_of_answer(cli, monkeypatch, result, lines):
+    model = api.build("encoder", vocab_size=8, dim=8, depth=1, heads=1)
+    monkeypatch.setattr(api, "load", lambda _: model)
     monkeypatch.setattr(api, "predict", lambda *_, **__: [{"input": "text"} | result])
     assert cli("predict", "model", "text").out == "\n  ".join(["text", *lines]) + "\n"

@@ -125,8 +125,8 @@ def _predictor(model: Model) -> Predictor:
 
 
 def _classifier(model: Model) -> Predictor:
-    run = _label_images if model.preprocess else _label_texts
-    run = _label_graphs if getattr(model.options, "hops", False) else run
+    plain = _label_images if model.preprocess else _label_texts
+    run = _label_graphs if getattr(model.options, "hops", False) else plain
     if scores_by_sigmoid(model):
         return Predictor(run, {"value": 0.0, "probability": 0.0})
     if label_threshold(model) is not None:
