@@ -84,14 +84,15 @@ class Chat(TableOptions, UserFiles, DataSource):
         if self.messages:
             self.refuse_set(needs, ("prompt", "answer"), "data.messages holds the conversations")
         columns = {file: self._columns(file) for each in files.values() for file in each}
-        splits, notices = {}, []
+        splits: dict[str, list[Any]] = {}
+        notices = []
         for name, each in files.items():
             chats = [chat for file in each for chat in self._read(file, columns[file])]
-            splits[name], unanswered = [], []
+            splits[name] = []
+            unanswered: list[Any] = []
             for chat in chats:
-                (splits[name] if any(map(is_answer, chat.messages[1:])) else unanswered).append(
-                    chat
-                )
+                is_answered = any(map(is_answer, chat.messages[1:]))
+                (splits[name] if is_answered else unanswered).append(chat)
             if not splits[name]:
                 raise TzooError(
                     f"data.{name}: holds no answer to learn. Check its files and columns: an "

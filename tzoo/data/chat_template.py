@@ -137,14 +137,14 @@ class ChatTemplate:
         eos = self.variables.get("eos_token")
         if eos and eos in commonprefix(tails):  # noqa: RUF071 (these are no paths)
             return (eos,)
-        found = [match[0] for tail in tails if (match := self._added.search(tail))] or [eos]
+        found = [match[0] for tail in tails if (match := self._added.search(tail))] or [eos or ""]
         if not found[0]:
             raise TzooError("the model's tokenizer has no end token, so its answers cannot end.")
         return tuple(dict.fromkeys(filter(None, found)))
 
     @property
     def end_ids(self) -> list[int]:
-        return [self._backend.token_to_id(token) for token in self.end_tokens]
+        return [it for it in map(self._backend.token_to_id, self.end_tokens) if it is not None]
 
     def _start(self, text: str, messages: Sequence[Message], turn: int, tools: Tools) -> int:
         if text.startswith(prompt := self.render(messages[:turn], tools, asks=True)):
@@ -212,7 +212,7 @@ def with_template(tokenizer: Tokenizer) -> Tokenizer:
     """The tokenizer, or if it has no template, a copy with the plain one."""
     if ChatTemplate.of(tokenizer):
         return tokenizer
-    first = "".join(map(tokenizer.backend.id_to_token, tokenizer.frame().before))
+    first = "".join(tokenizer.backend.id_to_token(it) or "" for it in tokenizer.frame().before)
     source = f"{{{{ {json.dumps(first)} }}}}" * bool(first) + PLAIN
     if tokenizer.end_id is None:
         raise TzooError("the model's tokenizer has no end token, so its answers cannot end.")

@@ -80,12 +80,12 @@ def _braces_expanded(given: Path) -> tuple[Path, ...]:
     """As a shell reads `shard-{000..127}.tar` and `{a,b}.csv`, unless a file has that very name."""
     if not re.search(r"{.*}", str(given)):
         return (given,)
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     root = next(path for path in (given, *given.parents) if os.path.lexists(path))
     try:
         names = [*islice(braceexpand(str(given.relative_to(root)), escape=False), _MOST_NAMED + 1)]
-    except UnbalancedBracesError:
+    except ValueError:  # the braces are not balanced
         return (given,)
     if len(names) > _MOST_NAMED:
         raise TzooError(f"{given}: stands for over {_MOST_NAMED:,} paths. Narrow the range.")

@@ -46,7 +46,9 @@ def _message(given: Any, place: str) -> Message:
     if not isinstance(given, Mapping):
         raise TzooError(f"{place}: {str(given)[:40]!r} has no role. Write messages as {_EXAMPLE}.")
     # Parquet gives each message the keys of all, and templates would print the nulls.
-    message = {_SHAREGPT_KEYS.get(k, k): value for k, value in given.items() if value is not None}
+    message: Message = {
+        _SHAREGPT_KEYS.get(k) or k: value for k, value in given.items() if value is not None
+    }
     if "role" not in message or not given.keys() & {"content", "value", "tool_calls"}:
         raise TzooError(f"{place}: needs a 'role' and a 'content', as in {_EXAMPLE}.")
     role = str(message["role"]).strip().lower()

@@ -41,7 +41,7 @@ class _GenerationTag(Extension):
 class _Dict:
     """Jinja offers the class itself, whose methods could change a caller's mappings."""
 
-    __call__ = staticmethod(dict)
+    __call__: Any = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
 
 

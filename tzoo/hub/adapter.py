@@ -75,9 +75,9 @@ def adapter_of(model: Model, outline: Model, source: str) -> Adapter:
     except TzooError:
         raise TzooError("the model has no counterpart in transformers") from None
     updates, trained = _updates(model, naming), _trained_in_full(model, start, naming)
-    first = next(module.lora for module in outline.modules() if hasattr(module, "lora"))
+    first: Any = next(module.lora for module in outline.modules() if hasattr(module, "lora"))
     rank, scale = len(first.a), first.scale
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for module, (a, b) in updates.items():
         weights |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
     heads = sorted({_head_module(theirs) for theirs, (_, in_head) in trained.items() if in_head})

@@ -1,6 +1,6 @@
 """FlexAttention: the pattern and the bias are compiled into one fused CUDA kernel."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ Change = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 """FlexAttention's `score_mod`: `(score, row, head, query, key) -> score`."""
 
 _NARROWEST = 16
-_failures: dict[Hashable, str] = {}  # by kind of call, where only the trial compiled
+_failures: dict[tuple[object, ...], str] = {}  # by kind of call, where only the trial compiled
 
 
 def refusal(q: Tensor, v: Tensor, plan: AttentionPlan, changes_scores: bool) -> str | None:
