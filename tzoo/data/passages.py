@@ -106,8 +106,8 @@ class Reader:
     def batch(self, windows: Sequence[Window]) -> Batch:
         frame, rows, labels = self.frame, [], []
         for window in windows:
-            held = window.passage.ids[window.tokens.start : window.tokens.stop]
-            parts = frame.before, window.question, frame.between, held, frame.after
+            read = window.passage.ids[window.tokens.start : window.tokens.stop]
+            parts = frame.before, window.question, frame.between, read, frame.after
             rows.append(np.concatenate(parts, dtype=np.int64, casting="unsafe"))
             shift = self.opening(window) - window.tokens.start
             labels.append([token + shift for token in window.answer] if window.answer else [0, 0])
@@ -128,7 +128,9 @@ class Questions(Split):
 
     def __init__(self, reader: Reader, examples: list[list[Window]], rows: list[Example]) -> None:
         self.reader, self.examples, self.rows = reader, examples, rows
-        self.lengths = np.array([sum(map(reader.size, windows)) for windows in examples])
+        self.lengths: np.ndarray = np.array(
+            [sum(map(reader.size, windows)) for windows in examples]
+        )
         numbers: dict[Passage, int] = {}
         self.groups = [numbers.setdefault(each[0].passage, len(numbers)) for each in examples]
         """The number of each example's passage."""

@@ -97,7 +97,7 @@ def _answers(row: Row, passage: str) -> list[tuple[str, int | None]]:
             for it, start in zip(texts, [*starts, *[None] * len(texts)], strict=False)
         ]
         return [
-            (written, None if _is_blank(start) else int(float(start)))
+            (written, None if start is None or _is_blank(start) else int(float(start)))
             for text, start in pairs
             if (written := row._replace(cells=[text], columns=row.columns[2:]).text(0).strip())
         ]
