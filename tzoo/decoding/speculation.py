@@ -21,6 +21,7 @@ from tzoo.models.base import Model
 
 MOST_GUESSES = 15
 _FIRST_RATE, _FORGETTING = 0.5, 0.15
+_LEAST_RATE = 0.4  # a pass over several tokens is not replayed, and so costs a third more
 _MOST_REREAD = 32
 
 
@@ -97,10 +98,10 @@ class Speculation:
 
     def _worth_guessing(self) -> int:
         """A guess is kept only if all before it are, so its chance is a power of the rate."""
-        rate = min(max(self.rate, 1e-3), 1 - 1e-3)
-        count = int(math.log(self.guesser.worthwhile) / math.log(rate))
-        # The rate of a guesser that is not free could never rise again without guesses.
-        return min(max(count, not self.guesser.is_free), self.most)
+        if self.rate < _LEAST_RATE:
+            return 0 if self.guesser.is_free else 1  # or its rate could never rise again
+        count = math.log(self.guesser.worthwhile) / math.log(min(self.rate, 0.999))
+        return min(max(int(count), 1), self.most)
 
     def _drop_guesses(self, cache: Cache) -> list[int]:
         """Takes wrong guesses out of the cache. Returns the written tokens that left with them."""
