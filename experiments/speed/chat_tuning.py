@@ -2,8 +2,7 @@
 
 Both keep their defaults: 8 conversations drawn at random, in bf16 where the hardware has it. TRL
 pads them, recomputes activations and scores every token; tzoo packs them and scores the answers.
-Both adapt every linear map at rank 8. A tuned TRL keeps its activations, and on a CPU it runs
-in float32.
+Both adapt every linear map at rank 8.
 Times are for 1,000 tokens of conversations, since the contenders draw different batches.
 """
 
@@ -20,7 +19,6 @@ from harness import DEVICE, Ticks, race
 from loops import tzoo_train
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TUNED = {"activation_checkpointing": False, "bf16": DEVICE.type != "cpu"}
 
 
 def conversations(count: int = 400) -> list[dict[str, Any]]:
@@ -42,7 +40,7 @@ def conversations(count: int = 400) -> list[dict[str, Any]]:
     ]
 
 
-def theirs(options: dict[str, Any], ticks: Ticks) -> None:
+def theirs(ticks: Ticks) -> None:
     import datasets
     import peft
     import transformers
@@ -63,7 +61,7 @@ def theirs(options: dict[str, Any], ticks: Ticks) -> None:
     with tempfile.TemporaryDirectory() as out:
         trainer = Counting(
             MODEL,
-            trl.SFTConfig(out, use_cpu=DEVICE.type == "cpu", disable_tqdm=True, **options),
+            trl.SFTConfig(out, use_cpu=DEVICE.type == "cpu", disable_tqdm=True),
             train_dataset=datasets.Dataset.from_list(conversations()),
             peft_config=peft.LoraConfig(target_modules="all-linear"),
             callbacks=[Paced()],
@@ -77,7 +75,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--repeats", type=int, default=2, help="steps in a turn")
-    parser.add_argument("--tuned", action="store_true", help="also race the tuned TRL")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "chats.jsonl")
@@ -86,8 +83,6 @@ if __name__ == "__main__":
         run = {"model": {"from": f"hf:{MODEL}"}, "data": data, "train": {"lora": True}}
         contenders = {
             "tzoo": partial(tzoo_train, run, {}, Path(scratch)),
-            "TRL": partial(theirs, {}),
+            "TRL": theirs,
         }
-        if given.tuned:
-            contenders["TRL, tuned"] = partial(theirs, TUNED)
         race("1,000 tokens of steps", contenders, given.turns, given.repeats, per_tokens=1000)

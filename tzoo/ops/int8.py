@@ -119,7 +119,8 @@ class Int8Weight(nn.Module):
         step = spread.abs().amax(-1, keepdim=True).clamp_min_(_TINY).div_(_LARGEST_INPUT)
         planes = _bytes((spread / step).add_(_OFFSET))
         sums = onednn.int8_product(planes, values, self.scales.float()).view(2, -1, values.shape[0])
-        out = torch.add(sums[0], sums[1], alpha=256).mul_(step)
+        add = Tensor.add if torch.compiler.is_compiling() else Tensor.add_
+        out = add(sums[0], sums[1], alpha=256).mul_(step)
         if bias is not None:
             out += bias
         if centres is not None:
