@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
@@ -108,6 +109,18 @@ def test_a_faulty_transform_is_named(target, message):
     tzoo.register("transform", "own", target)
     with pytest.raises(TzooError, match=message):
         transformed("own")
+
+
+def test_an_object_that_cannot_be_hashed_is_registered_by_its_class():
+    @dataclass
+    class Blur:
+        radius: int = 1
+
+        def __call__(self, image):
+            return blur(image, self.radius)
+
+    with pytest.raises(TzooError, match="Register its class, Blur"):
+        tzoo.register("transform", "own", Blur(2))
 
 
 def test_transforms_replace_the_usual_shift_and_keep_the_flip():

@@ -135,9 +135,16 @@ def test_a_users_module_is_given_the_visible_patches_only(case):
     assert Counting.lengths == {1 + 4}
 
 
-def test_a_module_that_needs_every_patch_is_refused_by_name(case):
-    tzoo.register("attention", "token_mlp", TokenMlp)
-    with pytest.raises(TzooError, match="attention: 'token_mlp' needs a fixed place"):
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (TokenMlp, "attention: 'token_mlp' needs a fixed place"),
+        (lambda: TokenMlp(5), "attention 'token_mlp' cannot read only the 1 visible patches"),
+    ],
+)
+def test_a_module_that_needs_every_patch_is_refused_by_name(case, module, message):
+    tzoo.register("attention", "token_mlp", module)
+    with pytest.raises(TzooError, match=message):
         case("masked_image", {"model.attention": "token_mlp"})
 
 

@@ -39,9 +39,17 @@ def users_modules(layer: Layer, options: LayerOptions) -> list[Watched]:
     return [each for each in _modules(layer, options) if not each.part.is_built_in]
 
 
-@torch.no_grad()
 def try_out(watched: list[Watched], run: Callable[[], object]) -> None:
     """Raises if, during `run`, one of these modules is called wrongly or returns a wrong shape."""
+    if found := failure(watched, run):
+        _blame(*found)
+
+
+@torch.no_grad()
+def failure(
+    watched: list[Watched], run: Callable[[], object]
+) -> tuple[Watched, Tensor, Exception] | None:
+    """The one of these modules that fails during `run`, with its input and its error."""
     running: list[tuple[Watched, Tensor]] = []
 
     def enter(each: Watched, module: nn.Module, given: tuple[Any, ...]) -> None:
@@ -66,7 +74,8 @@ def try_out(watched: list[Watched], run: Callable[[], object]) -> None:
             run()
         except Exception as error:  # a user's module may raise anything
             if running and not is_out_of_memory(error):
-                _blame(*running[-1], error)
+                return *running[-1], error
+    return None
 
 
 def _blame(each: Watched, x: Tensor, error: Exception) -> None:

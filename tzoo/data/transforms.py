@@ -5,7 +5,7 @@ import math
 import random
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
@@ -93,6 +93,15 @@ class PlainTransform(Plain, Transform):
     """A function of a PIL image, an object that is called on one, or such an object's class."""
 
     provides: ClassVar[tuple[str, ...]] = ("size",)
+
+    @classmethod
+    def around(cls, target: Callable[..., Any], name: str, place: str) -> type[Self]:  # type: ignore[override]
+        if not isinstance(target, Hashable):
+            raise TzooError(
+                f"{place}: this object cannot be hashed. Register its class, "
+                f"{type(target).__name__}, or a function that calls it."
+            )
+        return super().around(target, name, place)
 
     @classmethod
     def parameters_of(cls, target: Callable[..., Any], place: str) -> list[inspect.Parameter]:

@@ -95,15 +95,14 @@ class Vit(Family):
 
     def refuse_hidden_patches(self) -> None:
         """Raises if a layer cannot do with only some of the patches."""
-        layered = [("attention", self.attention), ("feedforward", self.feedforward)]
-        for key, part in ((key, part) for key, parts in layered for part in parts):
-            on_grid = getattr(part, "needs_grid", False) and not part.attention_mask
-            if part.bounded or on_grid:
-                needs = "the whole grid of patches" if on_grid else "a fixed place for each token"
-                raise TzooError(
-                    f"model.{key}: '{part.entry().name}' needs {needs}, so it cannot read only the "
-                    "visible patches. Pretrain with another."
-                )
+        on_grid = [it for it in self.attention if it.needs_grid and not it.attention_mask]
+        mixers = [it for it in self.attention if it.bounded]
+        for part in (*on_grid, *mixers, *(it for it in self.feedforward if it.bounded)):
+            needs = "the whole grid of patches" if on_grid else "a fixed place for each token"
+            raise TzooError(
+                f"model.{part.kind}: '{part.entry().name}' needs {needs}, so it cannot read only "
+                "the visible patches. Pretrain with another."
+            )
 
     def _suitable_patch(self) -> int:
         """The divisor of both sides that is nearest to a power of two giving 14 patches a side."""

@@ -1,5 +1,6 @@
 """The masked autoencoder's objective."""
 
+from functools import partial
 from typing import Annotated, Any, Self, cast
 
 import numpy as np
@@ -8,7 +9,9 @@ from einops import rearrange
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from tzoo.blocks import trial
 from tzoo.blocks.context import AuxLoss
+from tzoo.blocks.stack import Stack
 from tzoo.core.errors import OptionError, TzooError
 from tzoo.data.base import Batch, Data, Needs, Split
 from tzoo.data.noise import uniform
@@ -64,6 +67,8 @@ class MaskedImage(Task):
                 "its class `predicts = 'pixels'`."
             )
         options.refuse_hidden_patches()
+        if options.users_parts:
+            _try_users_modules(model, self._seen(options))
 
     def target_settings(self, model: Family) -> tuple[Any, ...]:
         vit = cast(Vit, model)
@@ -117,3 +122,21 @@ class MaskedImage(Task):
             variance = wanted.square().sum(-1, keepdim=True) / (wanted.shape[-1] - 1)
             wanted = wanted * (variance + _EPSILON).rsqrt()
         return drawn, wanted
+
+
+def _try_users_modules(model: Model, seen: int) -> None:
+    """Names a module that takes a whole image, but not a part of one. No values are computed."""
+    options = cast(Vit, model.options)
+    blocks = cast(Stack, model.get_submodule("stack")).blocks
+    layers = {options.block_of(n): options.at_layer(n) for n in range(options.depth)}
+    watched = [it for n, layer in layers.items() for it in trial.users_modules(blocks[n], layer)]
+    pixels = torch.empty(1, options.channels or 3, *options.image_shape, device="meta")
+    visible = torch.arange(seen, device="meta")[None]
+    found = trial.failure(watched, partial(model, pixels, visible=visible))
+    if found and not trial.failure(watched, partial(model, pixels)):
+        module, _, error = found
+        raise TzooError(
+            f"model: {module} cannot read only the {seen} visible patches "
+            f"({type(error).__name__}: {' '.join(str(error).split())[:200]}). "
+            "Make it take any number of tokens, or pretrain with another."
+        )

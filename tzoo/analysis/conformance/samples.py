@@ -157,6 +157,10 @@ class Sample:
     def run(self, model: Model, **keywords: Any) -> Tensor:
         device = next(model.parameters()).device
         arguments = {name: value.to(device) for name, value in self.arguments.items()}
+        if model.predicts == "pixels":  # such a head is there to fill gaps
+            patches = self.values[0, 0].numel() // model.options.patch_size**2  # type: ignore[attr-defined]
+            shown = torch.arange(0, patches, 2, device=device)
+            arguments["visible"] = shown.expand(len(self.values), -1)
         try:
             if model.options.interface == "dual_encoder":  # its logits have a column for each row
                 return torch.cat(model(**arguments, **keywords, factors=True), -1).cpu()

@@ -78,8 +78,8 @@ class PixelReadout(Readout):
 
     def pool(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         x = self.embed(hidden).to(hidden.dtype)  # the residual stream is not autocast
-        if isinstance(tokens.layout, Subset):
-            tokens, seen = tokens.layout.whole, tokens.layout.index
+        if isinstance(subset := tokens.layout, Subset):
+            tokens = subset.whole
             blank = self.mask.weight.to(x.dtype).expand(x.shape[0], tokens.length, -1)
-            x = torch.scatter(blank, 1, seen[..., None].expand_as(x), x)
+            x = torch.scatter(blank, 1, subset.index[..., None].expand_as(x), x)
         return self.stack(self.stack.position(x, tokens), tokens)[:, self.first :]
