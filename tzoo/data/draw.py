@@ -117,11 +117,11 @@ def size_notices(
 
     `costly_share` is its share of the distinct rows, where copies have made that large.
     """
-    cause = (
-        f"the model or its teacher has been trained on {seen:,} of these {unit}"
-        if seen
-        else f"copies stay on one side, and these {unit} are mostly copies"
-    )
+    cause = f"copies stay on one side, and these {unit} are mostly copies"
+    if seen:
+        cause = f"the model or its teacher has been trained on {seen:,} of these {unit}"
+    elif unit == "questions":
+        cause = "all questions on a passage stay on one side"
     if 2 * got <= wanted:
         lower = f"lower data.{name}, " if got else ""
         raise TzooError(
