@@ -60,6 +60,12 @@ class Mix(PooledSource):
     sets: Annotated[tuple[MixComponent, ...], Field(min_length=1)]
     """Each has a `prefix`, its `data`, and optionally `repeat`."""
 
+    def shared_prefix(self, needs: Needs) -> str:
+        """The sets' prefixes say what is asked, so they replace that of a model's earlier job."""
+        if any(each.prefix.strip() for each in self.sets):
+            return needs.prefix or ""
+        return super().shared_prefix(needs)
+
     def pool(self, needs: Needs) -> Pool[Example]:
         for each in self.sets:
             each.data.refuse_unread(needs)
