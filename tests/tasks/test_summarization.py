@@ -56,6 +56,33 @@ def test_training_drops_limits_that_its_summaries_break(t5):
     assert (long.generation, long.prefix) == ({"num_beams": 3, "min_length": 9}, "")
 
 
+@pytest.mark.parametrize("task", ["seq2seq", "summarization"])
+def test_a_mix_replaces_a_summarizers_prefix_and_least_length(t5, task, tmp_path):
+    long = [row | {"summary": "a cat " * 9} for row in ROWS]
+    tzoo.save(setup_of(t5, train=long).build_model(), tmp_path / "summarizer")
+    table = {"type": "table", "train": ROWS, "text": "article", "label": "summary"}
+
+    def start(prefix, task=task):
+        data = {"type": "mix", "sets": [{"prefix": prefix, "data": table}]}
+        run = {"model": {"from": str(tmp_path / "summarizer")}, "task": task, "data": data}
+        return prepare(read_run(run | {"train": {"steps": 1}})).build_model()
+
+    model = start("animal:")
+    assert (model.prefix, model.generation) == ("", {"num_beams": 2})
+    assert start("").prefix == "sum:"
+    assert start("animal:", {"type": task, "prefix": "a"}).prefix == "a"
+
+
+def test_a_teacher_reads_sources_after_the_prefix_that_it_learnt(t5, tmp_path):
+    teacher = setup_of(t5, train=ROWS).build_model()
+    tzoo.save(teacher, tmp_path / "teacher")
+    task = {"type": "distillation", "teacher": str(tmp_path / "teacher"), "task": "summarization"}
+    run = {"model": {"type": "seq2seq", "dim": 8, "depth": 1, "heads": 1}, "task": task}
+    setup = prepare(read_run(run | {"data": {"type": "table", "train": ROWS}}))
+    assert setup.data.prefix == teacher.prefix == "sum:"
+    assert setup.outline.special.start == setup.data.tokenizer.pad_id
+
+
 def test_rows_of_one_source_are_its_references(t5):
     listed = [
         {"article": "the cat", "summary": ["a", "b", "c"]},

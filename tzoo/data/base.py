@@ -100,7 +100,9 @@ class Needs:
     overlap: int | None = None
     """For `spans`: the tokens that neighbouring windows of a passage share, if not the default."""
     prefix: str | None = None
-    """For `pairs`: what comes before each source, if not the trained model's own."""
+    """For `pairs`: what the task puts before each source."""
+    usual_prefix: str = ""
+    """Otherwise the trained model's own, unless the data has its own prefixes."""
     hops: bool = False
     """The model follows edges between passages."""
     packs: bool = True

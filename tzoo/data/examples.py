@@ -49,6 +49,10 @@ class ExampleSource(DataSource):
         """The examples before any fraction is held out."""
         return Pool(hashed(self.examples(needs.form), needs.form))
 
+    def shared_prefix(self, needs: Needs) -> str:
+        """What comes before every source, here and when the model is used."""
+        return needs.usual_prefix if needs.prefix is None else needs.prefix
+
     def prepare(self, needs: Needs) -> Data:
         self.refuse_unread(needs)
         if self.target_tokenizer and needs.tokenizer and not needs.target_tokenizer:
@@ -81,8 +85,8 @@ class ExampleSource(DataSource):
         if needs.form == "spans":
             add_questions(data, examples, needs, kind, self.length)
             return data
-        if needs.form == "pairs" and needs.prefix:
-            data.prefix = needs.prefix.strip()
+        if needs.form == "pairs" and (prefix := self.shared_prefix(needs)):
+            data.prefix = prefix.strip()
             examples = {name: _prefixed(data.prefix, rows) for name, rows in examples.items()}
         encoder = Encoder(data, examples, needs, kind, self.length)
         if needs.form == "pairs":

@@ -13,6 +13,7 @@ from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.notices import Notice
 from tzoo.core.options import Probability, as_written
 from tzoo.data.base import IGNORED, Batch, Data, Needs, Split
+from tzoo.data.sentences import Pairs
 from tzoo.decoding import answers
 from tzoo.decoding.options import Generation
 from tzoo.models.base import Family, Model
@@ -55,7 +56,8 @@ class Seq2SeqTask(TeacherForcing):
     label_smoothing: Probability = 0.1
     """The share of each target spread over the vocabulary, in training only."""
     prefix: str | None = None
-    """Put before each source, here and when the model is used. Unset, the model's own."""
+    """Put before each source, here and when the model is used. Unset, the model's own, which
+    the prefixes of a mix replace."""
     generation: Generation = as_written({})
     """How the texts that BLEU, ROUGE and the like score are generated."""
     metrics: Metrics = default_metrics("bleu", "chrf", "loss", "accuracy")
@@ -98,10 +100,15 @@ class Seq2SeqTask(TeacherForcing):
             )
 
     def calibrate(self, model: Model, data: Data) -> None:
-        """Drops a checkpoint's limit on the output's length if the new targets are longer."""
-        for key in ("max_length", "max_new_tokens") if self._format > 1 else ():
-            if model.generation.get(key, math.inf) <= (data.longest_target or 0):
-                model.generation = {k: v for k, v in model.generation.items() if k != key}
+        """Drops each of a checkpoint's limits on the output's length that a new target breaks."""
+        if self._format == 1:
+            return
+        limits, train = model.generation, data.splits["train"]
+        longest = data.longest_target or 0
+        shortest = train.targets.lengths.min() if isinstance(train, Pairs) else math.inf
+        broken = [k for k in ("max_length", "max_new_tokens") if limits.get(k, math.inf) <= longest]
+        broken += [k for k in ("min_length", "min_new_tokens") if limits.get(k, -1) >= shortest]
+        model.generation = {key: it for key, it in limits.items() if key not in broken}
 
     def needs(self, model: Family) -> Needs:
         return Needs("pairs", max_length=model.length_limit, prefix=self.prefix)

@@ -3,10 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tzoo.data.base import Data, Needs
-from tzoo.data.sentences import Pairs
 from tzoo.decoding.options import Generation
 from tzoo.hub import sources
 from tzoo.hub.usage import BY_TASK
@@ -24,7 +21,8 @@ class Summarization(Seq2SeqTask):
     def settled_needs(self, model: Family, start: str | None) -> Needs:
         needs = self.needs(model)
         if start and self.prefix is None:
-            return replace(needs, prefix=_advised(sources.outline(start, head="lm")).get("prefix"))
+            advice = _advised(sources.outline(start, head="lm"))
+            return replace(needs, usual_prefix=advice.get("prefix") or "")
         return needs
 
     def check(self, model: Model) -> None:
@@ -32,14 +30,8 @@ class Summarization(Seq2SeqTask):
         super().check(model)
 
     def calibrate(self, model: Model, data: Data) -> None:
-        """Also drops a checkpoint's least length if a training summary is shorter."""
         self._take_advice(model)
         super().calibrate(model, data)
-        if isinstance(train := data.splits["train"], Pairs):
-            shortest = np.min(train.targets.lengths)
-            floors = [k for k in ("min_length", "min_new_tokens") if k in model.generation]
-            barring = [key for key in floors if model.generation[key] >= shortest]
-            model.generation = {k: v for k, v in model.generation.items() if k not in barring}
         self._set_search(model)
 
     def equip(self, model: Model, data: Data) -> None:

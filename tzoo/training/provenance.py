@@ -36,7 +36,7 @@ def needs_of(trained: Metadata, needs: Needs, trains: bool) -> Needs:
         tokenizer=tokenizer,
         target_tokenizer=target_tokenizer,
         preprocess=trained.preprocess,
-        prefix=trained.prefix if needs.prefix is None else needs.prefix,
+        usual_prefix=needs.usual_prefix or trained.prefix,
         usual_length=None if trains else trained.trained_length,
         history=needs.history.merged(trained.history),
         trains=trains,

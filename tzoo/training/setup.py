@@ -119,7 +119,7 @@ class Setup:
     def outline(self) -> Model:
         """The model as it is trained, with shapes but no weights."""
         model = skeleton(self.options)
-        model.adopt(self.start or Metadata(special=_special_ids(self.data)))
+        model.adopt(self.start or Metadata(special=_special_ids(self.data, self.options)))
         self._take_from_data(model)
         return adapt(model, self.run.train.freeze, self.run.train.lora)
 
@@ -144,7 +144,7 @@ class Setup:
                     setattr(model, name, getattr(self.start or model, name))
             else:
                 model = layerwise.build(start, mesh)
-                model.special = _special_ids(self.data)
+                model.special = _special_ids(self.data, self.options)
             adapt(model, train.freeze, train.lora)
             anew = train.steps != 0 or not isinstance(start, Pretrained)
             if anew and "train" in self.data.splits:
@@ -176,9 +176,12 @@ def _zero_output_layer(model: Model) -> None:
             model.changes[name] = "new, at zero"
 
 
-def _special_ids(data: Data) -> SpecialIds:
-    writer = data.target_tokenizer or data.tokenizer
-    return SpecialIds(writer.pad_id, writer.start_id, writer.end_id) if writer else SpecialIds()
+def _special_ids(data: Data, options: Family) -> SpecialIds:
+    if not (writer := data.target_tokenizer or data.tokenizer):
+        return SpecialIds()
+    # T5's tokenizer has no start token, and its decoder starts from padding.
+    pads = writer.start_id is None and options.interface == "seq2seq"
+    return SpecialIds(writer.pad_id, writer.pad_id if pads else writer.start_id, writer.end_id)
 
 
 def prepare(run: Run, compared: bool = False) -> Setup:

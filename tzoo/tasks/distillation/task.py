@@ -116,6 +116,7 @@ class Distillation(Task):
             )
         limits = [limit for limit in (needs.max_length, teacher.options.length_limit) if limit]
         needs = replace(needs, max_length=min(limits, default=None), preprocess=teacher.preprocess)
+        needs = replace(needs, usual_prefix=needs.usual_prefix or teacher.prefix)
         if self.cache:  # which keeps one row of a batch for each example
             needs = replace(needs, packs=False)
         if teacher.options.head.entry().name == self.task.head:
