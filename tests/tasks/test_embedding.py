@@ -54,6 +54,13 @@ def test_a_text_gets_the_normalized_mean_of_its_first_tokens_here_and_after_expo
         tzoo.export(model, tmp_path / "out")
 
 
+def test_a_tables_notice_names_the_length_that_is_embedded(tmp_path):
+    model = tzoo.load(checkpoint(tmp_path))
+    model.trained_length = 20  # as after fine-tuning
+    [notice] = tzoo.predict_file(model, [TEXTS[3]], tmp_path / "vectors.csv").notices
+    assert "cut to the 12 tokens" in notice.text
+
+
 @pytest.mark.parametrize(
     ("files", "named"),
     [

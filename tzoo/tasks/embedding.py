@@ -17,6 +17,14 @@ from tzoo.tasks.input_texts import encode_all, strings
 from tzoo.tasks.supervised import head_outputs
 
 
+def embedded_length(model: Model) -> int:
+    """The tokens of a text that its vector is made of. A checkpoint's own limit comes first."""
+    assert model.tokenizer
+    usual = min(model.tokenizer.config.model_max_length or 2**20, model.reading_length)
+    stated = pooling_of(model, model.options.causal).length or usual
+    return min(stated, model.options.length_limit or stated)
+
+
 def embed_texts(
     model: Model, inputs: list[Any], top_k: int, batch_size: int
 ) -> list[dict[str, Any]]:
@@ -24,8 +32,7 @@ def embed_texts(
     tokenizer, options = model.tokenizer, model.options
     assert tokenizer
     pooling = pooling_of(model, options.causal)
-    stated = pooling.length or min(tokenizer.config.model_max_length or 2**20, model.reading_length)
-    limit = min(stated, options.length_limit or stated)
+    limit = embedded_length(model)
     texts = [pooling.prompt + strings(it, n, (1,))[0] for n, it in enumerate(inputs, 1)]
     unique = [*dict.fromkeys(texts)]
     encoded = encode_all(

@@ -135,9 +135,10 @@ class _Labeller:
         return [*found]
 
     def notices(self, total: int) -> list[Notice]:
+        usual_cut = f"are cut to the {self.model.reading_length:,} tokens that it reads"
         said: list[tuple[Any, str, str]] = [
             ("unread", "empty", "have an empty text, so their prediction means little"),
-            ("cut", "cut", f"are cut to the {self.model.reading_length:,} tokens that it reads"),
+            ("cut", "cut", self.predictor.cut or usual_cut),
             ("unknown", "unknown", "hold characters that are unknown to the model"),
         ]
         texts = [

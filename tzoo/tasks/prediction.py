@@ -24,7 +24,7 @@ from tzoo.hub.pretrained import scores_by_sigmoid
 from tzoo.models.base import Model
 from tzoo.models.multi_label import label_threshold
 from tzoo.tasks import tagging
-from tzoo.tasks.embedding import embed_texts
+from tzoo.tasks.embedding import embed_texts, embedded_length
 from tzoo.tasks.input_files import holds_rows, names_a_file, table_inputs, with_folders_listed
 from tzoo.tasks.input_texts import Encoded, encode, encode_all, encode_masked, strings
 from tzoo.tasks.spans import answer_questions
@@ -48,6 +48,8 @@ class Predictor(NamedTuple):
     """The columns that it adds to a table, each with a value of its type."""
     cells: Callable[[Prediction], Mapping[str, Any]] = dict
     """Gives those columns' cells, where they are not simply keys of the prediction."""
+    cut: str = ""
+    """What became of `truncated` rows, unless they were cut to the model's `reading_length`."""
 
 
 def predict(
@@ -115,9 +117,10 @@ def _predictor(model: Model) -> Predictor:
         return Predictor(_tag_words, adds, _word_labels)
     if model.predicts == "spans" and model.tokenizer:
         adds = {"answer": "", "score": 0.0, "start": 0, "end": 0, "no_answer_score": 0.0}
-        return Predictor(answer_questions, adds)
+        return Predictor(answer_questions, adds, cut="have their question cut to half a window")
     if model.predicts == "states" and model.tokenizer and options.interface != "seq2seq":
-        return Predictor(embed_texts, {"embedding": np.zeros(1, np.float32)})
+        cut = f"are cut to the {embedded_length(model):,} tokens that it embeds"
+        return Predictor(embed_texts, {"embedding": np.zeros(1, np.float32)}, cut=cut)
     raise TzooError(
         f"this model's head, '{head.entry().name}', gives no labels. Fine-tune it on a task, "
         "or call the model for its outputs."
