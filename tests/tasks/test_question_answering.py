@@ -16,6 +16,7 @@ from tzoo.data.questions import locate
 from tzoo.tasks.distillation.losses import Logits, span_loss
 from tzoo.tasks.spans import best_answers
 from tzoo.training.config import read_run
+from tzoo.training.error_analysis.examples import predictions_of
 from tzoo.training.scoring import score
 from tzoo.training.setup import prepare
 
@@ -169,6 +170,12 @@ def test_an_answer_outside_its_passage_is_not_learnt_but_is_scored():
 def test_unusable_data_gets_one_message(change, options, message):
     with pytest.raises(TzooError, match=message):
         setup_of([row | change for row in hub_rows()], **options)
+
+
+def test_an_answer_is_listed_as_an_error_only_if_exact_match_counts_it_as_one():
+    records = [{"hypothesis": it, "reference": "the Rome"} for it in ("rome.", "Oslo", "")]
+    found = predictions_of(setup_of(hub_rows()), "val", records)
+    assert [each.correct for each in found] == [True, False, False]
 
 
 def test_a_student_matches_starts_and_ends_over_each_rows_tokens():

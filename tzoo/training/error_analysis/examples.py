@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from tzoo.data.base import Data, Form
 from tzoo.tasks.base import Record
 from tzoo.tasks.metrics import references_of
+from tzoo.tasks.squad_metrics import answer_words
 from tzoo.training.setup import Setup
 
 _THUMBNAIL = 128  # pixels on a side
@@ -68,7 +69,9 @@ def _answer(record: Record, form: Form) -> tuple[Any, Any, Any, bool | None]:
     if "estimate" in record:
         return record["value"], record["estimate"], None, None
     if "predictions" not in record:
-        right = record["hypothesis"].strip() in map(str.strip, references_of(record))
+        # An answer to a question is right where `squad_exact_match` counts it.
+        plain: Callable[[str], object] = answer_words if form == "spans" else str.strip
+        right = plain(record["hypothesis"]) in map(plain, references_of(record))
         return record["reference"], record["hypothesis"], None, right
     lists = record["labels"], record["predictions"], record.get("probabilities")
     label, given, shares = (it[0] if it and form == "classes" else it for it in lists)
