@@ -51,7 +51,7 @@ def test_what_was_just_looked_up_and_a_runs_teacher_outlast_the_limit(monkeypatc
 def test_pruning_spares_what_cannot_be_rebuilt_and_what_is_not_tzoos(cache, tmp_path):
     gone = [
         entry("a"),
-        cache / "pixels" / ("0" * 32),
+        cache / "tokens" / ("0" * 32),
         cache / f"tokens/.{'1' * 32}.{'2' * 8}.partial",
     ]
     spared = [snapshot(["a text"]), cache / "downloads/MNIST/raw", cache / "tokens/notes/a.txt"]
@@ -61,11 +61,34 @@ def test_pruning_spares_what_cannot_be_rebuilt_and_what_is_not_tzoos(cache, tmp_
         file.write_text("content")
     (cache / "tokens" / ("4" * 32)).symlink_to(tmp_path / "outside")
     before = command("--json")["kinds"]
-    assert before["tokens"]["entries"] == 2 and before["snapshots"]["kept"]
+    assert before["tokens"]["entries"] == 3 and before["snapshots"]["kept"]
     after = command("--prune", "--json")
-    assert after["freed"] == before["tokens"]["bytes"] + before["pixels"]["bytes"]
+    assert after["freed"] == before["tokens"]["bytes"]
     assert after["kinds"].keys() == {"snapshots", "downloads"}
     assert all(file.exists() for file in spared) and not any(it.exists() for it in gone)
+
+
+def test_pruning_spares_a_folder_with_any_file_that_tzoo_did_not_write(cache):
+    theirs = {
+        entry("a") / "notes.txt": "mine",
+        entry("b") / "more/ids": "mine",
+        cache / "pixels" / ("0" * 32) / "scan.png": "mine",
+        cache / "runs" / ("0" * 32) / pruning.MANIFEST: '{"files": ["model.pt"]}',
+        cache / "runs" / ("0" * 32) / "model.pt": "mine",
+    }
+    for file, text in theirs.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    grown = entry("c", "pixels")
+    (grown / "slots").touch()
+    command("--prune")
+    assert all(file.exists() for file in theirs) and not grown.exists()
+
+
+def test_pruning_spares_the_notes_that_nothing_can_make_again():
+    notes = [entry("a", kind) for kind in ("tables", "unreadable")]
+    command("--prune")
+    assert all(folder.exists() for folder in notes)
 
 
 def test_pruning_leaves_what_is_being_read_or_built():

@@ -1,5 +1,6 @@
 """What the cache holds, and which of it may go. All of this is safe beside running jobs."""
 
+import json
 import os
 import re
 import shutil
@@ -24,6 +25,8 @@ KEPT = {
     "snapshots": "data sets given from Python",
     "downloads": "named data sets",
     "benchmarks": "benchmarks' data sets",
+    "tables": "which tables predict wrote",
+    "unreadable": "which images failed to decode",
 }
 """What a run cannot make again from its own files. It is never removed, and has no limit."""
 
@@ -40,7 +43,15 @@ GRACE = 3
 """The seconds that a process has to open an entry that it has just looked up."""
 
 _DEFAULT_LIMIT = "20GB"
-_WITHOUT_MANIFEST = ("pixels", "shapes", "surveys", "teachers", "tokenizers", "tokens")  # in 0.1
+# By kind, the files that no manifest lists: those of release 0.1, and those that grow later.
+_UNLISTED = {
+    "pixels": {"pixels", "slots"},
+    "shapes": {"shape.json"},
+    "surveys": {"survey.json"},
+    "teachers": {"items.safetensors", "counts.safetensors"},
+    "tokenizers": {"tokenizer.json", "tokenizer_roles.json"},
+    "tokens": {"ids", "offsets", "about.json"},
+}
 _NAME = re.compile(r"(?P<key>[0-9a-f]{32})|\.(?P<of>[0-9a-f]{32})\.[0-9a-f]{8}\.(partial|previous)")
 
 
@@ -75,11 +86,24 @@ def entries(root: Path) -> list[Entry]:
     for kind in (kind for kind in _folders(root) if kind.name not in KEPT):
         for folder in _folders(kind):
             name = _NAME.fullmatch(folder.name)
-            if name and (
-                name["of"] or kind.name in _WITHOUT_MANIFEST or (folder / MANIFEST).exists()
-            ):
+            if name and (name["of"] or _is_all_ours(folder)):
                 found.append(Entry(folder, name["key"] or name["of"], *usage(folder)))
     return sorted(found, key=lambda entry: entry.used)
+
+
+def _is_all_ours(folder: Path) -> bool:
+    """Other programs name folders by hashes too, and a user may have saved a file in an entry."""
+    ours = _UNLISTED.get(folder.parent.name, set())
+    with suppress(OSError, ValueError, TypeError, LookupError):
+        listed = json.loads((folder / MANIFEST).read_bytes())["files"]
+        ours = ours | {MANIFEST, *(name for name in listed if len(listed[name]) == 3)}
+    held = {
+        os.path.relpath(f"{parent}/{name}", folder)
+        for parent, _, names in os.walk(folder)
+        for name in names
+        if name != ".DS_Store"
+    }
+    return bool(held) and held <= ours
 
 
 def kept(root: Path) -> list[Entry]:
