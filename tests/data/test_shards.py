@@ -149,7 +149,10 @@ GOOD = {"./a.JPG": photo(0), "./._a.JPG": b"x", "./a.cls": b"\xef\xbb\xbf0\r\n",
     [
         ({"b.jpg": b"junk", "b.cls": b"1"}, r"a\.tar, sample b: cannot be read as an image"),
         ({"b.jpg": photo(1)}, r"sample b: no column named 'label'"),
+        ({"cats/b.jpg": photo(1)}, r"Unpack an archive of class folders"),
         ({"b.cls": b"1"}, r"sample b: has no image"),
+        ({"./a.jpg": photo(1)}, r"holds \./a\.jpg twice"),
+        ({f"b.{n}.jpg": photo(n) for n in range(9)}, r"2\.jpg and more\. .* the first dot"),
         ({"b.jpg": photo(1), "b.seg.png": photo(2)}, r"jpg and seg\.png\. Set data\.image"),
         ({"b.jpg": photo(1), "b.json": b"{"}, r"b\.json: is not JSON"),
     ],
@@ -177,3 +180,35 @@ def test_braces_name_files_that_must_all_exist(write, tmp_path):
     assert files.expand(paths[4]) == paths[4:]
     with pytest.raises(TzooError, match=r"a-11\.tar: no such file"):
         files.expand(tmp_path / "a-{08..11}.tar")
+
+
+def test_a_preview_beside_shards_is_not_taken_for_the_set(prepare, write, tmp_path):
+    write("set/assets/preview.jpg", photo(99))
+    as_tar(tmp_path / "set/a.tar", EXAMPLES)
+    options = {"type": "images", "train": tmp_path / "set", "val": 0}
+    assert len(prepare(options, "images").splits["train"]) == len(EXAMPLES)
+    as_folder(tmp_path / "set", photos(30))
+    assert len(prepare(options, "images").splits["train"]) == 31
+
+
+def test_a_folder_of_several_splits_is_not_trained_on_whole(prepare, write, tmp_path):
+    (tmp_path / "set").mkdir()
+    as_parquet(tmp_path / "set/train-00000-of-00001.parquet", EXAMPLES[::2])
+    test = as_parquet(tmp_path / "set/test-00000-of-00001.parquet", EXAMPLES[1::2])
+    for number, name in enumerate(["flat/train", "flat/test", "vehicles/train", "vehicles/bus"]):
+        write(f"{name}/a.jpg", photo(number))
+    options = {"type": "images", "val": 0}
+    for name in ("set", "flat"):
+        with pytest.raises(TzooError, match="holds the splits test, train"):
+            prepare(options | {"train": tmp_path / name}, "classes")
+    data = prepare(options | {"train": tmp_path / "set", "test": test}, "classes")
+    assert len(data.splits["train"]) == 12
+    assert prepare(options | {"train": tmp_path / "vehicles"}, "classes").labels == ("bus", "train")
+
+
+def test_a_file_servers_thumbnails_are_no_examples(prepare, write, tmp_path):
+    folder = as_folder(tmp_path / "set", photos(6))
+    for name in ("@eaDir/a.jpg", "0/@eaDir/00000.jpg", "#recycle", "$RECYCLE.BIN"):
+        write(f"set/{name}/SYNOFILE_THUMB_M.jpg", photo(0, (12, 8)))
+    data = prepare({"type": "images", "train": folder, "val": 0}, "classes")
+    assert (data.labels, len(data.splits["train"])) == (("0", "1", "2"), 6)

@@ -25,6 +25,8 @@ Files = UserPath | Annotated[tuple[UserPath, ...], Field(min_length=1)]
 """A file, a folder, a glob or a pattern with braces, or a list of them."""
 
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "icon\r", "__pycache__", "lost+found"}
+# A NAS keeps a thumbnail of each photo beside it, and a drive keeps what was deleted from it.
+_SYSTEM_FILES |= {"@eadir", "#recycle", "@recycle", "$recycle.bin", "system volume information"}
 _MOST_NAMED = 10**6
 _WORTH_CACHING = 2**20  # bytes
 # Some file systems keep times in steps of two seconds, and a second write within one step leaves

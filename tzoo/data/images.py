@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from tzoo.core.errors import TzooError
 from tzoo.core.notices import Notice
 from tzoo.data.augment import Augment
 from tzoo.data.base import Data, Form, Needs
-from tzoo.data.files import suffix_of
+from tzoo.data.files import stamp, suffix_of
 from tzoo.data.holdout import SplitFiles, UserFiles, listing
 from tzoo.data.image_copies import hashes_of
 from tzoo.data.image_index import InMemory, LooseFiles, Source, image_suffixes
@@ -34,7 +35,11 @@ if TYPE_CHECKING:
 
 _PATCHES_A_SIDE = range(4, 29)
 _LARGEST_DEFAULT = 224
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+_TRAIN_NAMES = {"train", "training"}
+_SPLIT_NAMES = _TRAIN_NAMES | {"val", "valid", "validation", "dev", "test", "testing"}
+_EACH_SPLIT = "Point data.train, data.val and data.test each at its own"
+_MOST_PREVIEWS = 20
+_SHARDS_OUTWEIGH = 10  # times; an archive of the very images beside it is about their size
 
 Content = Path | str | bytes | Member
 """An image's file, its bytes, or where a shard holds them."""
@@ -136,6 +141,8 @@ class ImageFolder(LabelColumn, ImageFiles):
         found: dict[str, list[ImageFile]] = {each.split: [] for each in listed}
         ignored, notices, classes = dict.fromkeys(found, 0), list[Notice](), list[str]()
         for each, files in zip(listed, tables, strict=True):
+            if each.split == "train" and needs.format > 1:
+                _refuse_several_splits(each, files)
             if files:
                 # `labelled_rows` names the members of a set itself.
                 single = needs.form not in ("numbers", "label_sets")
@@ -148,7 +155,7 @@ class ImageFolder(LabelColumn, ImageFiles):
             found[each.split] += images
             ignored[each.split] += len(each.names) - len(files or images)
         if not any(tables):
-            parents = {name.rpartition(os.sep)[0] for each in listed for name in each.names}
+            parents = {parent for each in listed for parent in _parents(each)}
             self.refuse_unused_names({part for it in parents for part in Path(it).parts}, needs)
         for each in (each for each in listed if not found[each.split]):
             raise TzooError(f"{each.path}: holds no images. Give a folder of class folders.")
@@ -209,8 +216,7 @@ class ImageFolder(LabelColumn, ImageFiles):
             raise TzooError(f"{file}: has no class. Move it into a folder named for its class.")
         if len(folders) > 1 and folders[0].lower() in _SPLIT_NAMES:
             raise TzooError(
-                f"{path}: '{folders[0]}' looks like a split, not a class. "
-                "Point data.train, data.val and data.test each at its own folder."
+                f"{path}: '{folders[0]}' looks like a split, not a class. {_EACH_SPLIT} folder."
             )
         return self.named(folders[0])
 
@@ -218,14 +224,43 @@ class ImageFolder(LabelColumn, ImageFiles):
 def tables_in(names: Sequence[str]) -> list[Path]:
     """The tables or shards among files that are no images. Shards may have notes beside them."""
     suffixes = image_suffixes()
-    if any(name[name.rfind(".") :].lower() in suffixes for name in names):
-        return []
-    files = [*map(Path, names)]
+    images = [name for name in names if name[name.rfind(".") :].lower() in suffixes]
+    files = [*map(Path, names)] if not images else _beside_previews(names, images)
     if archives := [file for file in files if suffix_of(file) in (".tar", ".tgz")]:
         return archives
     if all(suffix_of(file) in TABLE_SUFFIXES for file in files):
         return files
     return [file for file in files if suffix_of(file) == ".parquet"]
+
+
+def _beside_previews(names: Sequence[str], images: Sequence[str]) -> list[Path]:
+    """The shards, if the images beside them are too little to be the set, as a README's figures."""
+    if len(images) > _MOST_PREVIEWS:
+        return []
+    shards = [file for file in map(Path, names) if suffix_of(file) in SHARD_SUFFIXES]
+    packed, loose = (sum(stamp(file)[0] for file in each) for each in (shards, images))
+    return shards if packed > _SHARDS_OUTWEIGH * loose else []
+
+
+def _refuse_several_splits(listed: SplitFiles, tables: Sequence[Path]) -> None:
+    """A downloaded set has all of its splits in one folder, and would be trained on whole."""
+    if not listed.path.is_dir():
+        return
+    if tables:
+        parts = {part for file in tables for part in file.relative_to(listed.path).parts}
+        words = {re.split("[^a-z]", part.lower())[0] for part in parts} & _SPLIT_NAMES
+    else:  # 'train' may be a class among others
+        folders = {Path(name).relative_to(listed.path).parts[:1] for name in _parents(listed)}
+        words = {part.lower() for parts in folders for part in parts}
+    if words & _TRAIN_NAMES and words - _TRAIN_NAMES and words <= _SPLIT_NAMES:
+        raise TzooError(
+            f"{listed.path}: holds the splits {', '.join(sorted(words))}, and all would be "
+            f"trained on. {_EACH_SPLIT} {'files, as in train-*' if tables else 'folder'}."
+        )
+
+
+def _parents(listed: SplitFiles) -> set[str]:
+    return {name.rpartition(os.sep)[0] for name in listed.names}
 
 
 def _named(row: Row, names: dict[str, str]) -> Row:

@@ -19,7 +19,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *_JSON)
 NO_LABEL = {"no_label": -1}
 """Stands in a cell where the source says that there is no label, as Hugging Face does by -1."""
 
-_NAMED_BY = "Columns are named by data.text, data.label, data.column and the like."
+_NAMED_BY = "Columns are named by data.text, data.image, data.label, data.column and the like."
 
 
 class MissingColumn(TzooError):

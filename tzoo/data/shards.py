@@ -23,7 +23,7 @@ from tzoo.data.cache import cached, key_of, progress
 from tzoo.data.cores import in_processes
 from tzoo.data.files import is_hidden, is_settled, read_bytes, stamp, suffix_of
 from tzoo.data.image_index import FACTS, Source, facts_of, image_suffixes
-from tzoo.data.rows import Row, outer_column, read_rows, row_of
+from tzoo.data.rows import MissingColumn, Row, outer_column, read_rows, row_of
 
 SHARD_SUFFIXES = (".parquet", ".tar", ".tgz")
 
@@ -166,6 +166,10 @@ class TarShard(Shard):
                     is_image = f".{kind}" in image_suffixes() or suffix == self.column.lower()
                     if not (is_image or kind == "json" or kind in _TEXT_MEMBERS):
                         continue
+                    if suffix in images or suffix in record:
+                        raise TzooError(
+                            f"{self.file}: holds {member.name} twice. Name each sample once."
+                        )
                     content = archive.extractfile(member).read()  # type: ignore[union-attr]
                     if is_image:
                         images[suffix] = (content, member.offset_data if is_plain else -1)
@@ -200,8 +204,9 @@ class TarShard(Shard):
                 "each other, as `tar --sort=name` stores them."
             )
         raise TzooError(
-            f"{self.file}, sample {key}: its images end in {' and '.join(images)}. "
-            "Set data.image to the one to read."
+            f"{self.file}, sample {key}: its images end in {' and '.join([*images][:3])}"
+            f"{' and more' * (len(images) > 3)}. Set data.image to the one to read. If they are "
+            "separate samples, rename them: a sample's name ends at the first dot."
         )
 
     def _value(self, name: str, content: bytes, kind: str) -> Any:
@@ -216,6 +221,12 @@ class TarShard(Shard):
             place = f"{self.file}, sample {record.pop('__key__')}"
             usual = {name: record[it] for name, it in _USUAL_MEMBERS.items() if it in record}
             fields = record["json"] if isinstance(record.get("json"), dict) else {}
+            if columns[1:] and not record:
+                advice = (
+                    "It is only an image: put its label in a .cls file or its caption in a .txt "
+                    "file beside it. Unpack an archive of class folders first."
+                )
+                raise MissingColumn(place, columns[1], [], advice)
             cells = row_of(fields | usual | record, columns[1:], self.file, place).cells
             yield Row(self.file, place, columns, [Member(self, number), *cells])
 

@@ -19,6 +19,7 @@ from tzoo.data.snapshot import is_frame
 from tzoo.models.base import Model
 
 _SUFFIXES = {*TABLE_SUFFIXES, *CONLL_SUFFIXES, ".txt"}
+_ARCHIVES = (".tar", ".tgz", ".zip")
 _USUAL_COLUMNS: dict[str, tuple[str, ...]] = {"spans": ("question", "context")}
 """By what a model predicts, the columns that it reads unless it was trained on a table."""
 
@@ -78,6 +79,8 @@ def rows_of(
     With `pairs`, a line holds two texts. The paths of images are shown as `seen_from` that folder.
     """
     given = Path(given).expanduser() if isinstance(given, str | Path) else given
+    if model.preprocess and isinstance(given, Path) and suffix_of(given) in _ARCHIVES:
+        raise TzooError(f"{given}: predict reads no archives. Unpack it, and name the folder.")
     if holds_rows(model, given):
         if not (pairs and not columns and _holds_bare_pairs(model, given)):
             rows = _table_rows(model, given, columns, prefix)
@@ -106,7 +109,9 @@ def with_folders_listed(model: Model, inputs: Any) -> Iterator[Any]:
         elif first := next(images := _images_in(Path(each), image_suffixes()), None):
             yield from chain([first], images)
         else:
-            raise TzooError(f"{each}: holds no images. Check the path.")
+            raise TzooError(
+                f"{each}: holds no images. Check the path, or name one table of images in it."
+            )
 
 
 def _images_in(folder: Path, suffixes: Container[str]) -> Iterator[str]:
