@@ -15,6 +15,8 @@ from tzoo.ops.host import upload
 if TYPE_CHECKING:
     from PIL.Image import Image, Resampling
 
+_MOST_CLIPPED = 0.25  # of an image's values; a few may overshoot, as after sharpening
+
 
 class Preprocess(Options):
     """Resizes and normalizes images. Call it on a PIL image or a path."""
@@ -116,7 +118,10 @@ def upright(source: "Image") -> "Image":
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips at 255, which turns a 16-bit image white.
         levels = np.asarray(image) * (255.0 if image.mode == "F" else 1 / 257)
-        return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+        if np.mean((levels <= -1) | (levels >= 256)) > _MOST_CLIPPED:
+            top = "1" if image.mode == "F" else "65,535"
+            raise ValueError(f"an image's values must be scaled to lie between 0 and {top}")
+        return Image.fromarray(np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8))
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
