@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import re
 import select
@@ -14,8 +15,12 @@ import tzoo
 from tests.chat.checkpoints import CHATS, SYSTEM, assistant, chat_checkpoint, user, write_chats
 from tests.decoding.test_texts import dictating
 from tests.hub.checkpoints import load_or_skip
+from tzoo.cli.generating import generate
 from tzoo.data.layout import Layout
 from tzoo.decoding.texts import complete, stream
+from tzoo.tasks.input_files import table_inputs
+from tzoo.training.config import read_run
+from tzoo.training.setup import prepare
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FACTS = {
@@ -46,6 +51,20 @@ def answer_of(model, tokenizer, messages, tokens=8, **options):
 def theirs(checkpoint):
     ends = checkpoint.tokenizer.convert_tokens_to_ids(["<eos>", "<end>"])
     return lambda *said: answer_of(checkpoint.model, checkpoint.tokenizer, said, eos_token_id=ends)
+
+
+def test_a_tables_prompts_are_read_as_they_were_learnt(checkpoint, theirs, tmp_path, capsys):
+    table = tmp_path / "chats.csv"
+    table.write_text("System,ask,about,answer\nbe a cat,a,the mat,b\n,hello,,c\n")
+    data = {"type": "chat", "train": str(table), "prompt": ["ask", "about"]}
+    run = {"model": {"from": checkpoint.source}, "data": data}
+    model = prepare(read_run(run)).build_model()
+    tzoo.save(model, tmp_path / "model")
+    asked = [[SYSTEM, user("a\n\nthe mat")], "hello"]
+    assert table_inputs(model, table) == asked
+    generate(str(tmp_path / "model"), ["max_new_tokens=8"], table, as_json=True)
+    answers = [row["outputs"] for row in json.loads(capsys.readouterr().out)]
+    assert answers == [[theirs(*asked[0])], [theirs(user("hello"))]]
 
 
 def test_texts_and_messages_are_answered_as_in_transformers(checkpoint, theirs):

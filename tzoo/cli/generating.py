@@ -71,6 +71,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Continue, answer or translate a text or a file of them, or hold a conversation."""
+    prompts: list[Any]  # a table's row with a system prompt is a list of messages
     prompts, overrides = ([], arguments or []) if file else _prompt_and_options(arguments or [])
     options = merge({}, parse_overrides(overrides))
     swaps = options.pop("model", {})
@@ -97,7 +98,7 @@ def generate(
     chats = bool(turns.template_for(loaded, chat, system is not None))
     if reads_table(loaded, file, column, prefix):
         prompts = table_inputs(loaded, file, column, prefix)
-        if not all(isinstance(prompt, str) for prompt in prompts):
+        if not all(isinstance(prompt, str | list) for prompt in prompts):
             raise TzooError(f"{file}: a prompt is one text. Name its column with --column.")
     elif file:
         prompts = list(read_lines(file))
@@ -110,7 +111,7 @@ def generate(
     lead = "" if file or chats or has_source(loaded) else prompts[0]
     streams = not (file or as_json or copies > 1)
     # A blank line is answered by a blank line, so that the output stays aligned with the file.
-    asked = [line for line, prompt in enumerate(prompts) if prompt.strip() or not file]
+    asked = [line for line, prompt in enumerate(prompts) if str(prompt).strip() or not file]
     encodings = texts.encode(
         loaded, [prompts[line] for line in asked], special_tokens, chats, system
     )
@@ -183,7 +184,7 @@ def _print_stream(
         return end.value
 
 
-def _as_json(prompt: str, results: "list[Completion]") -> dict[str, Any]:
+def _as_json(prompt: Any, results: "list[Completion]") -> dict[str, Any]:
     return {
         "input": prompt,
         "outputs": [result.text for result in results],

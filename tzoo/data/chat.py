@@ -20,11 +20,11 @@ from tzoo.data.corpus import Stream, fit, settle
 from tzoo.data.hashes import Hashes, hash_of, plain
 from tzoo.data.holdout import UserFiles, files_by_split
 from tzoo.data.label_column import TableOptions
-from tzoo.data.layout import Layout
+from tzoo.data.layout import Layout, optional_cell
 from tzoo.data.messages import Message, is_answer, listed, read_messages
 from tzoo.data.notices import cut_notices, unknown_notices
 from tzoo.data.pool import Pool
-from tzoo.data.rows import MissingColumn, Row, read_rows, row_of
+from tzoo.data.rows import MissingColumn, Row, read_rows
 from tzoo.data.template_sandbox import compiled
 from tzoo.data.tokenizer import Tokenizer
 from tzoo.data.tokenizer_types import TokenizerType
@@ -105,9 +105,9 @@ class Chat(TableOptions, UserFiles, DataSource):
                 )
                 notices.append(Notice("unread", name, text))
         layouts = [
-            Layout(names[:1], "text", self.header, self.encoding)
+            Layout(names[:-1], "chat", self.header, self.encoding)
             for names in dict.fromkeys(columns.values())
-            if len(names) == 2
+            if names[1:]
         ]
         splits = {name: _hashed(chats) for name, chats in splits.items()}
         return Pool(splits, self.fractions(), "conversations", (*layouts[:1],), (*notices,))
@@ -141,7 +141,7 @@ class Chat(TableOptions, UserFiles, DataSource):
             if not any(cell not in (None, "") for cell in row.cells):
                 continue
             messages = _exchange(row) if columns[1:] else read_messages(row.cells[0], row.place)
-            system, tools = (_optional(row, name) for name in ("system", "tools"))
+            system, tools = (optional_cell(row, name) for name in ("system", "tools"))
             if system and not any(message["role"] == "system" for message in messages):
                 messages = (
                     read_messages([{"role": "system", "content": system}], row.place) + messages
@@ -202,13 +202,6 @@ def _exchange(row: Row) -> list[Message]:
     if written or isinstance(answer, list):
         return messages + read_messages(answer, row.place)
     return [*messages, {"role": "assistant", "content": row.text(-1).strip()}]
-
-
-def _optional(row: Row, column: str) -> Any:
-    if any(name.strip().lower() == column for name in row.whole) and column not in row.columns:
-        cell = row_of(row.whole, [column], row.file, row.place).cells[0]
-        return cell.strip() if isinstance(cell, str) else cell if cell == cell else None
-    return None
 
 
 def _plain_text(chat: Conversation) -> str:

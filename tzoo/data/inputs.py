@@ -10,14 +10,14 @@ from tzoo.data.delimited import Delimited, folded
 from tzoo.data.files import suffix_of
 from tzoo.data.graphs import Graph
 from tzoo.data.images import ImageFile, image_in
-from tzoo.data.layout import Layout
+from tzoo.data.layout import Layout, optional_cell
 from tzoo.data.rows import TABLE_SUFFIXES, MissingColumn, Row, is_delimited, read_rows, row_of
 from tzoo.data.snapshot import is_frame
 
 
 class InputTable(NamedTuple):
     inputs: list[Any]
-    """For each row: a text, a pair of texts, a list of words, an image or a graph."""
+    """For each row: a text, a pair of texts, a list of words or messages, an image or a graph."""
     rows: list[dict[str, Any]]
     """Every cell of each row, by its column's name."""
 
@@ -131,6 +131,9 @@ def input_of(row: Row, layout: Layout) -> Any:
     if layout.holds == "words":
         return [str(word).strip() for word in row.items(0)]
     texts = layout.texts(row)
+    if layout.holds == "chat" and any(texts) and (system := optional_cell(row, "system")):
+        asked = {"role": "user", "content": layout.joined(texts)}
+        return [{"role": "system", "content": system}, asked]
     return (
         texts if layout.holds in ("text", "question") and len(texts) > 1 else layout.joined(texts)
     )
