@@ -14,9 +14,9 @@ base:
   task: causal_lm
   data: {type: python_source, tokenizer: byte, val: 0.005, test: 0.01, length: 64}
   train:
-    batch_size: 16
-    optimizer: adamw
-    schedule: {type: linear, hold: 0.5}
+    batch_size: 32
+    optimizer: {type: muon, adamw: {lr: 0.01}}
+    schedule: linear
 
 variants:
   learned: {model.position: learned}
@@ -30,7 +30,7 @@ scales:
 
 budget: {tokens_per_parameter: 20}
 tune:
-  train.optimizer.lr: [0.005, 0.01, 0.02]
+  train.optimizer.lr: [0.01, 0.02, 0.04]
 
 seeds: 3
 margin: 0.01
