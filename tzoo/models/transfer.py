@@ -199,7 +199,7 @@ def restore(
     model.load_state_dict(_tied_as_in(model, values), strict=False, assign=True)
     model.changes = changes | dict.fromkeys(weights.unused, "unused: it belongs to another head")
     if changes:
-        listed = _listed(model.changes)
+        listed = _listed(_head_as_one(model.changes))
         log.warning("%s: weights that were not loaded as they are:\n%s", source, listed)
     return model
 
@@ -347,6 +347,13 @@ def _inherited(module: Any, name: str, weights: Mapping[str, Weight], source: nn
 
 def _misfit(given: Weight, wanted: Tensor) -> str:
     return f"has shape {tuple(given.shape)}, not {tuple(wanted.shape)}"
+
+
+def _head_as_one(notes: Mapping[str, str]) -> dict[str, str]:
+    """A dropped head with layers of its own, such as an MAE's decoder, would fill the screen."""
+    gone = {name for name, note in notes.items() if name.startswith("head.") and note == "dropped"}
+    is_deep = any(map(_LAYER.search, gone))
+    return {"the old head" if is_deep and name in gone else name: notes[name] for name in notes}
 
 
 def _listed(notes: Mapping[str, str]) -> str:
