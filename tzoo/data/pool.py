@@ -107,6 +107,8 @@ class Pool(Generic[T]):
                 rows = self.hashes(name)
                 now, before = (it.holds(rows, False) for it in (data.learnt, data.earlier))
                 drawn, kept = (it.was_held_out(keys_of(rows)) for it in (data.learnt, data.earlier))
+                if not needs.trains:  # what was held out from the model stays unseen
+                    now = now & ~kept
                 # The draw of format 1 may take what an earlier run trained on.
                 found = np.where(drawn, before & ~kept, now | before)
                 data.counts[f"{name}/in_train"] = count = int(found.sum())
