@@ -52,6 +52,12 @@ def test_an_image_looks_the_same_however_it_was_saved(write, name, channels):
     torch.testing.assert_close(preprocess(write("a", ODDITIES[name])), expected, atol=0.02, rtol=0)
 
 
+def test_floats_that_would_all_be_clipped_to_white_are_refused(write):
+    file = write("a.tif", saved(Image.fromarray(LEVELS.astype(np.float32)), "tiff"))
+    with pytest.raises(TzooError, match=r"a\.tif: .* between 0 and 1\)"):
+        Preprocess(size=16)(file)
+
+
 def test_resizing_and_cropping_match_torchvision():
     from torchvision import transforms as tv
 
@@ -202,3 +208,15 @@ def test_bytes_that_are_transformed_later_equal_the_plain_batch(prepare, tiny_mn
     pixels = raw.batch(rows, seeds)["pixel_values"]
     assert pixels.dtype == torch.uint8
     assert torch.equal(transform(seeds, pixels), split.batch(rows, seeds)["pixel_values"])
+
+
+def test_images_held_out_from_a_model_are_no_overlap_when_it_is_scored(prepare, write, tmp_path):
+    for level in range(20):
+        for folder in ("train", "again"):
+            write(f"{folder}/{level % 2}/{level}.png", flat(level))
+    options = {"type": "images", "train": tmp_path / "train", "val": 0.2}
+    history = prepare(options, "classes").learnt
+    options["val"] = tmp_path / "again"
+    for trains, overlap in {False: 16, True: 20}.items():
+        data = prepare(options, "classes", history=history, trains=trains)
+        assert data.counts["val/in_train"] == overlap
