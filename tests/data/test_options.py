@@ -85,7 +85,7 @@ OTHER = {
     "replaced": 0.0,
     "span_length": 1,
     "sentinels": 50,
-    "prefix": "say:",
+    "prefix": "tell:",
     "overlap": 1,
     "max_answer_length": 1,
     "unanswerable": True,

@@ -29,6 +29,7 @@ from tzoo.data.preprocess import decoded
 from tzoo.data.rows import TABLE_SUFFIXES, MissingColumn, Row
 from tzoo.data.shards import SHARD_SUFFIXES, Member, open_shards
 from tzoo.data.snapshot import INLINE
+from tzoo.data.subset import with_train_fraction
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -123,6 +124,7 @@ class ImageFiles(TableOptions, UserFiles, PictureSource):
             if classes and not needs.labels:
                 rank = {name: index for index, name in enumerate(classes)}
                 labels = tuple(sorted(labels, key=lambda label: rank.get(label, len(rank))))
+        pool = with_train_fraction(pool, self.train_fraction, needs)
         return self.assemble([*stores.values()], pool, labels, preprocess, needs), pool.splits
 
 

@@ -22,7 +22,6 @@ from tzoo.data.labels import answer_array
 from tzoo.data.notices import MOST_NAMED
 from tzoo.data.pool import Pool
 from tzoo.data.preprocess import Preprocess
-from tzoo.data.subset import with_train_fraction
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -225,7 +224,6 @@ class PictureSource(DataSource):
         preprocess: Preprocess,
         needs: Needs,
     ) -> Data:
-        pool = with_train_fraction(pool, self.train_fraction, needs)
         splits = pool.splits
         if needs.preprocess is None and "train" in splits:
             preprocess = _standardizing(preprocess, stores, splits["train"])

@@ -66,6 +66,8 @@ class Probe(DataSource):
         name, length = self.entry().name, needs.length(self.length, 128)
         if needs.form == "text" and not needs.shifted:
             raise TzooError(f"data: '{name}' scores chosen next tokens. Use the task causal_lm.")
+        if needs.prefix:
+            raise TzooError(f"task.prefix: '{name}' has symbols and no words. Remove it.")
         if length < self.shortest():
             raise TzooError(f"data.length: '{name}' needs at least {self.shortest()}. Raise it.")
         tokenizer = self._tokenizer(needs.form)

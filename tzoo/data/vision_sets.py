@@ -15,6 +15,7 @@ from tzoo.data.image_index import hash_pixels
 from tzoo.data.labels import label_set
 from tzoo.data.pictures import ArrayStore, ImageExample, PictureSource, digest_of
 from tzoo.data.pool import Pool
+from tzoo.data.subset import with_train_fraction
 
 
 class VisionSet(PictureSource):
@@ -48,6 +49,7 @@ class VisionSet(PictureSource):
         labels = label_set(placed, needs.labels or classes) if needs.form == "classes" else None
         _, channels, size, _ = stores[0].array.shape
         preprocess = self.preprocessing(needs, {"size": size, "channels": channels})
+        pool = with_train_fraction(pool, self.train_fraction, needs)
         return self.assemble(stores, pool, labels, preprocess, needs)
 
     def _load(self, split: str) -> Any:
