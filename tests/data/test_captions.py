@@ -25,14 +25,16 @@ def texts(data, batch):
     return [data.tokenizer.decode(ids) for ids in batch["input_ids"]]
 
 
+@pytest.mark.parametrize("fraction", [1, 0.5])
 def test_each_caption_meets_its_image_and_an_image_stays_in_one_split(
-    prepare, whole, write, picture
+    fraction, prepare, whole, write, picture
 ):
     rows = [
         f"{picture(f'{n}.png', 20 * n)};{word} {n}" for word in ("grey", "猫,") for n in range(10)
     ]
     table = write("captions.csv", "\ufeffImage;Caption\r\n" + "\r\n".join(rows))
-    data = prepare({"type": "captions", "train": table, "val": 0.3}, "captions")
+    source = {"type": "captions", "train": table, "val": 0.3, "train_fraction": fraction}
+    data = prepare(source, "captions")
     numbers = {}
     for name, split in data.splits.items():
         batch, wanted = whole(split), data.preprocess
