@@ -23,6 +23,9 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    # The lowest versions of tzoo's dependencies admit only an older one, which computes otherwise.
+    if item.get_closest_marker("recent_transformers"):
+        pytest.importorskip("transformers", "5.27")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("simulated"):

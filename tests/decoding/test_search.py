@@ -84,6 +84,7 @@ def test_greedy_rows_equal_transformers(pair, prompts, left, rules, limit):
 
 @settings(max_examples=40)
 @given(prompts=PROMPTS, rules=RARER_RULES, limit=LIMITS, beams=st.sampled_from([1, 3]))
+@pytest.mark.recent_transformers
 def test_forced_barred_and_biased_tokens_equal_transformers(pair, prompts, rules, limit, beams):
     assert_rows_equal_theirs_alone(pair, prompts, True, **rules, **limit, num_beams=beams)
 

@@ -54,6 +54,7 @@ CASES = [(name, {}) for name in MODEL_TYPES] + VARIANTS
 
 
 @pytest.mark.parametrize(("name", "settings"), CASES, ids=[f"{n}{'*' * bool(s)}" for n, s in CASES])
+@pytest.mark.recent_transformers
 def test_outputs_agree_after_loading_and_after_export(name, settings, tmp_path):
     theirs = tiny(name, tmp_path / "in", **settings)
     ours = tzoo.load(f"hf:{tmp_path / 'in'}")
@@ -80,6 +81,7 @@ def test_outputs_agree_after_loading_and_after_export(name, settings, tmp_path):
     "name", [name for name, kind in MODEL_TYPES.items() if kind not in ("vit", "dinov2")]
 )
 @torch.no_grad()
+@pytest.mark.recent_transformers
 def test_each_row_of_a_padded_batch_agrees_with_that_row_alone(name, tmp_path):
     theirs, ours = tiny(name, tmp_path), tzoo.load(f"hf:{tmp_path}")
     inputs, mask = inputs_for(ours), torch.ones(2, 19, dtype=torch.bool)

@@ -66,6 +66,7 @@ PUBLISHED = [
     "name", [*TINY, *(pytest.param(name, marks=pytest.mark.slow) for name in PUBLISHED)]
 )
 @torch.no_grad()
+@pytest.mark.recent_transformers
 def test_a_checkpoint_and_its_export_behave_as_in_transformers(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if name in TINY:

@@ -49,6 +49,7 @@ def reloaded(name, folder):
 @pytest.mark.parametrize(
     "name", [*WRITERS, "ModernBertForMaskedLM", "Dinov2ForImageClassification"]
 )
+@pytest.mark.recent_transformers
 def test_gradients_agree_far_past_the_windows_and_chunks(name, tmp_path):
     theirs, ours = both(name, tmp_path / "in")
     inputs = {"input_ids": torch.randint(3, VOCABULARY, (3, 139))}
@@ -61,6 +62,7 @@ def test_gradients_agree_far_past_the_windows_and_chunks(name, tmp_path):
 
 @pytest.mark.parametrize("name", WRITERS)
 @torch.no_grad()
+@pytest.mark.recent_transformers
 def test_cached_steps_agree_after_a_padded_prompt(name, tmp_path):
     theirs, ours = both(name, tmp_path)
     ids, mask = torch.randint(3, VOCABULARY, (2, 27)), torch.ones(2, 27, dtype=torch.long)
@@ -96,6 +98,7 @@ def test_cached_steps_agree_after_a_padded_prompt(name, tmp_path):
         ("ModernBertModel", {"global_attn_every_n_layers": 2, "local_rope_theta": 9.0}),
     ],
 )
+@pytest.mark.recent_transformers
 def test_older_configs_are_read_as_transformers_reads_them(name, older, tmp_path):
     tiny(name, tmp_path)
     file = tmp_path / "config.json"

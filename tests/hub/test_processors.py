@@ -72,6 +72,7 @@ def test_a_bare_vocabulary_tokenizes_as_in_transformers_and_exports(
         {"image_processor_type": "BitImageProcessorFast", "size": 16, "crop_size": 12},
     ],
 )
+@pytest.mark.recent_transformers
 def test_images_are_preprocessed_as_in_transformers(settings, tmp_path):
     tiny("ViTModel", tmp_path)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))

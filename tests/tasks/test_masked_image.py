@@ -202,6 +202,7 @@ def copy_vit_mae(theirs, ours):
 
 
 @pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.recent_transformers
 def test_loss_and_gradients_are_those_of_vit_mae(case, normalize):
     from transformers import ViTMAEConfig, ViTMAEForPreTraining
 

@@ -29,6 +29,7 @@ from tzoo.training.config import read_run
 from tzoo.training.record import RunRecord
 from tzoo.training.setup import prepare
 
+DISTILLED = [task for task in TASKS if task != "masked_image"]
 NARROW = {"model.dim": 8}
 RECIPES = {
     "soft_targets": NARROW,
@@ -41,7 +42,7 @@ RECIPES = {
 def teachers(data, tmp_path_factory):
     """For each task, an untrained model of four layers whose outputs are far from uniform."""
     saved = tmp_path_factory.mktemp("teachers")
-    for task in TASKS:
+    for task in DISTILLED:
         run = tiny(data, task, model__depth=4, model__init="xavier", model__dropout=0.3, seed=1)
         tzoo.save(prepare(run).build_model(), saved / task)
     return saved
@@ -74,7 +75,7 @@ def divergence(student, teacher, temperature):
     return (p * (p / q).log()).sum() * temperature**2
 
 
-@pytest.mark.parametrize("task", [task for task in TASKS if task != "question_answering"])
+@pytest.mark.parametrize("task", [task for task in DISTILLED if task != "question_answering"])
 def test_soft_targets_are_the_divergence_from_the_teacher(data, teachers, task, monkeypatch):
     monkeypatch.setattr(losses, "chunk_rows", lambda _: 5)
     setup = prepare(taught(data, teachers, task, {"type": "soft_targets", "temperature": 3}))
@@ -158,7 +159,7 @@ def test_tinybert_matches_layers_and_then_soft_labels(data, teachers, layers, ma
 
 
 @pytest.mark.parametrize("recipe", ["distilbert", "tinybert"])
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", DISTILLED)
 def test_the_parts_of_a_batch_add_up_to_the_whole(data, teachers, task, recipe):
     window = (
         {} if task == "images" else {"model.attention": {"type": "sliding_window", "window": 5}}

@@ -174,6 +174,7 @@ def test_precision_and_compilation_suit_the_device_and_the_work(data, monkeypatc
         assert chosen(steps=0).precision == "32-true"
     monkeypatch.setenv("CC", sys.executable)
     monkeypatch.setattr(choices.compiling, "find_spec", bool)  # as if Triton were there
+    monkeypatch.setattr(choices, "has_fast_fp16", lambda _: False)
     gpu = torch.device("cuda")
     assert [chosen(gpu, steps=steps).compile for steps in (100, 10**6)] == [False, True]
     assert not chosen(steps=10**6).compile

@@ -93,7 +93,8 @@ class Scale(Options):
 
     @model_serializer
     def _as_written(self) -> dict[str, Any]:
-        return self.changes | {key: value for key in _OF_SCALE if (value := getattr(self, key))}
+        own = {"budget": self.budget and self.budget.dump(), "variants": self.variants}
+        return self.changes | {key: value for key, value in own.items() if value}
 
 
 def _gather_changes(given: Any) -> Any:
