@@ -13,6 +13,8 @@ import tzoo
 from tests.hub.checkpoints import assert_close
 from tzoo.core.options import choose
 
+pytestmark = pytest.mark.recent_transformers
+
 TEXTS = ["A photo of a  CAT", "dog", "a 猫, too"]
 
 

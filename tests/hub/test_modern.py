@@ -150,6 +150,7 @@ def test_a_weight_whose_rows_are_picked_must_have_just_those_rows(name, key, tmp
         tzoo.load(f"hf:{tmp_path}")
 
 
+@pytest.mark.recent_transformers
 def test_mxfp4_experts_are_read_as_transformers_unpacks_them(tmp_path):
     tiny("GptOssForCausalLM", tmp_path, hidden_size=64, intermediate_size=32)
     file = tmp_path / "model.safetensors"

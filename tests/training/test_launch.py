@@ -37,7 +37,8 @@ def assert_equals_alone(out, alone):
     assert [row["step"] for row in log(out)] == list(range(1, 9))
 
 
-@pytest.mark.parametrize("runs", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("runs", [1, 2])
 def test_a_sweep_in_a_script_without_a_main_guard(runs, data, tmp_path, alone):
     (tmp_path / "run.yaml").write_text(to_yaml(tiny(data, **SGD).dump()))
     (tmp_path / "script.py").write_text(SCRIPT)
