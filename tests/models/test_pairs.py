@@ -76,6 +76,9 @@ def options_of(row):
     if row.get("attention") == "longformer" and row.get("head") == "classifier":
         # The head reads a global token, so the last layer's local projections would go unused.
         blocks["attention"]["global_projections"] = False
+    elif row.get("attention") == "longformer" and row.get("registers"):
+        # No head reads a register. Unless a patch is global too, global projections go unused.
+        blocks["attention"]["global_tokens"] += row["registers"]
     return {"head": "none", **row, **blocks, "num_classes": 3}
 
 
