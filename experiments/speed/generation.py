@@ -4,7 +4,7 @@ python experiments/speed/generation.py [--dtype bfloat16] [greedy beams batch sm
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -91,19 +91,25 @@ def products(work: Workload, dtype: torch.dtype, ticks: Iterator[None]) -> None:
                     linear(x, weight, bias)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+def chosen(description: str, workloads: Collection[str]) -> tuple[Collection[str], str, int]:
+    """The workloads, the dtype and the turns that the command line asks for."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(workloads))
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--turns", type=int, default=3)
     given = parser.parse_args()
-    if unknown := set(given.workloads) - set(WORKLOADS):
+    if unknown := set(given.workloads) - set(workloads):
         parser.error(f"no workload named {unknown.pop()}")
-    for name in given.workloads or WORKLOADS:
-        work, dtype = WORKLOADS[name], getattr(torch, given.dtype)
+    return given.workloads or workloads, given.dtype, given.turns
+
+
+def main() -> None:
+    names, precision, turns = chosen(__doc__, WORKLOADS)
+    for name in names:
+        work, dtype = WORKLOADS[name], getattr(torch, precision)
         contenders = {"tzoo": ours, "transformers": theirs, "matmuls alone": products}
         bound = {label: partial(run, work, dtype) for label, run in contenders.items()}
-        timings = race(f"{name}, {given.dtype}", bound, given.turns, repeats=1, warmup=1)
+        timings = race(f"{name}, {precision}", bound, turns, repeats=1, warmup=1)
         rates = (f"{n} {work.prompts * work.tokens / t.seconds:.1f}" for n, t in timings.items())
         print("tokens/s:", ", ".join(rates), flush=True)
 

@@ -3,7 +3,6 @@
 python experiments/speed/speculation.py [--dtype bfloat16] [editing summary story draft]
 """
 
-import argparse
 import inspect
 import shlex
 import textwrap
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 import torch
-from generation import SMOL, T5
+from generation import SMOL, T5, chosen
 from harness import Ticks, race
 
 import tzoo
@@ -78,21 +77,15 @@ def note(ticks: Ticks, ids: torch.Tensor, output: torch.Tensor) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--turns", type=int, default=3)
-    given = parser.parse_args()
-    if unknown := set(given.workloads) - set(WORKLOADS):
-        parser.error(f"no workload named {unknown.pop()}")
-    for name in given.workloads or WORKLOADS:
-        work, dtype = WORKLOADS[name], getattr(torch, given.dtype)
+    names, precision, turns = chosen(__doc__, WORKLOADS)
+    for name in names:
+        work, dtype = WORKLOADS[name], getattr(torch, precision)
         contenders = {
             "tzoo": partial(ours, work, dtype, True),
             "without guesses": partial(ours, work, dtype, False),
             "transformers": partial(theirs, work, dtype),
         }
-        race(f"{name}, {given.dtype}", contenders, given.turns, repeats=1, warmup=1)
+        race(f"{name}, {precision}", contenders, turns, repeats=1, warmup=1)
 
 
 if __name__ == "__main__":

@@ -130,7 +130,7 @@ class Chat(TableOptions, UserFiles, DataSource):
                 next(read_rows(file, columns, self.encoding, self.header), None)
                 return columns
             except MissingColumn as error:
-                errors.append(str(error).partition(" Columns are named")[0])
+                errors.append(error.cause)
         raise TzooError(
             f"{errors[0]} Chat data has a column 'messages', or the columns 'prompt' and 'answer'. "
             "Name yours with data.messages, or with data.prompt and data.answer."

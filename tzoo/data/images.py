@@ -204,8 +204,8 @@ class ImageFolder(LabelColumn, ImageFiles):
                 f"{path}: folders give one class. For this task, name a table with the columns "
                 f"'{self.image}' and '{self.label}'."
             )
-        suffixes, classes = image_suffixes(), dict[str, str | None]()
-        for file in (file for file in files if file[file.rfind(".") :].lower() in suffixes):
+        classes: dict[str, str | None] = {}
+        for file in _images_among(files):
             if (folder := file.rpartition(os.sep)[0]) not in classes:
                 classes[folder] = self._class_of(Path(file), path, form)
             yield ImageFile(file, classes[folder], file)
@@ -225,14 +225,18 @@ class ImageFolder(LabelColumn, ImageFiles):
 
 def tables_in(names: Sequence[str]) -> list[Path]:
     """The tables or shards among files that are no images. Shards may have notes beside them."""
-    suffixes = image_suffixes()
-    images = [name for name in names if name[name.rfind(".") :].lower() in suffixes]
+    images = _images_among(names)
     files = [*map(Path, names)] if not images else _beside_previews(names, images)
     if archives := [file for file in files if suffix_of(file) in (".tar", ".tgz")]:
         return archives
     if all(suffix_of(file) in TABLE_SUFFIXES for file in files):
         return files
     return [file for file in files if suffix_of(file) == ".parquet"]
+
+
+def _images_among(names: Sequence[str]) -> list[str]:
+    suffixes = image_suffixes()
+    return [name for name in names if name[name.rfind(".") :].lower() in suffixes]
 
 
 def _beside_previews(names: Sequence[str], images: Sequence[str]) -> list[Path]:

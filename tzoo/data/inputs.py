@@ -99,8 +99,7 @@ def input_rows(table: Any, layout: Layout) -> Iterator[Row]:
 
 
 def _lacking(error: MissingColumn) -> TzooError:
-    cause = str(error).partition(" Columns are named")[0]
-    return TzooError(f"{cause} The model reads that column; rename yours, or name it.")
+    return TzooError(f"{error.cause} The model reads that column; rename yours, or name it.")
 
 
 def _rows(table: Any, layout: Layout) -> Iterator[Row]:

@@ -25,7 +25,10 @@ _NAMED_BY = "Columns are named by data.text, data.image, data.label, data.column
 class MissingColumn(TzooError):
     def __init__(self, place: str, column: str, names: Sequence[str], advice: str = _NAMED_BY):
         shown = [name.strip()[:40] for name in names if name.strip()][:20]
-        super().__init__(f"{place}: no column named '{column}'. {suggest(column, shown)} {advice}")
+        fact = f"{place}: no column named '{column}'. {suggest(column, shown)}"
+        super().__init__(f"{fact} {advice}")
+        self.cause = fact if advice == _NAMED_BY else str(self)
+        """Without the usual advice, for a reader whose columns are named otherwise."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TzooError, self.args

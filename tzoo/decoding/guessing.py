@@ -8,7 +8,13 @@ import torch
 from tzoo.blocks.cache import Cache
 from tzoo.blocks.linear import evaluating
 from tzoo.core.errors import TzooError
-from tzoo.decoding.prompts import PADDING, has_source, position_limit, require_generator
+from tzoo.decoding.prompts import (
+    PADDING,
+    has_source,
+    position_limit,
+    require_generator,
+    vocabulary_size,
+)
 from tzoo.models.base import Model
 
 _NGRAM_SIZES = (6, 3, 2)
@@ -69,7 +75,7 @@ class DraftModel:
         self.draft, self.source, self.unread, self.cache = draft, source, list(text), Cache()
         self.device = next(draft.parameters()).device
         # Two models with one tokenizer may pad their tables to different sizes.
-        self.words = min(_table_size(draft), _table_size(model))
+        self.words = min(vocabulary_size(draft), vocabulary_size(model))
 
     def append(self, token: int) -> None:
         self.unread.append(token)
@@ -107,12 +113,6 @@ def require_draft(draft: object, model: Model) -> None:
     if ours and theirs:
         agree = ours.backend.get_vocab() == theirs.backend.get_vocab()
     else:
-        agree = _table_size(draft) == _table_size(model)
+        agree = vocabulary_size(draft) == vocabulary_size(model)
     if not agree:
         raise TzooError("assistant_model: has another vocabulary. Use one with the same tokenizer.")
-
-
-def _table_size(model: Model) -> int:
-    table = model.output_table()
-    assert table is not None
-    return len(table)

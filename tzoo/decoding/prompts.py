@@ -110,6 +110,13 @@ def position_limit(model: Model) -> int | None:
     return model.options.length_limit if model.options.stacks[-1].bounded else None
 
 
+def vocabulary_size(model: Model) -> int:
+    """How many tokens it can write."""
+    table = model.output_table()
+    assert table is not None
+    return len(table)
+
+
 def require_generator(model: Model) -> None:
     options = model.options
     if not (options.causal and model.predicts == "tokens"):
@@ -120,13 +127,12 @@ def require_generator(model: Model) -> None:
 
 
 def _ends(model: Model, options: Generation) -> tuple[int, ...]:
-    table = model.output_table()
-    assert table is not None
+    size = vocabulary_size(model)
     for key, ids in options.named_ids().items():
-        if max(ids, default=0) >= len(table):
-            raise TzooError(f"{key}: {max(ids)} is outside the vocabulary of {len(table)}.")
+        if max(ids, default=0) >= size:
+            raise TzooError(f"{key}: {max(ids)} is outside the vocabulary of {size}.")
     given = model.special.end if options.eos_token_id is None else options.eos_token_id
-    return tuple(end for end in as_list(given) if end < len(table))
+    return tuple(end for end in as_list(given) if end < size)
 
 
 def _start(model: Model, options: Generation) -> int:

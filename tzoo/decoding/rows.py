@@ -13,7 +13,7 @@ from tzoo.blocks.declarations import overrides
 from tzoo.blocks.patterns.base import Pattern
 from tzoo.core.options import Part
 from tzoo.decoding.options import Generation
-from tzoo.decoding.prompts import PADDING, Prompts, position_limit
+from tzoo.decoding.prompts import PADDING, Prompts, position_limit, vocabulary_size
 from tzoo.decoding.speculation import Speculation, speculates
 from tzoo.decoding.static import RESERVED, StaticStep, is_static, replays_on_cpu
 from tzoo.models.base import Model
@@ -155,10 +155,9 @@ class Rows:
         self.verified = math.inf if self.rereads or length == longest else length
 
     def _cache_agrees(self, length: int) -> bool:
-        table = self.model.output_table()
-        assert table is not None
+        words = vocabulary_size(self.model)
         generator, device = torch.Generator().manual_seed(0), self.ids.device
-        ids = torch.randint(len(table), (2, length), generator=generator, device="cpu").to(device)
+        ids = torch.randint(words, (2, length), generator=generator, device="cpu").to(device)
         first = max(length - _TRIAL_STEPS, 1)
         padding = ids.new_tensor([[0], [first // 3 if (self.prompts.ids == PADDING).any() else 0]])
         real = torch.arange(length, device=device) >= padding

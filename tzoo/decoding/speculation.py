@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from tzoo.blocks.cache import Cache
-from tzoo.blocks.skipping import is_watched
 from tzoo.core.errors import TzooError
 from tzoo.decoding.guessing import DraftModel, Guesser, PromptLookup, require_draft
 from tzoo.decoding.options import Generation
 from tzoo.decoding.prompts import Prompts, has_source
+from tzoo.decoding.static import has_hooks
 from tzoo.models.base import Model
 
 MOST_GUESSES = 15
@@ -34,7 +34,7 @@ def speculates(model: Model, options: Generation, rows: int, trusts_cache: bool)
         obstacle = "it writes one text at a time. Give one prompt, and ask for one result"
     elif not trusts_cache:
         obstacle = "a part of your own may keep a state that a wrong guess would spoil"
-    elif is_watched(model) or any(vars(it).get("hooks") for it in model.modules()):
+    elif has_hooks(model):
         obstacle = "the model has hooks, which would see the wrong guesses"
     if asked := options.speculation:
         if obstacle:

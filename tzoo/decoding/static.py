@@ -64,9 +64,14 @@ def _obstacle(model: Model, cache: Cache) -> str | None:
         return f"the kernel '{stack.kernel}' plans by the data"
     if len({weight.device for weight in model.parameters()}) > 1:
         return "its weights are not all on one device"
-    if is_watched(model) or any(vars(module).get("hooks") for module in model.modules()):
+    if has_hooks(model):
         return "it has hooks, which a replay would not call"
     return None
+
+
+def has_hooks(model: Model) -> bool:
+    """Forward hooks of torch's, or those of an open `tzoo.record`."""
+    return is_watched(model) or any(vars(module).get("hooks") for module in model.modules())
 
 
 def _is_static(part: Part) -> bool:

@@ -113,7 +113,7 @@ class Int8Weight(nn.Module):
 
     def _in_integers(self, x: Tensor, bias: Tensor | None) -> Tensor:
         # In place where it can be: in decoding these small operations cost as much as the product.
-        values, spreads, centres = self.values, self.spreads, self.centres
+        values, spreads = self.values, self.spreads
         rows = x.reshape(-1, x.shape[-1]).float()
         spread = rows if spreads is None else rows * spreads
         step = spread.abs().amax(-1, keepdim=True).clamp_min_(_TINY).div_(_LARGEST_INPUT)
@@ -121,22 +121,22 @@ class Int8Weight(nn.Module):
         sums = onednn.int8_product(planes, values, self.scales.float()).view(2, -1, values.shape[0])
         add = Tensor.add if torch.compiler.is_compiling() else Tensor.add_
         out = add(sums[0], sums[1], alpha=256).mul_(step)
-        if bias is not None:
-            out += bias
-        if centres is not None:
-            out += (rows * centres).sum(-1, keepdim=True)
-        return out.view(*x.shape[:-1], -1).to(x.dtype)
+        return self._shifted(out, rows, bias).view(*x.shape[:-1], -1).to(x.dtype)
 
     def _with_float_inputs(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """torch's kernel widens each weight as it reads it, so the inputs need no rounding."""
-        spreads, centres, rows = self.spreads, self.centres, x.reshape(-1, x.shape[-1])
+        spreads, rows = self.spreads, x.reshape(-1, x.shape[-1])
         spread = (rows if spreads is None else rows * spreads).to(x.dtype)
         out = torch._weight_int8pack_mm(spread, self.values, self.scales.to(x.dtype))
+        return self._shifted(out, rows, bias).view(*x.shape[:-1], -1)
+
+    def _shifted(self, out: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
+        """Adds the bias, and what a table's centres give for these input rows, in place."""
         if bias is not None:
             out += bias
-        if centres is not None:
+        if (centres := self.centres) is not None:
             out += (rows.float() * centres).sum(-1, keepdim=True)
-        return out.view(*x.shape[:-1], -1)
+        return out
 
     def extra_repr(self) -> str:
         return " x ".join(map(str, self.shape))

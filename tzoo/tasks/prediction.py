@@ -1,7 +1,6 @@
 """Runs a trained model on raw texts or images, and formats its predictions."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor
 from tzoo.core.errors import TzooError
 from tzoo.data.base import Batch
 from tzoo.data.class_names import distinct
+from tzoo.data.cores import in_threads
 from tzoo.data.graphs import Graph, graph_inputs
 from tzoo.data.sentences import model_inputs, padded
 from tzoo.data.tagging import token_windows
@@ -170,11 +170,10 @@ def _image_outputs(model: Model, images: list[Any], size: int) -> Iterator[Tenso
     for number, image in enumerate(images, 1):
         if not isinstance(image, str | Path | Image):
             raise TzooError(f"input {number}: this model reads images. Give a path or a PIL image.")
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        for start in range(0, len(images), size):
-            pixels = np.stack([*threads.map(model.preprocess.pixels, images[start : start + size])])
-            normalized = model.preprocess.normalize(torch.from_numpy(pixels))
-            yield from _call(model, {"pixel_values": normalized})
+    for start in range(0, len(images), size):
+        pixels = np.stack(in_threads(model.preprocess.pixels, images[start : start + size]))
+        normalized = model.preprocess.normalize(torch.from_numpy(pixels))
+        yield from _call(model, {"pixel_values": normalized})
 
 
 def _label_texts(model: Model, texts: list[Any], top_k: int, size: int) -> list[Prediction]:
