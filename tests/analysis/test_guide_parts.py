@@ -16,7 +16,7 @@ from tzoo.core import registry
 from tzoo.core.options import choose
 from tzoo.core.shipped import ROOT
 
-PAGES = ("extending", "parts", "training-parts")
+PAGES = ("extending", "parts")
 GUIDE = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in PAGES)
 CELLS = {
     found.groups(): code

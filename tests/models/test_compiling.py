@@ -36,7 +36,7 @@ FAMILIES = {
     "encoder": {"vocab_size": 11, "head": "lm"},
     "vit": {"image_size": 8, "patch_size": 2, "num_classes": 3},
 }
-CANNOT = {"lsh"}  # docs/kernels.md says why
+CANNOT = {"lsh"}  # docs/architecture.md says why
 
 
 def covering_models():
