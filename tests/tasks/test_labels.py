@@ -18,8 +18,8 @@ from tzoo import TzooError
 from tzoo.core.options import choose
 from tzoo.tasks.classification import Classification
 from tzoo.tasks.intervals import intervals
-from tzoo.tasks.label_metrics import constant_label_sets
 from tzoo.tasks.multi_label import MultiLabel
+from tzoo.tasks.trivial import from_answers
 
 NAMES = ["micro_f1", "macro_f1", "mean_average_precision", "accuracy", "hamming_loss", "loss"]
 
@@ -72,7 +72,7 @@ def test_their_intervals_are_as_wide_as_a_bootstraps(monkeypatch):
 def test_the_trivial_baseline_is_the_best_constant_answer(monkeypatch):
     task = MultiLabel(metrics=NAMES)
     wanted = (np.random.default_rng(0).random((40, 3)) < [0.6, 0.4, 0.1]).astype(float)
-    guesses = constant_label_sets(records_of(task, np.zeros((40, 3)), wanted, monkeypatch))
+    guesses = from_answers(records_of(task, np.zeros((40, 3)), wanted, monkeypatch))
     found = {name: it for guess in guesses for name, it in task.summarize(guess.records).items()}
     constants = [by_scikit_learn(wanted, np.tile(it, (40, 1)) - 0.5) for it in np.ndindex(2, 2, 2)]
     for name, best in {"micro_f1": max, "accuracy": max, "hamming_loss": min}.items():

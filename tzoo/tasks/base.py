@@ -23,11 +23,17 @@ Record = dict[str, Any]
 - `loss`, `count`: the summed loss and how many terms it sums; `correct`: how many were right.
 - `bytes`: the bytes of UTF-8 that the scored tokens stand for.
 - `labels`, `predictions`: lists of label names.
+- `hits`: the names in both lists. Only sets of labels have it; see `holds_label_sets`.
 - `value`, `estimate`: numbers.
 - `reference`, `hypothesis`: texts. `references`: all that are right, if there may be several.
 - `weight`: 1/n in each of the n rows that hold one source's references, so that it counts once.
 - `group`: records with the same one are not independent, and intervals keep them together.
 """
+
+
+def holds_label_sets(record: Record) -> bool:
+    """Whether `labels` and `predictions` are sets. Otherwise they pair up place by place."""
+    return "hits" in record
 
 
 class Metric(Part, ABC):

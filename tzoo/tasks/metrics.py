@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import NonNegativeInt
 
 from tzoo.core.errors import TzooError
-from tzoo.tasks.base import Metric, Record
+from tzoo.tasks.base import Metric, Record, holds_label_sets
 
 if TYPE_CHECKING:
     from scipy import sparse
@@ -145,12 +145,12 @@ class MacroF1(SummedMetric):
         rows, columns = np.array(places, np.int64).reshape(-1, 2).T
         shape = len(records), 3 * len(names)
         blocks = sparse.csr_array((np.ones(len(places)), (rows, columns)), shape)
-        counted = [(len(it["logits"]) if "hits" in it else 0, 1) for it in records]
+        counted = [(len(it["logits"]) if holds_label_sets(it) else 0, 1) for it in records]
         return sparse.hstack([blocks, sparse.csr_array(counted)], format="csr")
 
     def hits(self, record: Record) -> list[str]:
         """The labels of a record that were predicted rightly."""
-        if "hits" in record:
+        if holds_label_sets(record):
             return record["hits"]
         pairs = zip(record["labels"], record["predictions"], strict=True)
         return [label for label, predicted in pairs if label == predicted]

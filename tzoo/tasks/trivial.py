@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tzoo.data.base import IGNORED, Batch
-from tzoo.tasks.base import Record
+from tzoo.tasks.base import Record, holds_label_sets
 
 
 class Trivial(NamedTuple):
@@ -19,8 +19,15 @@ class Trivial(NamedTuple):
     records: list[Record]
 
 
-def from_answers(records: Sequence[Record]) -> Trivial | None:
-    """The best constant answer to these very examples, where the records hold their answers."""
+def from_answers(records: Sequence[Record]) -> list[Trivial]:
+    """The best constant answers to these very examples, where the records hold their answers."""
+    if holds_label_sets(records[0]):
+        return _constant_label_sets(records)
+    guess = _constant_answer(records)
+    return [guess] if guess else []
+
+
+def _constant_answer(records: Sequence[Record]) -> Trivial | None:
     keys = records[0].keys()
     if "labels" in keys:
         return _commonest_label(records)
@@ -63,11 +70,46 @@ def from_token_counts(
 
 def only_answer(records: Sequence[Record]) -> str | None:
     """The model's answer if it is the same for all examples though the labels vary; else None."""
+    if holds_label_sets(records[0]):
+        return _only_label_set(records)
     for given, wanted in (("predictions", "labels"), ("hypothesis", "reference")):
         if given in records[0]:
             answers, truths = ({a for r in records for a in _listed(r[k])} for k in (given, wanted))
             return answers.pop() if len(answers) == 1 < len(truths) else None
     return None
+
+
+def _only_label_set(records: Sequence[Record]) -> str | None:
+    answers, truths = ({tuple(it[key]) for it in records} for key in ("predictions", "labels"))
+    return ", ".join(answers.pop()) or "(no label)" if len(answers) == 1 < len(truths) else None
+
+
+def _constant_label_sets(records: Sequence[Record]) -> list[Trivial]:
+    """The best constant answers: for micro-F1, the accuracy, the Hamming loss and the loss."""
+    total, classes = len(records), len(records[0]["logits"])
+    counts = Counter(label for record in records for label in record["labels"])
+    ranked, sizes = [it for it, _ in counts.most_common()], np.sort([*counts.values()])[::-1]
+    f1 = sizes.cumsum() / (counts.total() + total * np.arange(1, len(sizes) + 1))
+    given = ranked[: f1.argmax() + 1] if ranked else []
+    answers = [
+        {"labels": labels, "predictions": given, "hits": [it for it in labels if it in given]}
+        | {"logits": np.zeros(classes), "label_indices": record["label_indices"]}
+        for record, labels in ((record, record["labels"]) for record in records)
+    ]
+    usual = Counter(tuple(record["labels"]) for record in records).most_common(1)[0][1]
+    wrong = int(np.minimum(sizes, total - sizes).sum())
+    shares = np.concatenate([sizes, total - sizes]) / total
+    entropy = -float(sum(share * math.log(share) for share in shares if share)) / classes
+    named = ", ".join(f"'{label}'" for label in given[:3]) + " and others" * (len(given) > 3)
+    return [
+        Trivial(f"always answering {named or 'with no label'}", answers),
+        Trivial("always giving the commonest set of labels", [{"correct": usual, "count": total}]),
+        Trivial(
+            "giving the labels that most examples have",
+            [{"wrong": wrong, "decisions": total * classes}],
+        ),
+        Trivial("guessing labels by their frequency", [{"loss": entropy * total, "count": total}]),
+    ]
 
 
 def _commonest_label(records: Sequence[Record]) -> Trivial | None:

@@ -13,7 +13,6 @@ from tzoo.core.notices import Notice
 from tzoo.data.base import Batch
 from tzoo.tasks import trivial
 from tzoo.tasks.intervals import intervals
-from tzoo.tasks.label_metrics import constant_label_sets, only_label_set
 from tzoo.training.loaders import EvaluationLoader
 from tzoo.training.scoring import Scores
 from tzoo.training.setup import Setup
@@ -97,9 +96,7 @@ class _TrivialBaseline:
 
     def verdict(self, bounds: Mapping[str, tuple[float, float]]) -> str | None:
         """Why the main metric shows no skill, if it does not."""
-        records = self.scores.records
-        only = only_label_set if "hits" in records[0] else trivial.only_answer
-        if (answer := only(records)) is not None:
+        if (answer := trivial.only_answer(self.scores.records)) is not None:
             return f"The model gives one answer, '{answer[:60]}', to every example."
         metric = self.task.metrics[0]
         if (name := metric.entry().name) not in self.values:
@@ -121,10 +118,7 @@ def _trivial_models(setup: Setup, split: str, scores: Scores) -> Iterator[trivia
     if setup.run.task.predicts_tokens and writer:
         held_out = (each.batch for each in EvaluationLoader(setup, split, 0, 1))
         yield trivial.from_token_counts(_training_sample(setup), held_out, writer.token_bytes)
-    if "hits" in scores.records[0]:
-        yield from constant_label_sets(scores.records)
-    elif guess := trivial.from_answers(scores.records):
-        yield guess
+    yield from trivial.from_answers(scores.records)
 
 
 def _training_sample(setup: Setup) -> Iterator[Batch]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tzoo.tasks.base import Record
+from tzoo.tasks.base import Record, holds_label_sets
 
 Confusions = Counter[tuple[str, str]]
 """How often each label got each prediction."""
@@ -51,8 +51,10 @@ class ClassScores(NamedTuple):
 
 def confusions(records: Sequence[Record]) -> Confusions:
     """Empty for sets of labels, where no prediction stands in the place of a label."""
+    if holds_label_sets(records[0]):
+        return Counter()
     pairs = (zip(it["labels"], it["predictions"], strict=False) for it in records)
-    return Counter() if "hits" in records[0] else Counter(pair for it in pairs for pair in it)
+    return Counter(pair for it in pairs for pair in it)
 
 
 def class_scores(records: Sequence[Record], names: Sequence[str]) -> list[ClassScores]:
