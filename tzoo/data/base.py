@@ -1,9 +1,9 @@
 """What every kind of data gives to tasks and to the trainer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field
@@ -300,3 +300,16 @@ class DataSource(DataOptions, Part, ABC):
     @abstractmethod
     def prepare(self, needs: Needs) -> Data:
         """Reads, splits and encodes the data. Safe to call from several processes at once."""
+
+    @classmethod
+    def with_run_defaults(cls, run: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A run's document as written, with what suits this type of data where it is silent."""
+        return run
+
+    def reason_to_learn_whole(self) -> str | None:
+        """Why fine-tuning should hold nothing out, if so. Asked only where no score is needed."""
+        return None
+
+    def fine_tuning_steps(self, steps_per_epoch: Callable[[], int]) -> int | None:
+        """The budget of fine-tuning where the run gives none. None keeps the usual one."""
+        return None

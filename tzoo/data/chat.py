@@ -1,8 +1,8 @@
 """Conversations, for instruction tuning."""
 
 import re
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -36,6 +36,9 @@ _USUAL_COLUMNS = (
 )
 _LISTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")  # as a CSV file has them
 _SEARCHED = 200  # conversations in which unknown characters are looked up
+_BATCH_SIZE, _EPOCHS = 8, 3
+_EPOCHS_FOR_FACTS, _FEWEST_STEPS, _MOST_STEPS_FOR_FACTS = 20, 100, 300
+_FEWEST_TO_DIVIDE = 200  # conversations, of which the usual tenth is then 20
 _PLAIN_TEMPLATE = Notice(
     "changed",
     "",
@@ -112,10 +115,33 @@ class Chat(TableOptions, UserFiles, DataSource):
         splits = {name: _hashed(chats) for name, chats in splits.items()}
         return Pool(splits, self.fractions(), "conversations", (*layouts[:1],), (*notices,))
 
-    def training_conversations(self) -> Iterator[Conversation]:
-        """Those in the training files, which are read only as far as they are asked for."""
-        for file in files_by_split(self.files(), Needs("text")).get("train", []):
-            yield from self._read(file, self._columns(file))
+    @classmethod
+    def with_run_defaults(cls, run: Mapping[str, Any]) -> Mapping[str, Any]:
+        train = run.get("train", {})
+        if isinstance(train, Mapping):
+            # Packed batches have no padding to save, so they may as well be drawn at random.
+            usual: dict[str, Any] = {"group_by_length": False}
+            if not (train.get("batch_size") or train.get("batch_tokens")):
+                usual["batch_size"] = _BATCH_SIZE
+            train = {**train, **{key: it for key, it in usual.items() if train.get(key) is None}}
+        return {**run, "task": run.get("task", "causal_lm"), "train": train}
+
+    def reason_to_learn_whole(self) -> str | None:
+        """A small file is most often a list of facts, and those held out would never be learnt."""
+        files = files_by_split(self.files(), Needs("text")).get("train", [])
+        chats = (chat for file in files for chat in self._read(file, self._columns(file)))
+        if not 0 < len(list(islice(chats, _FEWEST_TO_DIVIDE))) < _FEWEST_TO_DIVIDE:
+            return None
+        return (
+            "No conversation is held out for validation, since there are fewer than "
+            f"{_FEWEST_TO_DIVIDE}. For a score, set data.val to a file or a fraction."
+        )
+
+    def fine_tuning_steps(self, steps_per_epoch: Callable[[], int]) -> int:
+        """A few facts need many more passes than a large set does."""
+        per_epoch = steps_per_epoch()
+        for_facts = min(_EPOCHS_FOR_FACTS * per_epoch, _MOST_STEPS_FOR_FACTS)
+        return max(_EPOCHS * per_epoch, for_facts, _FEWEST_STEPS)
 
     def _columns(self, file: Path) -> tuple[str, ...]:
         """The column of messages, or those of the prompt and then that of its answer."""

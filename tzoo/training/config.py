@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     ConfigDict,
@@ -18,9 +18,10 @@ from pydantic import (
     model_validator,
 )
 
+from tzoo.core import registry
 from tzoo.core.documents import merge, read_yaml
 from tzoo.core.errors import OptionError, TzooError, suggest
-from tzoo.core.options import Choice, Options, as_written, parse, with_types
+from tzoo.core.options import Choice, Options, as_written, parse, part_class, with_types
 from tzoo.core.outputs import RUN
 from tzoo.core.shipped import find_config
 from tzoo.data.base import DataSource
@@ -29,7 +30,6 @@ from tzoo.models.base import Family
 from tzoo.models.migration import from_format_1
 from tzoo.tasks.base import Metric, Task
 from tzoo.tasks.benchmarks.options import Benchmarks
-from tzoo.training import chat_defaults
 from tzoo.training.schedules import Schedule
 from tzoo.training.settings import ALTERNATIVES, BUDGETS, Train
 
@@ -82,8 +82,8 @@ class Run(Options):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _fill_chat_defaults(cls, given: Any, validate: Any) -> Self:
-        run = validate(chat_defaults.filled(given))
+    def _fill_defaults_of_data(cls, given: Any, validate: Any) -> Self:
+        run = validate(_with_defaults_of_data(given))
         if isinstance(given, Mapping) and isinstance(train := given.get("train", {}), Mapping):
             run._leaves_budget = all(train.get(key) is None for key in BUDGETS)
         return run
@@ -199,6 +199,14 @@ def read_run(
     if "base" in document and "model" not in document:
         raise TzooError(f"{path or 'the run'}: this is an experiment. Run it with `tzoo compare`.")
     return parse(Run, overridden(document, overrides or {}), path)
+
+
+def _with_defaults_of_data(document: Any) -> Any:
+    data = document.get("data") if isinstance(document, Mapping) else None
+    entry = isinstance(data, Mapping) and registry.entries("data").get(str(data.get("type")))
+    if not (entry and entry.target):
+        return document
+    return cast(type[DataSource], part_class(entry)).with_run_defaults(document)
 
 
 def _began_in_format_1(folder: Path) -> bool:

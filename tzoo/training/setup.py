@@ -14,7 +14,6 @@ from tzoo.core.errors import OptionError, TzooError
 from tzoo.core.notices import Notice
 from tzoo.data.base import IGNORED, Batch, Data, Needs
 from tzoo.data.batching import TrainingBatches
-from tzoo.data.chat import Chat
 from tzoo.data.class_names import distinct
 from tzoo.data.history import SeenData
 from tzoo.hub import sources
@@ -24,7 +23,7 @@ from tzoo.models.metadata import Metadata, SpecialIds
 from tzoo.models.transfer import skeleton
 from tzoo.tasks.base import Task
 from tzoo.tasks.regression import Regression
-from tzoo.training import chat_defaults, provenance
+from tzoo.training import provenance
 from tzoo.training.adaptation import adapt
 from tzoo.training.config import Pretrained, Run
 from tzoo.training.learning_rate import fine_tuning_rate, from_scratch_rate
@@ -194,8 +193,8 @@ def prepare(run: Run, compared: bool = False) -> Setup:
         train = run.train.model_copy(update={"schedule": run.train.schedule.as_format_1()})
         run = run.model_copy(update={"train": train})
     teachers = _teachers(run)
-    if isinstance(run.model, Pretrained) and isinstance(run.data, Chat) and run.train.steps != 0:
-        setup = _tuned_on_chats(run, teachers, compared)
+    if isinstance(run.model, Pretrained) and run.train.steps != 0:
+        setup = _fine_tuned(run, run.model, teachers, compared)
     elif isinstance(run.model, Pretrained):
         setup = _from_trained(run, run.model, teachers)
     else:
@@ -221,18 +220,18 @@ def prepare(run: Run, compared: bool = False) -> Setup:
     return _with_rate(setup)
 
 
-def _tuned_on_chats(run: Run, teachers: list[Model], compared: bool) -> Setup:
-    """Lets the hold-out and the budget that `run` leaves open follow the size of its data."""
-    assert isinstance(run.data, Chat)
+def _fine_tuned(run: Run, start: Pretrained, teachers: list[Model], compared: bool) -> Setup:
+    """Lets the data source settle the hold-out and the budget that `run` leaves open."""
     needs_score = compared or run.train.watches or "val" in run.data.model_fields_set
-    if whole := not needs_score and chat_defaults.is_too_small_to_divide(run.data):
+    if reason := None if needs_score else run.data.reason_to_learn_whole():
         run = run.model_copy(update={"data": run.data.changed({"val": 0.0})})
-    assert isinstance(run.model, Pretrained)
-    setup = _from_trained(run, run.model, teachers)
-    setup.data.notices += [chat_defaults.LEARNT_WHOLE] * whole
-    if not (run.leaves_budget and "train" in setup.data.splits):
+    setup = _from_trained(run, start, teachers)
+    if reason:
+        setup.data.notices.append(Notice("changed", "", reason))
+    is_open = run.leaves_budget and "train" in setup.data.splits
+    if not (steps := is_open and run.data.fine_tuning_steps(lambda: setup.batches.per_epoch)):
         return setup
-    train = run.train.model_copy(update={"steps": chat_defaults.steps_for(setup.batches.per_epoch)})
+    train = run.train.model_copy(update={"steps": steps})
     return replace(setup, run=setup.run.model_copy(update={"train": train}))
 
 
