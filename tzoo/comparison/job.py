@@ -97,17 +97,17 @@ class Job:
 
     def _work(self) -> Outcome:
         run, folder, outcome = read_run(self.config), RunFolder(Path(self.folder)), self.outcome
-        self._refuse_other_inputs(RunRecord.of(setup := prepare(run)))
+        unscored = run.model_copy(update={"benchmarks": ()})
+        self._refuse_other_inputs(RunRecord.of(setup := prepare(unscored)))
         if not folder.result.exists():
             if self.shares_gpu:  # noted at once, as it may finish alone after a stop
                 outcome.shared_gpu = True
                 outcome.write(folder.path)
             began, queued = time.monotonic(), seconds_queued()
             siblings = sorted(folder.path.parent.glob(f"*-seed{run.train.seed}"))
-            unscored = run.model_copy(update={"benchmarks": ()})
-            runner.train(unscored, folder.path, progress=False, trunks=siblings)
+            runner.train(unscored, folder.path, progress=False, trunks=siblings, setup=setup)
             outcome.queued = (seconds_queued() - queued) / (time.monotonic() - began)
-        # The run read its files itself, a moment after they were checked.
+        # Workers on several devices read the files themselves, a moment after they were checked.
         if (trained := folder.record()) and not outcome.inherited and trained.library:
             self._refuse_other_inputs(trained)
         outcome.status, outcome.message = "finished", ""

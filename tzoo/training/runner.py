@@ -47,17 +47,19 @@ def train(
     callbacks: Sequence[Any] = (),
     check: Callable[[Family], Sequence[Notice]] | None = None,
     trunks: Iterable[Path] = (),
+    setup: Setup | None = None,
 ) -> Result:
     """Trains `run` in `out`, from its latest checkpoint if it has one.
 
     `check` sees the model's options first. It may refuse them, or give notices for the result.
     A new run starts from the latest checkpoint in the run folders `trunks` that lies on its way.
+    A caller that has prepared `run` gives its `setup`, so that the data is not held twice.
     On Ctrl-C, SIGTERM, SIGHUP or SIGUSR2 it saves, then raises KeyboardInterrupt or SystemExit.
     """
     folder = RunFolder(Path(out).absolute())
     try:
         suite = Suite(run.benchmarks) if run.benchmarks else None
-        setup = _prepared_in(folder, read_run(run, folder=folder.path))
+        setup = setup or _prepared_in(folder, read_run(run, folder=folder.path))
         if suite:
             suite.check(setup.outline)
         if _checked(folder, setup) or not folder.result.exists():
