@@ -157,7 +157,7 @@ def test_a_faulty_row_is_named_and_nothing_is_written(model, case):
     with pytest.raises(TzooError, match=r"in.csv:3: holds no \[MASK\]"):
         written(case("masked_lm").model, "in.csv", "out.csv")
     with pytest.raises(TzooError, match="the suffix tells the format"):
-        written(model, "in.csv", "out.xlsx")
+        tzoo.predict_file(model, "in.csv", "out.xlsx")
     assert [file.name for file in Path().iterdir()] == ["in.csv"]
 
 

@@ -55,6 +55,13 @@ def holds_rows(model: Model, given: Any) -> bool:
     return _holds_words(model, given) or is_table(given, model.layouts)
 
 
+def reads_rows(model: Model, given: Any, columns: Sequence[str] | None, prefix: str | None) -> bool:
+    """As `holds_rows`, but refuses `columns` and `prefix` for anything else."""
+    if not (found := holds_rows(model, given)) and (columns or prefix is not None):
+        raise TzooError("columns and prefix are for a table. Give a DataFrame, or the Path of one.")
+    return found
+
+
 def is_image_folder(model: Model, given: Any) -> bool:
     return bool(model.preprocess) and isinstance(given, str | Path) and os.path.isdir(given)  # noqa: PTH112
 
@@ -81,14 +88,12 @@ def rows_of(
     given = Path(given).expanduser() if isinstance(given, str | Path) else given
     if model.preprocess and isinstance(given, Path) and suffix_of(given) in _ARCHIVES:
         raise TzooError(f"{given}: predict reads no archives. Unpack it, and name the folder.")
-    if holds_rows(model, given):
-        if not (pairs and not columns and _holds_bare_pairs(model, given)):
-            rows = _table_rows(model, given, columns, prefix)
-            if pairs and any(isinstance(row.input(), str) for row in islice(rows.read(), 1)):
-                raise TzooError(f"{given}: --pairs needs two columns. Name each with --column.")
-            return rows
-    elif columns or prefix is not None:
-        raise TzooError("columns and prefix are for a table. Give a DataFrame, or the Path of one.")
+    is_read_as_rows = reads_rows(model, given, columns, prefix)
+    if is_read_as_rows and not (pairs and not columns and _holds_bare_pairs(model, given)):
+        rows = _table_rows(model, given, columns, prefix)
+        if pairs and any(isinstance(row.input(), str) for row in islice(rows.read(), 1)):
+            raise TzooError(f"{given}: --pairs needs two columns. Name each with --column.")
+        return rows
 
     def read() -> Iterator[InputRow]:
         is_file = isinstance(given, Path) and not is_image_folder(model, given)

@@ -42,6 +42,7 @@ class PredictedFile(NamedTuple):
 
 
 def check_out(out: Path) -> None:
+    """Refuses a path that could not be written, before a model is loaded for nothing."""
     check_suffix(out)
     PREDICTIONS.check(out)
 
@@ -54,8 +55,7 @@ def predict_file(
     labels: Sequence[str] | None = None,
     templates: Sequence[str] | None = None,
 ) -> PredictedFile:
-    """Writes all or nothing, and holds only a few batches at a time."""
-    check_out(out)
+    """Writes all or nothing, and holds only a few batches at a time. Call `check_out` first."""
     with predicting(model, 1, batch_size, labels, templates) as predictor:
         # A first pass is quick, and finds a faulty row before the model has worked for hours.
         names, total = dict[str, Any](), 0

@@ -25,7 +25,7 @@ from tzoo.models.base import Model
 from tzoo.models.multi_label import label_threshold
 from tzoo.tasks import tagging
 from tzoo.tasks.embedding import embed_texts, embedded_length
-from tzoo.tasks.input_files import holds_rows, names_a_file, table_inputs, with_folders_listed
+from tzoo.tasks.input_files import names_a_file, reads_rows, table_inputs, with_folders_listed
 from tzoo.tasks.input_texts import Encoded, encode, encode_all, encode_masked, strings
 from tzoo.tasks.spans import answer_questions
 from tzoo.tasks.supervised import head_outputs
@@ -68,12 +68,9 @@ def predict(
     A table is read as in training, unless `columns` or a `prefix` are given.
     """
     inputs = Path(inputs) if names_a_file(inputs) else inputs
-    if holds_rows(model, inputs):
-        inputs = table_inputs(
-            model, inputs, [columns] if isinstance(columns, str) else columns, prefix
-        )
-    elif columns or prefix is not None:
-        raise TzooError("columns and prefix are for a table. Give a DataFrame, or the Path of one.")
+    if reads_rows(model, inputs, columns, prefix):
+        names = [columns] if isinstance(columns, str) else columns
+        inputs = table_inputs(model, inputs, names, prefix)
     else:
         inputs = list(with_folders_listed(model, inputs))
     with predicting(model, top_k, batch_size, labels, templates) as predictor:
