@@ -8,7 +8,7 @@ Times are those of one core, so they hold on a busy machine too. Contenders take
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from harness import spread
-from large_images import photos, write
+from large_images import BATCH, batches, photos, torchvision_batches, write
 
 from tzoo.cli.output import print_table
 from tzoo.tasks.mixing import mixed
@@ -24,7 +24,7 @@ from tzoo.training.config import read_run
 from tzoo.training.loaders import StepDataset
 from tzoo.training.setup import Setup, prepare
 
-BATCH, CLASSES, TURNS, CPU = 32, 100, 7, torch.device("cpu")
+CLASSES, TURNS, CPU = 100, 7, torch.device("cpu")
 CROP, BOTH = ["random_resized_crop"], ["random_resized_crop", "rand_augment"]
 MIXING = {"type": "classification", "mixup": 0.8, "cutmix": 1.0}
 VIT = {"type": "vit", "image_size": 224, "patch_size": 16, "dim": 192, "depth": 6, "heads": 3}
@@ -67,25 +67,16 @@ def on_the_device(folder: Path) -> Work:
     return lambda: mixed(read.to(CPU).batch, CLASSES)
 
 
-def batches(folder: Path, transform: Any, **reader: Any) -> Iterator[Any]:
-    from torchvision.datasets import ImageFolder
-
-    images = ImageFolder(folder, transform, **reader)
-    order = torch.utils.data.RandomSampler(images, num_samples=10**9)
-    return iter(torch.utils.data.DataLoader(images, BATCH, sampler=order))
-
-
 def torchvisions(folder: Path, as_bytes: bool) -> Work:
     """As its reference scripts do it, or with its own decoder and uint8 throughout, unmixed."""
-    from torchvision.io import decode_image
     from torchvision.transforms import v2
 
     steps = [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), v2.RandAugment()]
+    read = torchvision_batches(folder, steps, as_bytes)
     if as_bytes:
-        return batches(folder, v2.Compose(steps), loader=decode_image).__next__
-    steps += [v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize([0.5], [0.5])]
+        return read.__next__
     mixers = [v2.MixUp(alpha=0.8, num_classes=CLASSES), v2.CutMix(num_classes=CLASSES)]
-    read, mix = batches(folder, v2.Compose(steps)), v2.RandomChoice(mixers)
+    mix = v2.RandomChoice(mixers)
     return lambda: mix(*next(read))
 
 

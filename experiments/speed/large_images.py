@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -28,7 +29,7 @@ from tzoo.training.config import read_run
 from tzoo.training.loaders import StepDataset, TrainingLoader
 from tzoo.training.setup import prepare
 
-_CLASSES, _PER_SHARD, _BATCH = 100, 5000, 32
+_CLASSES, _PER_SHARD, BATCH = 100, 5000, 32
 _MODEL = {"type": "vit", "image_size": 224, "patch_size": 16, "dim": 64, "depth": 2, "heads": 2}
 
 
@@ -77,7 +78,7 @@ def run_on(folder: Path, **data: object) -> dict[str, object]:
         "model": _MODEL,
         "task": "classification",
         "data": {"type": "images", "train": str(folder), **data},
-        "train": {"steps": 10**5, "batch_size": _BATCH},
+        "train": {"steps": 10**5, "batch_size": BATCH},
     }
 
 
@@ -113,27 +114,39 @@ def ours(folder: Path, crops: bool, ticks: Ticks) -> None:
     torch.set_num_threads(1)
     os.environ["TZOO_CACHE_LIMIT"] = "4MB"  # so that every image is decoded
     run = run_on(folder, val=0, augment="random_resized_crop" if crops else False)
-    batches = iter(TrainingLoader(StepDataset(prepare(read_run(run)), 0, 1, 1), int, 0, False))
+    loaded = iter(TrainingLoader(StepDataset(prepare(read_run(run)), 0, 1, 1), int, 0, False))
     for _ in ticks:
-        next(batches)
+        next(loaded)
 
 
-def torchvisions(folder: Path, crops: bool, as_bytes: bool, ticks: Ticks) -> None:
+def batches(folder: Path, transform: Any, **reader: Any) -> Iterator[Any]:
+    """Random batches without end, from torchvision's `ImageFolder`."""
+    from torchvision.datasets import ImageFolder
+
+    images = ImageFolder(folder, transform, **reader)
+    order = torch.utils.data.RandomSampler(images, num_samples=10**9)
+    return iter(torch.utils.data.DataLoader(images, BATCH, sampler=order))
+
+
+def torchvision_batches(folder: Path, steps: list[Any], as_bytes: bool) -> Iterator[Any]:
     """As its ImageNet example reads, or tuned: its own decoder, and uint8 throughout."""
-    from torchvision import datasets
     from torchvision.io import decode_image
     from torchvision.transforms import v2
 
+    if as_bytes:
+        return batches(folder, v2.Compose(steps), loader=partial(decode_image, mode="RGB"))
+    floats = [v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize([0.5], [0.5])]
+    return batches(folder, v2.Compose([*steps, *floats]))
+
+
+def torchvisions(folder: Path, crops: bool, as_bytes: bool, ticks: Ticks) -> None:
+    from torchvision.transforms import v2
+
     torch.set_num_threads(1)
-    steps = [v2.RandomResizedCrop(224) if crops else v2.Resize((224, 224))]
-    if not as_bytes:
-        steps += [v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize([0.5], [0.5])]
-    reader = {"loader": partial(decode_image, mode="RGB")} if as_bytes else {}
-    images = datasets.ImageFolder(folder, v2.Compose(steps), **reader)
-    order = torch.utils.data.RandomSampler(images, num_samples=10**9)
-    batches = iter(torch.utils.data.DataLoader(images, _BATCH, sampler=order))
+    resize = v2.RandomResizedCrop(224) if crops else v2.Resize((224, 224))
+    loaded = torchvision_batches(folder, [resize], as_bytes)
     for _ in ticks:
-        next(batches)
+        next(loaded)
 
 
 def read(folder: Path, crops: bool, repeats: int) -> None:
@@ -143,7 +156,7 @@ def read(folder: Path, crops: bool, repeats: int) -> None:
         "ImageFolder, tuned": partial(torchvisions, folder, crops, True),
     }
     what = "random resized crops" if crops else "whole images"
-    race(f"{_BATCH} {what} from {folder.name}, on one core", contenders, 5, repeats, warmup=1)
+    race(f"{BATCH} {what} from {folder.name}, on one core", contenders, 5, repeats, warmup=1)
 
 
 def main() -> None:
