@@ -10,7 +10,7 @@ import pytest
 
 from tzoo.core.errors import TzooError
 from tzoo.core.options import choose
-from tzoo.data.inputs import read_inputs
+from tzoo.data.inputs import fitting_layout, input_of, input_rows, read_inputs
 from tzoo.data.table import Table
 from tzoo.data.tokenizer_types import Byte
 
@@ -196,7 +196,8 @@ def test_the_columns_or_a_prefix_choose_the_set_of_a_mix(prepare, write):
     layouts = prepare({"type": "mix", "sets": sets}, "pairs").layouts
     german, english = write("de.csv", "de\nHund\n"), write("en.csv", "en\ndog\n")
     assert read_inputs(german, layouts).inputs == ["to en: Hund"]
-    assert read_inputs(english, layouts, prefix="rate:").inputs == ["rate: dog"]
+    chosen = fitting_layout(english, layouts, prefix="rate:")
+    assert [input_of(row, chosen) for row in input_rows(english, chosen)] == ["rate: dog"]
     with pytest.raises(TzooError, match="any of the prefixes 'to de:', 'rate:'"):
         read_inputs(english, layouts)
 

@@ -43,18 +43,9 @@ def _begins_as(file: Path, layout: Layout) -> bool:
     return named and (tabbed or (layout.header and table.above == 1))
 
 
-def read_inputs(
-    table: Any,
-    layouts: Sequence[Layout] = (),
-    images: bool = False,
-    columns: Sequence[str] | None = None,
-    prefix: str | None = None,
-) -> InputTable:
-    """The rows of a file or a DataFrame, by the one of a model's `layouts` that fits it.
-
-    `columns` replaces those of training. `prefix` chooses among the sets of a mix.
-    """
-    layout = fitting_layout(table, layouts, images, columns, prefix)
+def read_inputs(table: Any, layouts: Sequence[Layout] = ()) -> InputTable:
+    """The rows of a file or a DataFrame, by the one of a model's `layouts` that fits it."""
+    layout = fitting_layout(table, layouts)
     rows = list(input_rows(table, layout))
     return InputTable([input_of(row, layout) for row in rows], [dict(row.whole) for row in rows])
 
@@ -62,11 +53,14 @@ def read_inputs(
 def fitting_layout(
     table: Any,
     layouts: Sequence[Layout],
-    images: bool,
-    columns: Sequence[str] | None,
-    prefix: str | None,
+    images: bool = False,
+    columns: Sequence[str] | None = None,
+    prefix: str | None = None,
 ) -> Layout:
-    """The one of `layouts` whose columns the table has. Only its first row is read."""
+    """The one of `layouts` whose columns the table has. Only its first row is read.
+
+    `columns` replaces those of training. `prefix` chooses among the sets of a mix.
+    """
     layouts = layouts or [Layout(("image",), "image") if images else Layout(("text",))]
     if prefix is not None:
         chosen = [each for each in layouts if each.prefix.strip() == prefix.strip()]

@@ -65,7 +65,7 @@ def adapter_of(model: Model, outline: Model, source: str) -> Adapter:
 
     `outline` is `model` on the meta device, and `source` the trained model that it began as.
     """
-    start = sources.outline(source, **_without_foreign_head(source, outline))
+    start = sources.outline(source, **_without_foreign_head(source))
     before, after = flat_options(start), flat_options(outline)
     for key in sorted(before.keys() | after.keys()):
         if before.get(key) != after.get(key) and not re.fullmatch(_FREE, key):
@@ -107,7 +107,7 @@ def adapter_of(model: Model, outline: Model, source: str) -> Adapter:
     return Adapter(config, {f"base_model.model.{k}": v for k, v in weights.items()}, texts)
 
 
-def _without_foreign_head(source: str, outline: Model) -> dict[str, Any]:
+def _without_foreign_head(source: str) -> dict[str, Any]:
     """A checkpoint whose own head the zoo lacks can only be opened with another."""
     try:
         sources.options_of(source)

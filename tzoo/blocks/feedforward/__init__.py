@@ -1,6 +1,6 @@
 """What each token does alone, between rounds of attention."""
 
 from tzoo.blocks.feedforward.base import FeedForward
-from tzoo.blocks.feedforward.mlp import Gated, Mlp
+from tzoo.blocks.feedforward.mlp import Mlp
 
-__all__ = ["FeedForward", "Gated", "Mlp"]
+__all__ = ["FeedForward", "Mlp"]

@@ -1,8 +1,8 @@
 """From a stack's hidden states to what the model returns."""
 
-from tzoo.blocks.heads.base import Head, HeadSizes, NoHead, Predicts, Readout
-from tzoo.blocks.heads.classifier import Classifier, ClassReadout, TokenClassifier
-from tzoo.blocks.heads.language_model import LanguageModel, VocabularyReadout
+from tzoo.blocks.heads.base import Head, HeadSizes, Predicts, Readout
+from tzoo.blocks.heads.classifier import Classifier, ClassReadout
+from tzoo.blocks.heads.language_model import LanguageModel
 
 __all__ = [
     "ClassReadout",
@@ -10,9 +10,6 @@ __all__ = [
     "Head",
     "HeadSizes",
     "LanguageModel",
-    "NoHead",
     "Predicts",
     "Readout",
-    "TokenClassifier",
-    "VocabularyReadout",
 ]

@@ -1,5 +1,5 @@
 """Small changes at named points of a layer, which combine with any other part."""
 
-from tzoo.blocks.modifiers.base import Modifier, attach_modifiers
+from tzoo.blocks.modifiers.base import Modifier
 
-__all__ = ["Modifier", "attach_modifiers"]
+__all__ = ["Modifier"]

@@ -1,7 +1,6 @@
 """Normalization of each token."""
 
 from tzoo.blocks.norms.base import Norm
-from tzoo.blocks.norms.layer_norm import LayerNorm
 from tzoo.blocks.norms.rms_norm import RmsNorm
 
-__all__ = ["LayerNorm", "Norm", "RmsNorm"]
+__all__ = ["Norm", "RmsNorm"]
