@@ -1,9 +1,10 @@
-"""Real checkpoints, downloaded by name. They skip when they cannot be had."""
+"""Real checkpoints, downloaded by name. The slow tests skip any that cannot be had."""
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 
 import tzoo
@@ -15,6 +16,7 @@ from tzoo.hub import checkpoint
 TEXTS = ["Angela Merkel didn't visit São Paulo in 2019, did she?", "A fine film 🙂 未来"]
 CHINESE = "人工智能的未来发展"
 SEARCH = {"max_length": 100, "num_beams": 5, "no_repeat_ngram_size": 2, "early_stopping": True}
+SMALL = "sentence-transformers/all-MiniLM-L6-v2"
 SLOW = [
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -22,7 +24,6 @@ SLOW = [
     "google/flan-t5-small",
     "google-bert/bert-base-uncased",
     "dslim/bert-base-NER",
-    "sentence-transformers/all-MiniLM-L6-v2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "distilbert/distilbert-base-uncased",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
@@ -43,7 +44,6 @@ REPORTS = [
     "A bakery in Lyon has won the national prize for bread for the third year running. Its owner, "
     "who left a career in banking at forty, credits a slow rise and flour from a single farm.",
 ]
-pytestmark = pytest.mark.slow
 
 
 def both(name):
@@ -52,10 +52,8 @@ def both(name):
     return ours, getattr(transformers, named).from_pretrained(name, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("name", SLOW)
 @torch.no_grad()
-def test_tokens_and_each_padded_row_agree(name):
-    ours, theirs = both(name)
+def assert_tokens_and_rows_agree(name, ours, theirs):
     rows = [ours.tokenizer.encode(text) for text in TEXTS]
     assert rows == transformers.AutoTokenizer.from_pretrained(name)(TEXTS)["input_ids"]
     target = {"decoder_input_ids": torch.tensor([[0, 37, 5]])} if "t5" in name else {}
@@ -65,6 +63,34 @@ def test_tokens_and_each_padded_row_agree(name):
         assert_close(output[: len(expected)], expected)
 
 
+def hub_is_unreachable(error):
+    """A hub that refuses a request or lacks the model has been reached."""
+    cause = error.__context__
+    if type(cause).__name__ == "ProxyError":  # its HTTP client differs by the hub's version
+        return True
+    if not isinstance(cause, LocalEntryNotFoundError):
+        return False
+    answer = getattr(cause.__cause__, "response", None)
+    return answer is None or answer.status_code >= 500
+
+
+def test_a_small_checkpoint_agrees_wherever_the_hub_can_be_reached():
+    try:
+        ours = tzoo.load(f"hf:{SMALL}")
+    except tzoo.TzooError as error:
+        if not hub_is_unreachable(error):
+            raise
+        pytest.skip(f"needs {SMALL}, and the Hugging Face hub cannot be reached")
+    assert_tokens_and_rows_agree(SMALL, ours, transformers.AutoModel.from_pretrained(SMALL))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SLOW)
+def test_tokens_and_each_padded_row_agree(name):
+    assert_tokens_and_rows_agree(name, *both(name))
+
+
+@pytest.mark.slow
 def test_vit_agrees_from_image_to_label():
     ours, theirs = both(name := "google/vit-base-patch16-224")
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 70, 3), dtype="uint8"))
@@ -74,6 +100,7 @@ def test_vit_agrees_from_image_to_label():
     assert ours.labels == tuple(theirs.config.id2label[index] for index in range(1000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -97,6 +124,7 @@ def test_greedy_and_beam_search_write_the_same_tokens(name, text):
     assert "\ufffd" not in "".join(pieces[:-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -120,6 +148,7 @@ def test_outputs_and_gradients_agree(name, dtype, tmp_path):
     assert_gradients_agree(ours.to(dtype), theirs.to(dtype), inputs, tmp_path)
 
 
+@pytest.mark.slow
 def test_dinov2_agrees_from_the_image_and_after_export(tmp_path):
     ours, theirs = both(name := "facebook/dinov2-small")
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 70, 3), dtype="uint8"))
@@ -130,6 +159,7 @@ def test_dinov2_agrees_from_the_image_and_after_export(tmp_path):
     assert_agree(ours, transformers.AutoModel.from_pretrained(tmp_path), dict(inputs))
 
 
+@pytest.mark.slow
 def test_bart_writes_the_same_summaries_under_its_own_settings():
     ours, theirs = both(name := "facebook/bart-large-cnn")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -140,6 +170,7 @@ def test_bart_writes_the_same_summaries_under_its_own_settings():
     assert [ours.tokenizer.encode(it) for it in REPORTS] == tokenizer(REPORTS).input_ids
 
 
+@pytest.mark.slow
 def test_the_two_cranes_of_imagenet_keep_their_own_probabilities():
     ours, theirs = both(name := "google/vit-base-patch16-224")
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 70, 3), dtype="uint8"))
@@ -153,10 +184,11 @@ def test_the_two_cranes_of_imagenet_keep_their_own_probabilities():
     assert list(found["probabilities"].values()) == pytest.approx(shares, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_downloading_leaves_the_librarys_progress_bars_as_they_were():
     from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars
 
     with disable_progress_bars("mine"):
         checkpoint._download.cache_clear()
-        both("sentence-transformers/all-MiniLM-L6-v2")
+        both(SMALL)
         assert are_progress_bars_disabled("mine")

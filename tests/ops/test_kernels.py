@@ -199,10 +199,15 @@ def test_each_row_lists_the_blocks_that_torch_finds_from_every_pair(pattern, tok
             assert (getattr(found, name) == getattr(expected, name)).all(), name
 
 
-@pytest.mark.parametrize("pattern", STATIC, ids=str)
 @pytest.mark.parametrize(
-    "device",
-    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+    ("pattern", "device"),
+    [
+        # Each pattern is compiled anew, so the default run takes the window alone.
+        (STATIC[1], "cpu"),
+        *(pytest.param(it, "cpu", marks=pytest.mark.slow) for it in STATIC if it != STATIC[1]),
+        *(pytest.param(it, "cuda", marks=pytest.mark.gpu) for it in STATIC),
+    ],
+    ids=str,
 )
 def test_flex_equals_the_reference(pattern, device):
     """On a CPU FlexAttention has only a forward pass."""
