@@ -24,6 +24,6 @@ data:
 
 train:
   epochs: 16
-  batch_size: 256
+  batch_tokens: 4096  # unlike a count of rows, this gives every step the same memory
   optimizer: {type: muon, lr: 0.015, weight_decay: 0.1, adamw: {lr: 5e-3, weight_decay: 0.1}}
   schedule: {type: linear, hold: 0.2}

@@ -12,6 +12,9 @@ from tzoo.decoding.prompts import Prompts
 from tzoo.decoding.truncation import Completion
 from tzoo.models.base import Model
 
+# Each beam has a cache and logits of its own. Past this many, a CPU only takes more memory.
+_MOST_BEAMS_ON_CPU = 256
+
 
 def check(model: Model, options: Generation) -> None:
     """Raises any error that `answers` would for every input. The model may be on `meta`."""
@@ -33,11 +36,17 @@ def answers(
     """
     tokenizer, settings = model.target_tokenizer or model.tokenizer, _over(model, options)
     assert tokenizer
-    prompts = Prompts.of(model, input_ids, attention_mask, settings, format)
-    detokenizer, results = Detokenizer(tokenizer, prompts, special_tokens=False), []
-    for row, new in enumerate(write(model, prompts, settings, None)):
-        result = Completion.of(detokenizer.text(row, new), prompts, row, new, settings)
-        results.append(result if format > 1 else replace(result, text=tokenizer.decode(new)))
+    size, results = len(input_ids), []
+    if next(model.parameters()).is_cpu:
+        size = max(max(size, _MOST_BEAMS_ON_CPU) // settings.beams, 1)
+    for start in range(0, len(input_ids), size):
+        rows = slice(start, start + size)
+        mask = None if attention_mask is None else attention_mask[rows]
+        prompts = Prompts.of(model, input_ids[rows], mask, settings, format)
+        detokenizer = Detokenizer(tokenizer, prompts, special_tokens=False)
+        for row, new in enumerate(write(model, prompts, settings, None)):
+            result = Completion.of(detokenizer.text(row, new), prompts, row, new, settings)
+            results.append(result if format > 1 else replace(result, text=tokenizer.decode(new)))
     return results
 
 
