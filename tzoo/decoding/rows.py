@@ -15,7 +15,14 @@ from tzoo.core.options import Part
 from tzoo.decoding.options import Generation
 from tzoo.decoding.prompts import PADDING, Prompts, position_limit, vocabulary_size
 from tzoo.decoding.speculation import Speculation, speculates
-from tzoo.decoding.static import RESERVED, StaticStep, is_static, replays_on_cpu
+from tzoo.decoding.static import (
+    PASS_COST,
+    RESERVED,
+    StaticStep,
+    is_static,
+    repays_kernels,
+    replays_on_cpu,
+)
 from tzoo.models.base import Model
 from tzoo.ops.hardware import compute_dtype
 
@@ -111,7 +118,10 @@ class Rows:
         """The only row's logits after each of `ids`. A longer text goes on in replayed steps."""
         if not self.step and ids.shape[1] == 1:
             self.single_steps += 1
-            repays = self.single_steps == PLAIN_STEPS and self._room() > 3 * PLAIN_STEPS
+            # Native steps are so much faster that two of them repay the recording.
+            repays = (self.single_steps == 1 and repays_kernels(self.model, self._room() + 1)) or (
+                self.single_steps == PLAIN_STEPS and self._room() > 3 * PLAIN_STEPS
+            )
             if repays and replays_on_cpu(self.model, self.options, self.cache):
                 self._start_static()
         return self.step.read(ids) if self.step else self._logits(ids, self.cache)
@@ -131,7 +141,8 @@ class Rows:
         if not self.speculation:
             text = self.ids[0, self._first() : -1].tolist()
             self.speculation = Speculation(self.model, self.prompts, self.options, text)
-        return self.speculation.after(token, self._room(), self.cache, self._read_alone)
+        cost = self.step.pass_cost if self.step else PASS_COST
+        return self.speculation.after(token, self._room(), self.cache, self._read_alone, cost)
 
     def _keep_places(self, places: list[int]) -> None:
         self.places = places

@@ -21,7 +21,6 @@ from tzoo.models.base import Model
 
 MOST_GUESSES = 15
 _FIRST_RATE, _FORGETTING = 0.5, 0.15
-_LEAST_RATE = 0.4  # a pass over several tokens is not replayed, and so costs a third more
 _MOST_REREAD = 32
 
 
@@ -69,9 +68,12 @@ class Speculation:
         """From before that pass, if the model has states that cannot drop a token."""
 
     def after(
-        self, token: int, room: int, cache: Cache, read: Callable[[Tensor], Tensor]
+        self, token: int, room: int, cache: Cache, read: Callable[[Tensor], Tensor], cost: float
     ) -> Tensor:
-        """The logits after `token`. `read` adds to `cache`, which has `room` for more after it."""
+        """The logits after `token`. `read` adds to `cache`, which has `room` for more after it.
+
+        Reading several tokens takes as long as `cost` single ones.
+        """
         self.guesser.append(token)
         if self.expected:
             self.rate += _FORGETTING * ((self.expected[0] == token) - self.rate)
@@ -81,8 +83,7 @@ class Speculation:
             self._expect()
             return logits
         self.kept = [*self._drop_guesses(cache), token]
-        count = min(self._worth_guessing(), room) if len(self.kept) < _MOST_REREAD else 0
-        guesses = self.guesser.guess(count) if count > 0 else []
+        guesses = self._guess(room, cost) if len(self.kept) < _MOST_REREAD else []
         if guesses and not cache.rewinds:
             self.states = {k: tuple(map(torch.clone, it)) for k, it in cache.states.items()}
         logits, *later = read(self.tensor([self.kept + guesses]))[:, -len(guesses) - 1 :].unbind(1)
@@ -96,12 +97,14 @@ class Speculation:
         else:
             self.expected = self.guesser.guess(1) if self.guesser.is_free else []
 
-    def _worth_guessing(self) -> int:
+    def _guess(self, room: int, cost: float) -> list[int]:
         """A guess is kept only if all before it are, so its chance is a power of the rate."""
-        if self.rate < _LEAST_RATE:
-            return 0 if self.guesser.is_free else 1  # or its rate could never rise again
-        count = math.log(self.guesser.worthwhile) / math.log(min(self.rate, 0.999))
-        return min(max(int(count), 1), self.most)
+        rate = min(max(self.rate, 0.001), 0.999)
+        count = max(int(math.log(self.guesser.worthwhile) / math.log(rate)), 1)
+        guesses = self.guesser.guess(min(count, self.most, room)) if room > 0 else []
+        repays = sum(rate**ahead for ahead in range(len(guesses) + 1)) >= cost
+        # A draft's guesses are always checked, or its rate could never rise again.
+        return guesses if repays or not self.guesser.is_free else []
 
     def _drop_guesses(self, cache: Cache) -> list[int]:
         """Takes wrong guesses out of the cache. Returns the written tokens that left with them."""

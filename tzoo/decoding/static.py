@@ -20,13 +20,16 @@ from tzoo.core.options import Part
 from tzoo.decoding.options import Generation
 from tzoo.decoding.prompts import has_source, position_limit
 from tzoo.models.base import Model
-from tzoo.ops import compiling, cpu_graphs, cuda_graphs
+from tzoo.ops import compiling, cpu_graphs, cuda_graphs, native
 
 RESERVED = 256  # a generous limit is seldom reached, so a cache grows to it only when needed
 STEPS_TO_CAPTURE = 8  # a capture costs about as much as a few plain steps
 # Compiling takes tens of seconds, and saves a replayed step a millisecond or so. Waiting until the
 # saving would have paid for it costs at most twice as much as knowing the future.
 STEPS_TO_COMPILE = 20_000
+# Loading the native kernels takes half a second, which they save in reading about this many.
+WEIGHTS_FOR_KERNELS = 2**31
+PASS_COST = 1.4  # a pass over several tokens is not replayed, and takes as long as this many steps
 _SHORTEST_BUCKET = 64
 
 
@@ -49,6 +52,20 @@ def replays_on_cpu(model: Model, options: Generation, cache: Cache) -> bool:
     # The general step reads only the chosen experts. A replay knows nothing of autocast.
     routes = any(part.counts_tokens for part in model.options.stacks[-1].feedforward)
     return not (routes or torch.is_autocast_enabled("cpu") or _obstacle(model, cache))
+
+
+def repays_kernels(model: Model, steps: int) -> bool:
+    """Whether this many replayed steps of one row repay loading the native kernels."""
+    weights = sum(weight.numel() for weight in model.parameters())
+    floats = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    suit = floats in ({torch.float32}, {torch.bfloat16})
+    return suit and steps * weights >= WEIGHTS_FOR_KERNELS and native.available()
+
+
+def _lowering() -> Callable[..., cpu_graphs.Lowered | None]:
+    from tzoo.ops.native.lowering import Lowering
+
+    return Lowering.of
 
 
 def _obstacle(model: Model, cache: Cache) -> str | None:
@@ -120,6 +137,10 @@ class StaticStep:
             if isinstance(module, ExpertList):
                 module.share_storage()
         self.records = self.device.type == "cpu" and not options.compile
+        self.native = self.records and count == 1 and repays_kernels(model, steps)
+        self.pass_cost = PASS_COST
+        if self.native:  # a step then takes as long as reading the weights
+            self.pass_cost = 2 + 4 / min(weight.itemsize for weight in model.parameters())
         self.first = self.held = cache.length
         self.uncommitted = False
         self.most = self.first + steps
@@ -203,7 +224,7 @@ class StaticStep:
 
     def _start_recorded(self) -> Tensor:
         plain = partial(step, self.model, self.cache, self.ids, self.parents)
-        logits, replay = cpu_graphs.record(plain)
+        logits, replay = cpu_graphs.record(plain, _lowering() if self.native else None)
         self.run = replay or plain
         return logits
 

@@ -1,14 +1,15 @@
 """A CPU's counterpart of a CUDA graph: torch's calls are recorded once, then replayed in a row.
 
 In decoding, the Python around those calls takes as long as a small model's arithmetic. Recording
-costs a few steps and needs no compiler, where `torch.compile` takes tens of seconds.
+costs a few steps, where `torch.compile` takes tens of seconds. The commonest calls can also be
+lowered to the kernels of `tzoo.ops.native`. The others stay torch's, so any block can be replayed.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,42 +21,63 @@ _HOST_READS = {
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.nonzero, torch.nonzero),
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, torch.equal),
 }
-_recording = ContextVar("recording", default=False)
+_recorder: ContextVar["_Recorder | None"] = ContextVar("recorder", default=None)
+
+
+class Lowered(NamedTuple):
+    """What stands for one call of torch."""
+
+    result: Tensor
+    calls: list[Callable[[], None]]
+    """Each time they run, they write the `result` anew."""
+    kept: list[Tensor]
+    """They know these only by their addresses."""
 
 
 def is_recording() -> bool:
-    return _recording.get()
+    return _recorder.get() is not None
 
 
-def record(function: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor] | None]:
+def is_lowering() -> bool:
+    """Whether plain products and attention of one token are now the fastest, in any float type."""
+    return not torch.compiler.is_compiling() and bool((it := _recorder.get()) and it.lower)
+
+
+def record(
+    function: Callable[[], Tensor], lower: Callable[..., Lowered | None] | None = None
+) -> tuple[Tensor, Callable[[], Tensor] | None]:
     """Runs `function`. Gives its result, and a replay unless it read a value that Python could use.
 
     A replay reads and writes the tensors that existed before this call, as they are by then.
     """
-    token = _recording.set(True)
+    token = _recorder.set(recorder := _Recorder(lower))
     try:
-        with _Recorder() as recorder:
-            result = function()
+        with recorder:
+            result = function().clone()  # a lowered call's own result is overwritten by the next
     finally:
-        _recording.reset(token)
+        _recorder.reset(token)
     return result, None if recorder.read_a_value else recorder.program(result)
 
 
 class _Recorder(TorchFunctionMode):
     """Writes one line of Python for each call. Every object in a line is a generated name."""
 
-    def __init__(self) -> None:
-        self.read_a_value = False
+    def __init__(self, lower: Callable[..., Lowered | None] | None) -> None:
+        self.lower, self.read_a_value = lower, False
         self.constants: dict[str, Any] = {}
         self.lines: list[str] = []
         self.variables = WeakTensorKeyDictionary()
         """For each tensor that was computed: its memory's variable, and a view's geometry."""
         self.last_use: dict[str, int] = {}
         self.numbers = count()
+        self.copies: dict[int, tuple[Tensor, Tensor]] = {}
+        """By id, each computed tensor that kernels read, and its copy at a fixed address."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if self.lower and (result := self._lowered(self.lower, function, args, kwargs)) is not None:
+            return result
         result = function(*args, **kwargs or {})
         if function in _HOST_READS:
             self.read_a_value = True
@@ -75,6 +97,29 @@ class _Recorder(TorchFunctionMode):
         made: dict[str, Any] = {}
         exec("\n ".join(["def replay():", *body, last]), self.constants, made)
         return made["replay"]
+
+    def _lowered(self, lower: Any, function: Any, args: Any, kwargs: Any) -> Tensor | None:
+        copied = len(self.copies)
+        lowered = lower(function, args, kwargs or {}, self.variables.__contains__, self._copy)
+        if lowered is None:
+            while len(self.copies) > copied:
+                self.copies.popitem()
+            return None
+        for source, copy in list(self.copies.values())[copied:]:
+            self.lines.append(f"{self._written(copy)}.copy_({self._written(source)})")
+        self.constants[f"kept{len(self.lines)}"] = lowered.kept
+        for call in lowered.calls:
+            self.lines.append(f"{self._written(call)}()")
+            call()
+        memory = lowered.result.untyped_storage()
+        if any(source.untyped_storage() is memory for source, _ in self.copies.values()):
+            self.copies.clear()
+        return lowered.result
+
+    def _copy(self, source: Tensor) -> Tensor:
+        if id(source) not in self.copies:
+            self.copies[id(source)] = source, source.clone(memory_format=torch.contiguous_format)
+        return self.copies[id(source)][1]
 
     def _are_views(self, function: Any, args: Any, outputs: Any) -> bool:
         """A view needs no line. One of a constant is a constant; others are made where used."""
@@ -96,6 +141,7 @@ class _Recorder(TorchFunctionMode):
         return True
 
     def _add_call(self, function: Any, args: Any, kwargs: Any, outputs: Any, many: bool) -> None:
+        self.copies.clear()  # this call may have changed their sources
         given = [*map(self._written, args), *(f"{k}={self._written(v)}" for k, v in kwargs.items())]
         targets = "".join(f"{self._target(it, args)}{',' * many}" for it in outputs)
         self.lines.append(f"{targets} = {self._written(function)}({', '.join(given)})")

@@ -11,8 +11,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import wrap_torch_function
 
 from tzoo.ops import onednn
+from tzoo.ops.cpu_graphs import is_lowering
 from tzoo.ops.exporting import is_exporting
 
 _LARGEST = 127
@@ -105,7 +107,7 @@ class Int8Weight(nn.Module):
             return self._in_integers(x, bias)
         if torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)):
             return _Product.apply(x, self, bias)
-        if _reads_floats(x, values):
+        if (is_lowering() and x.numel() == x.shape[-1]) or _reads_floats(x, values):
             return self._with_float_inputs(x, bias)
         if onednn.MULTIPLIES_INT8 and x.numel() and x.dtype != torch.float64:
             return self._in_integers(x, bias)
@@ -124,10 +126,16 @@ class Int8Weight(nn.Module):
         return self._shifted(out, rows, bias).view(*x.shape[:-1], -1).to(x.dtype)
 
     def _with_float_inputs(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """torch's kernel widens each weight as it reads it, so the inputs need no rounding."""
-        spreads, rows = self.spreads, x.reshape(-1, x.shape[-1])
+        """These kernels widen each weight as they read it, so the inputs need no rounding."""
+        spreads = self.spreads
+        if spreads is None and is_lowering():
+            return scaled_linear(x, self.values, bias, self.scales)
+        rows = x.reshape(-1, x.shape[-1])
         spread = (rows if spreads is None else rows * spreads).to(x.dtype)
-        out = torch._weight_int8pack_mm(spread, self.values, self.scales.to(x.dtype))
+        if is_lowering():
+            out = scaled_linear(spread, self.values, None, self.scales)
+        else:
+            out = torch._weight_int8pack_mm(spread, self.values, self.scales.to(x.dtype))
         return self._shifted(out, rows, bias).view(*x.shape[:-1], -1)
 
     def _shifted(self, out: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
@@ -140,6 +148,12 @@ class Int8Weight(nn.Module):
 
     def extra_repr(self) -> str:
         return " x ".join(map(str, self.shape))
+
+
+@wrap_torch_function(lambda x, *_: (x,))
+def scaled_linear(x: Tensor, values: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
+    """A recorder sees this as one call, for which there is a native kernel."""
+    return F.linear(x, (values * scales[:, None]).to(x.dtype), bias)
 
 
 def _reads_floats(x: Tensor, values: Tensor) -> bool:

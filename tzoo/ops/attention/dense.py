@@ -10,6 +10,7 @@ from tzoo.ops import onednn_attention
 from tzoo.ops.attention import reference, varlen
 from tzoo.ops.attention.plan import AttentionPlan, additive_mask, rows_with_keys
 from tzoo.ops.attention.scores import Bias, ScoreMod
+from tzoo.ops.cpu_graphs import is_lowering
 
 _WITHOUT_CUDNN = {
     SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
@@ -35,7 +36,7 @@ def attend(
         # torch's fused CPU kernel needs q, k and v of equal width. Zero padding changes nothing.
         q, k, wide = (F.pad(x, (0, max(n, 0))) for x, n in ((q, -spare), (k, -spare), (v, spare)))
         return attend(q, k, wide, plan, bias, scale, dropout)[..., : v.shape[-1]]
-    if q.dtype != _precision(q):
+    if q.dtype != _precision(q) and not is_lowering():
         with torch.autocast("cpu", enabled=False):
             return attend(q.float(), k.float(), v.float(), plan, bias, scale, dropout).to(q.dtype)
     term, filled = prepare(q, plan, bias)
