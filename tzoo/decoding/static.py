@@ -62,10 +62,10 @@ def repays_kernels(model: Model, steps: int) -> bool:
     return suit and steps * weights >= WEIGHTS_FOR_KERNELS and native.available()
 
 
-def _lowering() -> Callable[..., cpu_graphs.Lowered | None]:
+def _lowering() -> cpu_graphs.Lowers:
     from tzoo.ops.native.lowering import Lowering
 
-    return Lowering.of
+    return Lowering
 
 
 def _obstacle(model: Model, cache: Cache) -> str | None:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -28,10 +28,16 @@ class Lowered(NamedTuple):
     """What stands for one call of torch."""
 
     result: Tensor
-    calls: list[Callable[[], None]]
+    calls: list[Any]
     """Each time they run, they write the `result` anew."""
-    kept: list[Tensor]
-    """They know these only by their addresses."""
+    kept: list[Any]
+    """The memory that they know only by its address."""
+
+
+class Lowers(Protocol):
+    def of(self, function: Any, args: Any, kwargs: Any, *recorder: Any) -> Lowered | None: ...
+
+    def joined(self, calls: list[Any]) -> Callable[[], None]: ...
 
 
 def is_recording() -> bool:
@@ -40,17 +46,17 @@ def is_recording() -> bool:
 
 def is_lowering() -> bool:
     """Whether plain products and attention of one token are now the fastest, in any float type."""
-    return not torch.compiler.is_compiling() and bool((it := _recorder.get()) and it.lower)
+    return not torch.compiler.is_compiling() and bool((it := _recorder.get()) and it.lowering)
 
 
 def record(
-    function: Callable[[], Tensor], lower: Callable[..., Lowered | None] | None = None
+    function: Callable[[], Tensor], lowering: Lowers | None = None
 ) -> tuple[Tensor, Callable[[], Tensor] | None]:
     """Runs `function`. Gives its result, and a replay unless it read a value that Python could use.
 
     A replay reads and writes the tensors that existed before this call, as they are by then.
     """
-    token = _recorder.set(recorder := _Recorder(lower))
+    token = _recorder.set(recorder := _Recorder(lowering))
     try:
         with recorder:
             result = function().clone()  # a lowered call's own result is overwritten by the next
@@ -62,8 +68,10 @@ def record(
 class _Recorder(TorchFunctionMode):
     """Writes one line of Python for each call. Every object in a line is a generated name."""
 
-    def __init__(self, lower: Callable[..., Lowered | None] | None) -> None:
-        self.lower, self.read_a_value = lower, False
+    def __init__(self, lowering: Lowers | None) -> None:
+        self.lowering, self.read_a_value = lowering, False
+        self.calls: list[Any] = []
+        """The lowered calls since the last line, which will be one line together."""
         self.constants: dict[str, Any] = {}
         self.lines: list[str] = []
         self.variables = WeakTensorKeyDictionary()
@@ -76,7 +84,7 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if self.lower and (result := self._lowered(self.lower, function, args, kwargs)) is not None:
+        if (result := self._lowered(function, args, kwargs or {})) is not None:
             return result
         result = function(*args, **kwargs or {})
         if function in _HOST_READS:
@@ -98,23 +106,31 @@ class _Recorder(TorchFunctionMode):
         exec("\n ".join(["def replay():", *body, last]), self.constants, made)
         return made["replay"]
 
-    def _lowered(self, lower: Any, function: Any, args: Any, kwargs: Any) -> Tensor | None:
+    def _lowered(self, function: Any, args: Any, kwargs: Any) -> Tensor | None:
+        if not self.lowering:
+            return None
         copied = len(self.copies)
-        lowered = lower(function, args, kwargs or {}, self.variables.__contains__, self._copy)
+        lowered = self.lowering.of(function, args, kwargs, self.variables.__contains__, self._copy)
         if lowered is None:
             while len(self.copies) > copied:
                 self.copies.popitem()
             return None
         for source, copy in list(self.copies.values())[copied:]:
+            self._add_lowered_calls()
             self.lines.append(f"{self._written(copy)}.copy_({self._written(source)})")
-        self.constants[f"kept{len(self.lines)}"] = lowered.kept
+        self.constants[f"kept{next(self.numbers)}"] = lowered
+        self.calls += lowered.calls
         for call in lowered.calls:
-            self.lines.append(f"{self._written(call)}()")
             call()
         memory = lowered.result.untyped_storage()
         if any(source.untyped_storage() is memory for source, _ in self.copies.values()):
-            self.copies.clear()
+            self.copies.clear()  # it has written to one of their sources
         return lowered.result
+
+    def _add_lowered_calls(self) -> None:
+        if self.calls and self.lowering:
+            self.lines.append(f"{self._written(self.lowering.joined(self.calls))}()")
+            self.calls = []
 
     def _copy(self, source: Tensor) -> Tensor:
         if id(source) not in self.copies:
@@ -141,6 +157,7 @@ class _Recorder(TorchFunctionMode):
         return True
 
     def _add_call(self, function: Any, args: Any, kwargs: Any, outputs: Any, many: bool) -> None:
+        self._add_lowered_calls()
         self.copies.clear()  # this call may have changed their sources
         given = [*map(self._written, args), *(f"{k}={self._written(v)}" for k, v in kwargs.items())]
         targets = "".join(f"{self._target(it, args)}{',' * many}" for it in outputs)

@@ -1,9 +1,4 @@
-"""An int8 weight that is a drop-in replacement for the float weight.
-
-A product rounds each input row to 16 bits, and multiplies its high and its low bytes as two planes.
-With one plane, GPT-2's outliers would leave no resolution for its other channels. Also, the tiny
-differences that padding causes would flip roundings, which later layers magnify.
-"""
+"""An int8 weight that is a drop-in replacement for the float weight."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -13,15 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import wrap_torch_function
 
-from tzoo.ops import onednn
-from tzoo.ops.cpu_graphs import is_lowering
+from tzoo.ops import int8_planes, native, onednn
+from tzoo.ops.cpu_graphs import is_lowering, is_recording
 from tzoo.ops.exporting import is_exporting
+from tzoo.ops.int8_planes import TINY
 
 _LARGEST = 127
-_LARGEST_INPUT = 257 * _LARGEST
-_OFFSET = 257 * onednn.ZERO_POINT + 0.5  # makes both bytes unsigned, and a truncation round
 _FEW_ROWS = 4
-_TINY = 1e-30  # stands in for the size of a row of zeros
+_VALUES_FOR_KERNELS = 2**18
 
 
 class Int8Weight(nn.Module):
@@ -56,9 +50,9 @@ class Int8Weight(nn.Module):
             centres = exact.mean(0)
             exact = exact - centres
             spreads = exact.abs().amax(0)
-            exact /= spreads.clamp(min=_TINY)
+            exact /= spreads.clamp(min=TINY)
         scales = exact.abs().amax(1) / _LARGEST
-        values = (exact / scales.clamp(min=_TINY)[:, None]).round_().to(torch.int8)
+        values = (exact / scales.clamp(min=TINY)[:, None]).round_().to(torch.int8)
         return cls(values.view(weight.shape), scales, spreads, centres).to(weight.dtype)
 
     @property
@@ -114,16 +108,13 @@ class Int8Weight(nn.Module):
         return F.linear(x, self[:].to(x.dtype), bias)
 
     def _in_integers(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        # In place where it can be: in decoding these small operations cost as much as the product.
-        values, spreads = self.values, self.spreads
+        values, spreads, planes = self.values, self.spreads, int8_planes
+        if _has_native_planes(x, values):
+            from tzoo.ops.native import planes  # type: ignore[no-redef]
         rows = x.reshape(-1, x.shape[-1]).float()
-        spread = rows if spreads is None else rows * spreads
-        step = spread.abs().amax(-1, keepdim=True).clamp_min_(_TINY).div_(_LARGEST_INPUT)
-        planes = _bytes((spread / step).add_(_OFFSET))
-        sums = onednn.int8_product(planes, values, self.scales.float()).view(2, -1, values.shape[0])
-        add = Tensor.add if torch.compiler.is_compiling() else Tensor.add_
-        out = add(sums[0], sums[1], alpha=256).mul_(step)
-        return self._shifted(out, rows, bias).view(*x.shape[:-1], -1).to(x.dtype)
+        inputs, steps = planes.split(rows if spreads is None else rows * spreads)
+        out = planes.join(onednn.int8_product(inputs, values, self.scales.float()), steps, bias)
+        return self._shifted(out, rows, None).view(*x.shape[:-1], -1).to(x.dtype)
 
     def _with_float_inputs(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """These kernels widen each weight as they read it, so the inputs need no rounding."""
@@ -164,15 +155,10 @@ def _reads_floats(x: Tensor, values: Tensor) -> bool:
     return all(it.is_contiguous() and it.data_ptr() % 32 == 0 for it in (x, values))
 
 
-def _bytes(numbers: Tensor) -> Tensor:
-    """The low bytes of all rows, and then the high ones, of numbers from 0 to 65,535."""
-    if torch.compiler.is_compiling():  # ONNX has no cast that wraps around
-        high = (numbers / 256).floor()
-        return torch.cat([numbers.floor() - 256 * high, high])
-    whole, planes = numbers.int(), numbers.new_empty(2, *numbers.shape, dtype=torch.uint8)
-    planes[0].copy_(whole)
-    planes[1].copy_(whole.bitwise_right_shift_(8))
-    return planes.flatten(0, 1)
+def _has_native_planes(x: Tensor, values: Tensor) -> bool:
+    """Small models would not repay loading those kernels, and tracers cannot see into them."""
+    traced = torch.compiler.is_compiling() or is_recording() or type(x) is not Tensor
+    return not traced and values.numel() >= _VALUES_FOR_KERNELS and native.available()
 
 
 class _Product(torch.autograd.Function):

@@ -60,8 +60,8 @@ OPTIONS_INTRODUCTION = """\
 
 Each name below is given as a mapping with `type`, as in `data: {type: text, length: 512}`. Names
 that take no options, and those of models, are in the [catalogue](catalogue.md).
-[Config files](configs.md) shows where each kind goes, and [generation](generation.md#options) has
-the keys of `generation`."""
+[Run files](commands.md#run-files) shows where each kind goes, and
+[generation](generation.md#options) has the keys of `generation`."""
 
 
 def files() -> dict[str, str]:

@@ -10,13 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from tzoo.ops.native.language import array, exp, inlined, kernel, load, share, store
+from tzoo.ops.native.language import array, call, exp, inlined, kernel, load, share, store
 
 COPY, ADD, MULTIPLY, ADD_PRODUCT, RELU, SILU, TANH_GELU = range(7)
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _LOWEST = np.finfo(np.float32).min
 _MASKED = np.float32(-1e30)  # no score survives being added to a term below this
 _GELU_SCALE, _GELU_CUBIC = np.float32(np.sqrt(8 / np.pi)), np.float32(0.044715)
+
+
+@kernel
+def sequence(given: Any) -> None:
+    """Each row is a call: its kernel, its arguments and its threads."""
+    for at in range(1, 1 + 3 * given[0], 3):
+        call(given[at], given[at + 1], given[at + 2])
 
 
 @inlined

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from llvmlite.binding import add_symbol
+from llvmlite import ir
+from llvmlite.binding import add_symbol, get_host_cpu_name
 from numba import carray, cfunc, njit, types
 from numba.extending import intrinsic, overload
+from xxhash import xxh64_hexdigest
 
 from tzoo.ops.native.threads import openmp
 
@@ -27,21 +29,31 @@ _SIGNATURE = types.void(types.CPointer(types.int64))
 inlined = njit(forceinline=True, **_OPTIONS)
 
 
-def kernel(function: Callable[[Any], None]) -> Any:
-    """Compiles a function of a pointer to its integer arguments. Keep the result to call it."""
-    compiled = partial(cfunc, _SIGNATURE, **_OPTIONS)
+def kernel(function: Callable[[Any], None], exact: bool = False) -> Any:
+    """Compiles a function of a pointer to its integer arguments. Keep the result to call it.
+
+    An `exact` one rounds as it is written.
+    """
+    # Numba files its cache by name. Processes that add to one file at once may mix its entries up.
+    variant = [cell.cell_contents for cell in function.__closure__ or ()], get_host_cpu_name()
+    function.__qualname__ += f"_{xxh64_hexdigest(repr(variant).encode())}"
+    compiled = partial(cfunc, _SIGNATURE, **_OPTIONS | ({"fastmath": False} if exact else {}))
     try:
         return compiled(cache=True)(function)
     except (RuntimeError, OSError):  # there is no folder in which Numba may keep it
         return compiled()(function)
 
 
-def _from_openmp(name: str) -> Any:
+def _from_openmp(name: str, signature: Any) -> Any:
     add_symbol(f"tzoo_{name}", ctypes.cast(getattr(openmp(), name), ctypes.c_void_p).value)
-    return types.ExternalFunction(f"tzoo_{name}", types.int32())
+    return types.ExternalFunction(f"tzoo_{name}", signature)
 
 
-_thread, _threads = _from_openmp("omp_get_thread_num"), _from_openmp("omp_get_num_threads")
+_thread = _from_openmp("omp_get_thread_num", types.int32())
+_threads = _from_openmp("omp_get_num_threads", types.int32())
+_in_parallel = _from_openmp(
+    "GOMP_parallel", types.void(types.voidptr, types.voidptr, types.uint32, types.uint32)
+)
 
 
 @inlined
@@ -56,6 +68,24 @@ def _pointer(_: Any, address: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(address), generate
+
+
+@intrinsic
+def _call_alone(_: Any, kernel: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [values[1].type])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+
+    return types.void(kernel, arguments), generate
+
+
+@inlined
+def call(kernel: int, arguments: int, threads: int) -> None:
+    """Runs another kernel, which is given by its address and that of its arguments."""
+    if threads > 1:
+        _in_parallel(_pointer(kernel), _pointer(arguments), threads, 0)
+    else:
+        _call_alone(kernel, _pointer(arguments))
 
 
 @inlined

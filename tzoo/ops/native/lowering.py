@@ -4,8 +4,10 @@ Each rule has the signature of the function that it stands for. Whatever it was 
 it leaves to torch by raising `Unsupported`.
 """
 
+import ctypes
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from tzoo.ops.cpu_graphs import Lowered
 from tzoo.ops.int8 import scaled_linear
 from tzoo.ops.native import kernels
 from tzoo.ops.native.language import HELD_AS
-from tzoo.ops.native.threads import bind
+from tzoo.ops.native.threads import Call
 
 _FLOATS = torch.float32, torch.bfloat16
 _MOST_VALUES = 2**16  # torch spreads larger calls over its threads, and frees their results
@@ -39,8 +41,8 @@ class Lowering:
     def __init__(self, moves: Callable[[Tensor], bool], fixed: Callable[[Tensor], Tensor]) -> None:
         """For a tensor that `moves` between replays, `fixed` gives a copy that does not."""
         self.moves, self.fixed = moves, fixed
-        self.kept: list[Tensor] = []
-        self.calls: list[Callable[[], None]] = []
+        self.kept: list[Any] = []
+        self.calls: list[Call] = []
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: Any, *recorder: Any) -> Lowered | None:
@@ -52,6 +54,12 @@ class Lowering:
         except (Unsupported, TypeError):  # the latter, for arguments that the rule does not name
             return None
 
+    @staticmethod
+    def joined(calls: list[Call]) -> Call:
+        """One call that makes all of these, which must be kept."""
+        rows = ((it.kernel, ctypes.addressof(it.arguments), it.threads) for it in calls)
+        return Call(kernels.sequence.address, [len(calls), *chain.from_iterable(rows)])
+
     def _input(self, x: Any, dtypes: Sequence[torch.dtype] = _FLOATS) -> Tensor:
         _require(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype in dtypes)
         _require(x.layout == torch.strided and x.ndim and x.numel())
@@ -59,7 +67,7 @@ class Lowering:
             _require(x.numel() <= _MOST_VALUES)
             x = self.fixed(x)
         _require(x.shape[-1] == 1 or x.stride(-1) == 1)
-        self.kept.append(x)
+        self.kept.append(x.untyped_storage())  # which stays, whatever becomes of the tensor
         return x
 
     def _new(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -70,7 +78,7 @@ class Lowering:
         return self._new([1], torch.float32).fill_(value)
 
     def _add(self, kernel: Any, arguments: list[int], work: int = 0) -> None:
-        self.calls.append(bind(kernel.address, arguments, work >= _WORK_FOR_THREADS))
+        self.calls.append(Call(kernel.address, arguments, work >= _WORK_FOR_THREADS))
 
     def _into(self, out: Tensor, operation: int, x: Tensor, *others: Tensor) -> Tensor:
         y, z = (*others, x, x)[0], (x, *others)[-1]

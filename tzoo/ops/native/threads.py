@@ -5,8 +5,8 @@ Those threads spin between torch's calls, so a second pool, such as Numba's, wou
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -29,10 +29,15 @@ def available() -> bool:
     return openmp() is not None and find_spec("numba") is not None
 
 
-def bind(kernel: int, arguments: Iterable[int], parallel: bool = False) -> Callable[[], None]:
-    """A call of the kernel at this address. The caller keeps alive what `arguments` point to."""
-    numbers = list(arguments)
-    packed = (ctypes.c_int64 * len(numbers))(*numbers)
-    if parallel and (library := openmp()) and (threads := torch.get_num_threads()) > 1:
-        return partial(library.GOMP_parallel, ctypes.c_void_p(kernel), packed, threads, 0)
-    return partial(_Kernel(kernel), packed)
+class Call:
+    """Of the kernel at an address. Its maker keeps alive whatever the `arguments` point to."""
+
+    def __init__(self, kernel: int, arguments: Sequence[int], parallel: bool = False) -> None:
+        self.kernel, self.threads = kernel, torch.get_num_threads() if parallel else 1
+        self.arguments = (ctypes.c_int64 * len(arguments))(*arguments)
+
+    def __call__(self) -> None:
+        if self.threads > 1 and (library := openmp()):
+            library.GOMP_parallel(ctypes.c_void_p(self.kernel), self.arguments, self.threads, 0)
+        else:
+            _Kernel(self.kernel)(self.arguments)
