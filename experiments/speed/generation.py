@@ -14,7 +14,9 @@ from harness import race
 import tzoo
 from tzoo.blocks.linear import Linear
 from tzoo.data.sentences import model_inputs
+from tzoo.ops import cpu_graphs
 from tzoo.ops.linear import linear
+from tzoo.ops.native.lowering import Lowering
 from tzoo.ops.prepacked import PackedWeights
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
@@ -75,7 +77,7 @@ def theirs(work: Workload, dtype: torch.dtype, ticks: Iterator[None]) -> None:
 
 
 def products(work: Workload, dtype: torch.dtype, ticks: Iterator[None]) -> None:
-    """The linear maps of each new token with prepacked weights, and no prompt: the limit."""
+    """The linear maps of each new token on the kernels that tzoo uses, and no prompt: the limit."""
     model = tzoo.load(f"hf:{work.model}", dtype=dtype)
     stack = model.stack if work.model != T5 else model.decoder
     maps = [
@@ -84,11 +86,17 @@ def products(work: Workload, dtype: torch.dtype, ticks: Iterator[None]) -> None:
         if isinstance(module, Linear) and not name.endswith("key_value")
     ] + [(model.output_table(), None)]
     rows = [torch.randn(work.prompts * work.beams, w.shape[1], dtype=dtype) for w, _ in maps]
+
+    def step() -> torch.Tensor:
+        for x, (weight, bias) in zip(rows, maps, strict=True):
+            linear(x, weight, bias)
+        return rows[0]
+
     with torch.inference_mode(), PackedWeights().applied():
+        run = cpu_graphs.record(step, Lowering)[1] if len(rows[0]) == 1 else step
         for _ in ticks:
             for _ in range(work.tokens):
-                for x, (weight, bias) in zip(rows, maps, strict=True):
-                    linear(x, weight, bias)
+                run()
 
 
 def chosen(description: str, workloads: Collection[str]) -> tuple[Collection[str], str, int]:

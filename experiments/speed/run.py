@@ -46,6 +46,7 @@ SCRIPTS = (
     "large_images",
     "llama_cpp",
     "long_inputs",
+    "recipes",
     "releases",
     "shakespeare",
     "sparse_encoders",

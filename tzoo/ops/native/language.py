@@ -23,10 +23,11 @@ HELD_AS = {
     torch.bool: np.uint8,
 }
 # Sums may be reordered, which lets them use vectors. Infinities and NaN keep their meaning.
-_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 _SIGNATURE = types.void(types.CPointer(types.int64))
 
-inlined = njit(forceinline=True, **_OPTIONS)
+inlined: Any = njit(forceinline=True, **_OPTIONS)
+_intrinsic: Any = intrinsic  # its callers pass no typing context, which its own type overlooks
 
 
 def kernel(function: Callable[[Any], None], exact: bool = False) -> Any:
@@ -37,7 +38,8 @@ def kernel(function: Callable[[Any], None], exact: bool = False) -> Any:
     # Numba files its cache by name. Processes that add to one file at once may mix its entries up.
     variant = [cell.cell_contents for cell in function.__closure__ or ()], get_host_cpu_name()
     function.__qualname__ += f"_{xxh64_hexdigest(repr(variant).encode())}"
-    compiled = partial(cfunc, _SIGNATURE, **_OPTIONS | ({"fastmath": False} if exact else {}))
+    options: dict[str, Any] = _OPTIONS | ({"fastmath": False} if exact else {})
+    compiled = partial(cfunc, _SIGNATURE, **options)
     try:
         return compiled(cache=True)(function)
     except (RuntimeError, OSError):  # there is no folder in which Numba may keep it
@@ -62,7 +64,7 @@ def share(count: int) -> tuple[int, int]:
     return count * _thread() // _threads(), count * (_thread() + 1) // _threads()
 
 
-@intrinsic
+@_intrinsic
 def _pointer(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
@@ -70,7 +72,7 @@ def _pointer(_: Any, address: Any) -> Any:
     return types.voidptr(address), generate
 
 
-@intrinsic
+@_intrinsic
 def _call_alone(_: Any, kernel: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [values[1].type])
