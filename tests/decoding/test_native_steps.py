@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tzoo
 from tests.decoding.test_generate import build
 from tests.decoding.test_speculation import guess_with_mistakes, written
 from tests.decoding.test_static import blocks
@@ -61,3 +62,27 @@ def test_passes_over_guesses_alternate_with_native_steps(recordings, monkeypatch
     assert min(sizes) == 1 < max(sizes)
     assert found == tokens
     torch.testing.assert_close(found_scores, scores, atol=1e-3, rtol=1e-4)
+
+
+def test_weights_that_move_during_a_text_are_followed(recordings):
+    model = build()
+
+    def share(ids, scores):
+        if ids.shape[1] == 5:
+            model.share_memory()
+        return scores
+
+    prompt, options = torch.tensor([[3, 4, 5]]), {"max_new_tokens": 12, **PLAIN}
+    expected = tzoo.generate(model, prompt, **options)
+    recordings.clear()
+    assert torch.equal(tzoo.generate(model, prompt, logits_processor=[share], **options), expected)
+    assert len(recordings) == 2
+
+
+def test_a_compiled_model_is_recorded_as_it_is_written(recordings):
+    model, graphs = build(), []
+    expected = written(model, **PLAIN)[0]
+    model.compile(backend=lambda graph, _: graphs.append(str(graph.graph)) or graph)
+    assert written(model, **PLAIN)[0] == expected
+    assert graphs
+    assert not any("index_copy_" in graph for graph in graphs)

@@ -1,5 +1,6 @@
 """The native kernels against torch's own operators."""
 
+import os
 import subprocess
 import sys
 
@@ -7,11 +8,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from tzoo.ops import int8_planes, native
 from tzoo.ops.cpu_graphs import record
-from tzoo.ops.int8 import scaled_linear
+from tzoo.ops.int8 import Int8Weight, scaled_linear
 
 if not native.available():
     pytest.skip("torch has no GNU OpenMP here", allow_module_level=True)
@@ -78,6 +80,7 @@ CALLS = {
     "linear": (F.linear, 1, [(1, 1, 131), (517, 131), (517,)]),
     "fewer_outputs_than_threads": (F.linear, 1, [(40_000,), (2, 40_000)]),
     "between_calls_of_torch": (lambda x: (x.sin() + x).cos() * x.sin(), 2, [(3, 5)]),
+    "strides": (lambda x: (x.sin().transpose(0, 1) * 2).transpose(0, 1).view(-1), 1, [(2, 3, 4)]),
     # These are left to torch.
     "several_rows": (F.linear, 0, [(2, 5), (3, 5)]),
     "transposed_weight": (lambda x, w: F.linear(x, w.T), 0, [(1, 5), (5, 3)]),
@@ -178,3 +181,26 @@ def test_a_small_model_never_loads_numba():
         "sys.exit('numba' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_kernels_result_that_is_reshaped_in_place_has_no_replay():
+    x = torch.randn(3, 3)
+    found, replay = record(lambda: (x * 2).transpose_(0, 1).sin(), Lowering)
+    assert torch.equal(found, (x * 2).T.sin())
+    assert replay is None
+
+
+def test_a_tracer_sees_all_of_a_large_int8_product():
+    weight, x = Int8Weight.of(torch.randn(512, 512)), torch.randn(3, 512)
+    traced = make_fx(lambda x: weight.product(x))(torch.randn(3, 512))
+    assert torch.equal(traced(x), weight.product(x))
+
+
+def test_without_numbas_compiler_torch_does_the_work(tmp_path):
+    program = (
+        "import torch, tzoo\n"
+        "model = tzoo.quantize(tzoo.build('decoder', vocab_size=99, dim=512, depth=1))\n"
+        "with torch.no_grad(): assert model(torch.tensor([[3]])).isfinite().all()"
+    )
+    variables = os.environ | {"NUMBA_DISABLE_JIT": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], env=variables, check=True)

@@ -141,6 +141,9 @@ class StaticStep:
         self.pass_cost = PASS_COST
         if self.native:  # a step then takes as long as reading the weights
             self.pass_cost = 2 + 4 / min(weight.itemsize for weight in model.parameters())
+        weights = (*model.parameters(), *model.buffers()) if self.native else ()
+        self.storages = [weight.untyped_storage() for weight in weights]
+        self.addresses: list[int] = []
         self.first = self.held = cache.length
         self.uncommitted = False
         self.most = self.first + steps
@@ -177,6 +180,9 @@ class StaticStep:
 
     def _step(self) -> Tensor:
         self._make_room(1)
+        # Kernels hold addresses, and sharing a model with another process moves its weights.
+        if (addresses := [it.data_ptr() for it in self.storages]) != self.addresses:
+            self.run, self.addresses = None, addresses
         logits = self.run() if self.run else self._first_step()
         self.held += 1
         self.usage.steps[self.shape] += 1

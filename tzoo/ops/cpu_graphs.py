@@ -5,8 +5,10 @@ costs a few steps, where `torch.compile` takes tens of seconds. The commonest ca
 lowered to the kernels of `tzoo.ops.native`. The others stay torch's, so any block can be replayed.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from itertools import count
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +22,10 @@ _CONVERSIONS = {Tensor.to, Tensor.float, Tensor.type_as, Tensor.contiguous}
 _HOST_READS = {
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.nonzero, torch.nonzero),
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, torch.equal),
+}
+_RESHAPES = {
+    *(Tensor.transpose_, Tensor.t_, Tensor.swapaxes_, Tensor.swapdims_, Tensor.as_strided_),
+    *(Tensor.squeeze_, Tensor.unsqueeze_, Tensor.resize_, Tensor.resize_as_),
 }
 _recorder: ContextVar["_Recorder | None"] = ContextVar("recorder", default=None)
 
@@ -57,19 +63,21 @@ def record(
     A replay reads and writes the tensors that existed before this call, as they are by then.
     """
     token = _recorder.set(recorder := _Recorder(lowering))
+    # A compiled module would compile the recorder too. Importing the compiler takes seconds.
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else None
     try:
-        with recorder:
+        with eager or nullcontext(), recorder:
             result = function().clone()  # a lowered call's own result is overwritten by the next
     finally:
         _recorder.reset(token)
-    return result, None if recorder.read_a_value else recorder.program(result)
+    return result, recorder.program(result) if recorder.can_replay else None
 
 
 class _Recorder(TorchFunctionMode):
     """Writes one line of Python for each call. Every object in a line is a generated name."""
 
     def __init__(self, lowering: Lowers | None) -> None:
-        self.lowering, self.read_a_value = lowering, False
+        self.lowering, self.can_replay = lowering, True
         self.calls: list[Any] = []
         """The lowered calls since the last line, which will be one line together."""
         self.constants: dict[str, Any] = {}
@@ -87,8 +95,9 @@ class _Recorder(TorchFunctionMode):
         if (result := self._lowered(function, args, kwargs or {})) is not None:
             return result
         result = function(*args, **kwargs or {})
-        if function in _HOST_READS:
-            self.read_a_value = True
+        # A tensor that outlives the step would be reshaped again by each replay.
+        if function in _HOST_READS or (function in _RESHAPES and args[0] not in self.variables):
+            self.can_replay = False
         elif result is None or _holds_tensor(result):
             outputs = (result,) if result is None or isinstance(result, Tensor) else result
             if not self._are_views(function, args, outputs):

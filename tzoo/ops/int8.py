@@ -156,7 +156,7 @@ def _reads_floats(x: Tensor, values: Tensor) -> bool:
 
 
 def _has_native_planes(x: Tensor, values: Tensor) -> bool:
-    """Small models would not repay loading those kernels, and tracers cannot see into them."""
+    """Small models would not repay loading those kernels."""
     traced = torch.compiler.is_compiling() or is_recording() or type(x) is not Tensor
     return not traced and values.numel() >= _VALUES_FOR_KERNELS and native.available()
 

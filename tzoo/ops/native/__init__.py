@@ -1,8 +1,28 @@
 """CPU kernels for work on a few rows, where a call of torch costs more than its arithmetic.
 
-Numba compiles them. Importing it takes a moment, so only `available` is imported in advance.
+Numba compiles them. Importing it takes a moment, so ask `available` last.
 """
 
-from tzoo.ops.native.threads import available
+from functools import cache
 
-__all__ = ["available"]
+import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from tzoo.ops.native.threads import openmp
+
+
+def available() -> bool:
+    """Whether they can run now. Whatever traces or counts torch's operators would miss them."""
+    watched = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode()
+    return not watched and _can_compile()
+
+
+@cache
+def _can_compile() -> bool:
+    if not openmp():
+        return False
+    try:
+        from numba import config
+    except ImportError:  # it refuses a NumPy that is newer than itself
+        return False
+    return not vars(config)["DISABLE_JIT"]

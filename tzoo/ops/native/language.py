@@ -42,7 +42,7 @@ def kernel(function: Callable[[Any], None], exact: bool = False) -> Any:
     compiled = partial(cfunc, _SIGNATURE, **options)
     try:
         return compiled(cache=True)(function)
-    except (RuntimeError, OSError):  # there is no folder in which Numba may keep it
+    except Exception:  # Numba has no folder to keep it in, or a damaged file there
         return compiled()(function)
 
 

@@ -75,6 +75,7 @@ class Lowering:
         return self.kept[-1]
 
     def _number(self, value: float) -> Tensor:
+        _require(abs(value) <= torch.finfo(torch.float32).max)
         return self._new([1], torch.float32).fill_(value)
 
     def _add(self, kernel: Any, arguments: list[int], work: int = 0) -> None:
@@ -98,17 +99,17 @@ class Lowering:
 
     def unary(self, x: Any, inplace: bool = False, *, operation: int) -> Tensor:
         _require(not inplace)
-        x = self._input(x)
-        return self._into(self._like(x), operation, x)
+        fixed = self._input(x)
+        return self._into(self._like(x), operation, fixed)
 
     def gelu(self, x: Any, approximate: str = "none") -> Tensor:
         _require(approximate == "tanh")
         return self.unary(x, operation=kernels.TANH_GELU)
 
     def binary(self, x: Any, y: Any, *, operation: int) -> Tensor:
-        x = self._input(x)
+        fixed = self._input(x)
         y = self._number(y) if type(y) in (int, float) else self._input(y, [x.dtype, torch.bool])
-        return self._into(self._like(x), operation, x, y)
+        return self._into(self._like(x), operation, fixed, y)
 
     def addcmul_(self, x: Any, y: Any, z: Any, *, value: float = 1) -> Tensor:
         _require(value == 1 and not self.moves(x))
@@ -119,8 +120,8 @@ class Lowering:
 
     def to(self, x: Any, dtype: Any) -> Tensor:
         _require(isinstance(dtype, torch.dtype) and dtype in _FLOATS and dtype != x.dtype)
-        x = self._input(x)
-        return self._into(self._like(x, dtype), kernels.COPY, x)
+        fixed = self._input(x)
+        return self._into(self._like(x, dtype), kernels.COPY, fixed)
 
     def cat(self, tensors: Any, dim: int = 0) -> Tensor:
         _require(tensors and dim == -1)

@@ -7,7 +7,6 @@ import ctypes
 import sys
 from collections.abc import Sequence
 from functools import cache
-from importlib.util import find_spec
 
 import torch
 
@@ -22,11 +21,6 @@ def openmp() -> ctypes.CDLL | None:
         return None
     library.GOMP_parallel.restype = None
     return library
-
-
-@cache
-def available() -> bool:
-    return openmp() is not None and find_spec("numba") is not None
 
 
 class Call:
