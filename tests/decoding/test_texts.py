@@ -210,7 +210,8 @@ def test_the_command_says_when_a_prompt_is_dropped(command, tmp_path):
     tzoo.save(model, tmp_path)
     output = command(tmp_path, "a" * 40, "max_new_tokens=1")[1]
     assert "outgrew the context of 32 tokens" in output and "allow no more" in output
-    assert "Raise context" in command(tmp_path, "ab", "max_new_tokens=8")[1]
+    assert "trained on no longer" in command(tmp_path, "ab", "max_new_tokens=8")[1]
+    assert "Raise context" in command(tmp_path, "ab", "max_new_tokens=8", "context=4")[1]
     assert "tzoo:" not in command(tmp_path, "ab", "max_new_tokens=7")[1]
 
 

@@ -11,7 +11,7 @@ def overlap_notices(split: str, amount: str, overlaps: bool, earlier: bool) -> l
     where = "this or an earlier run of the model" if earlier else "this run"
     text = (
         f"{amount} are also in the training data of {where}, so its scores are too good. "
-        "Remove the copies."
+        "If the files are yours, remove the copies."
     )
     return [Notice("overlap", split, text)] if overlaps else []
 

@@ -62,9 +62,11 @@ def losses(
         elif has_source(model) or all(given.get(key) is None for key in LIMITS):
             found.append(Unfinished(cut_off))
     if cropped := [number for number, result in results.items() if result.cropped]:
-        advice = "Its positions allow no more"
-        if options.context != model.options.length_limit:
-            advice = "Raise context to let it read more"
+        advice = "Raise context to let it read more"
+        if options.context == model.options.length_limit:
+            advice = "Its positions allow no more"
+        elif options.context == model.trained_length and not model.origin:
+            advice = "It was trained on no longer texts"
         found.append(
             Cropped(
                 f"the text of {_listed(cropped)} outgrew the context of {options.context} tokens, "

@@ -41,7 +41,7 @@ def _constant_answer(records: Sequence[Record]) -> Trivial | None:
         guesses = [{key: record[key] for key in gold} | {"hypothesis": text} for record in records]
         for guess, record in zip(guesses, records if "chance_loss" in keys else (), strict=False):
             guess |= {"loss": record["chance_loss"], "count": record["count"]}
-        how = "always writing the commonest target" if text else "never answering"
+        how = "always writing the commonest held-out target" if text else "never answering"
         return Trivial(how, guesses)
     if "blank_loss" in keys:
         return Trivial("drawing blank patches", [r | {"loss": r["blank_loss"]} for r in records])

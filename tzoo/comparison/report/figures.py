@@ -127,12 +127,22 @@ def _draw_chart(chart: Chart, legend: dict[int, str], x_title: str, y_title: str
         # About five markers a line, staggered so that lines which coincide show both of theirs.
         every = max(1, len(line.x) // 5)
         axes.plot(line.x, line.mean, markevery=(line.variant % every, every), **look)
+    keys = {variant: Line2D([], [], **_look(variant)) for variant in legend}
     for mark in chart.marks if not chart.lines else []:
         face = "auto" if mark.filled else "white"
         axes.plot(mark.x, mark.y, markersize=5, markerfacecolor=face, **_look(mark.variant))
-    plain: dict[str, Any] = {} if chart.lines else {"linestyle": "none", "markersize": 5}
+        keys[mark.variant].set(linestyle="none", markersize=5, markerfacecolor=face)
+    if chart.guide and not chart.lines:
+        end = chart.guide[0][-1], chart.guide[1][-1]
+        below_line: dict[str, Any] = {
+            "xytext": (0, -4),
+            "textcoords": "offset points",
+            "ha": "right",
+            "va": "top",
+        }
+        axes.annotate("Pareto front", end, color="0.4", fontsize=FONT_SIZE - 2, **below_line)
     figure.legend(
-        [Line2D([], [], **_look(variant) | plain) for variant in legend],
+        list(keys.values()),
         list(legend.values()),
         loc="upper center",
         bbox_to_anchor=(0.5, below / figure.bbox.height),
