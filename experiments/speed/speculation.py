@@ -1,6 +1,6 @@
 """Greedy decoding with and without guessing ahead, and `transformers` with its own prompt lookup.
 
-python experiments/speed/speculation.py [--dtype bfloat16] [editing summary story draft]
+python experiments/speed/speculation.py [--dtype bfloat16] [editing summary story ...]
 """
 
 import inspect
@@ -17,7 +17,7 @@ from harness import Ticks, race
 
 import tzoo
 
-TOKENS = 128
+GREEDY = {"max_new_tokens": 128, "num_beams": 1}
 
 
 class Workload(NamedTuple):
@@ -31,12 +31,14 @@ def asking(request: str, start: str = "") -> str:
 
 
 CODE = inspect.getsource(shlex.quote) + inspect.getsource(textwrap.wrap)
+ARTICLE = " ".join(topics["objects"].split()[:250])
 WORKLOADS = {
     "editing": Workload(
         SMOL,
         asking(f"Add type hints to this code.\n```python\n{CODE}```", "```python\ndef quote(s:"),
     ),
-    "summary": Workload(T5, "summarize: " + " ".join(topics["objects"].split()[:250])),
+    "summary": Workload(T5, "summarize: " + ARTICLE),
+    "bart_summary": Workload("facebook/bart-large-cnn", ARTICLE),
     "story": Workload(SMOL, asking("Write a story about a lighthouse keeper.")),
     "draft": Workload(
         "google/flan-t5-base",
@@ -53,7 +55,7 @@ def ours(work: Workload, dtype: torch.dtype, guesses: bool, ticks: Ticks) -> Non
     if guesses and work.draft:
         options["assistant_model"] = tzoo.load(f"hf:{work.draft}", dtype=dtype)
     for _ in ticks:
-        note(ticks, ids, tzoo.generate(model, ids, max_new_tokens=TOKENS, **options))
+        note(ticks, ids, tzoo.generate(model, ids, **GREEDY, **options))
 
 
 def theirs(work: Workload, dtype: torch.dtype, ticks: Ticks) -> None:
@@ -66,7 +68,7 @@ def theirs(work: Workload, dtype: torch.dtype, ticks: Ticks) -> None:
     ids = torch.tensor([tokenizer.encode(work.prompt)])
     how = {"assistant_model": load(work.draft)} if work.draft else {"prompt_lookup_num_tokens": 10}
     for _ in ticks:
-        note(ticks, ids, model.generate(ids, max_new_tokens=TOKENS, **how))
+        note(ticks, ids, model.generate(ids, **GREEDY, **how))
 
 
 def note(ticks: Ticks, ids: torch.Tensor, output: torch.Tensor) -> None:

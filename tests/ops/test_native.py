@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
-from tzoo.ops import int8_planes, native
+from tzoo.ops import int8, int8_planes, native, onednn
 from tzoo.ops.cpu_graphs import record
 from tzoo.ops.int8 import Int8Weight, scaled_linear
 
 if not native.available():
     pytest.skip("torch has no GNU OpenMP here", allow_module_level=True)
 
-from tzoo.ops.native import planes
+from tzoo.ops.native import int8_product
 from tzoo.ops.native.lowering import Lowering
 
 each_type = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -158,19 +158,59 @@ def test_extreme_values_keep_their_meaning():
         torch.testing.assert_close(found, function(x), atol=1e-30, rtol=1e-6, equal_nan=True)
 
 
-@settings(deadline=None, max_examples=25)
-@given(st.integers(1, 40), st.integers(1, 700), st.sampled_from([0, 1e-35, 1, 1e30]), st.booleans())
-def test_the_planes_of_int8_have_the_same_bits_as_torchs(count, width, size, has_bias):
-    rows, sums = size * torch.randn(count, width), torch.randn(2 * count, width)
-    bias = torch.randn(width) if has_bias else None
-    (found, steps), expected = planes.split(rows), int8_planes.split(rows)
-    assert torch.equal(found, expected[0])
-    assert torch.equal(steps, expected[1])
-    assert torch.equal(planes.join(sums.clone(), steps, bias), int8_planes.join(sums, steps, bias))
+def int8_operands(count, width, outputs):
+    values = torch.randint(-127, 128, (outputs, width), dtype=torch.int8)
+    return torch.randn(count, width), values, torch.rand(outputs) + 0.1, torch.randn(outputs)
 
 
-def test_nan_in_a_row_of_int8_spoils_its_step():
-    assert planes.split(torch.tensor([[1, torch.nan, 2], [1, 2, 3]]))[1].isnan().sum() == 1
+@settings(deadline=None, max_examples=60)
+@given(
+    st.integers(1, 70),
+    st.sampled_from([32, 96, 768, 8192]),
+    st.integers(1, 50),
+    st.sampled_from([0, 1e-20, 1, 1e30]),
+    st.booleans(),
+)
+def test_the_integer_product_is_within_its_rounding(count, width, outputs, size, has_bias):
+    x, values, scales, bias = int8_operands(count, width, outputs)
+    x, bias, weight = size * x, size * bias, values.double() * scales[:, None]
+    expected = F.linear(x.double(), weight, bias.double() if has_bias else None)
+    half_steps = x.double().abs().amax(1, keepdim=True) / int8_planes.LARGEST_INPUT / 2
+    for module in (int8_product, int8_planes)[: 1 + onednn.MULTIPLIES_INT8]:
+        found = module.product(x, values, scales, bias if has_bias else None)
+        assert ((found - expected).abs() <= 1.1 * half_steps * weight.abs().sum(1)).all()
+
+
+def test_the_largest_integers_do_not_overflow_in_the_widest_row():
+    width = int8._WIDEST_FOR_KERNEL
+    values = torch.tensor([[127], [-128]], dtype=torch.int8).repeat(1, width)
+    found = int8_product.product(torch.ones(1, width), values, torch.ones(2), None)
+    torch.testing.assert_close(found, torch.tensor([[127.0, -128]]) * width)
+
+
+def test_a_row_of_the_integer_product_has_the_same_bits_in_any_batch():
+    x, *weights = int8_operands(91, 3072, 22)
+    together = int8_product.product(x.view(7, 13, -1), *weights).flatten(0, 1)
+    torch.set_num_threads(1)
+    assert torch.equal(together, torch.stack([int8_product.product(it, *weights) for it in x]))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_only_its_own_row(value):
+    x, *weights = int8_operands(3, 64, 5)
+    x[1, 7] = value
+    assert int8_product.product(x, *weights).isfinite().sum(1).tolist() == [5, 0, 5]
+
+
+@pytest.mark.parametrize("width", [512, 520, 8224])
+@pytest.mark.parametrize("table", [False, True])
+@each_type
+def test_a_large_int8_weight_of_any_width_multiplies(width, table, dtype):
+    weight = Int8Weight.of(torch.randn(515, width).to(dtype), table)
+    x, bias = torch.randn(width, 9).to(dtype).T[None], torch.randn(1030).to(dtype)[::2]
+    expected = F.linear(x.double(), weight[:].double(), bias.double())
+    limit = (1e-4 if dtype == torch.float32 else 2e-2) * float(expected.abs().max())
+    torch.testing.assert_close(weight.product(x, bias), expected.to(dtype), atol=limit, rtol=0)
 
 
 def test_a_small_model_never_loads_numba():
@@ -193,7 +233,7 @@ def test_a_kernels_result_that_is_reshaped_in_place_has_no_replay():
 def test_a_tracer_sees_all_of_a_large_int8_product():
     weight, x = Int8Weight.of(torch.randn(512, 512)), torch.randn(3, 512)
     traced = make_fx(lambda x: weight.product(x))(torch.randn(3, 512))
-    assert torch.equal(traced(x), weight.product(x))
+    torch.testing.assert_close(traced(x), weight.product(x), atol=2e-3, rtol=0)
 
 
 def test_without_numbas_compiler_torch_does_the_work(tmp_path):

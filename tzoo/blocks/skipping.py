@@ -27,8 +27,9 @@ def rows_that_repay(x: Tensor, needed: Tensor) -> Tensor | None:
 
 def is_watched(module: nn.Module) -> bool:
     """Whether a forward hook inside may look at any token. See `tokenwise_hook`."""
-    for inner in module.modules():
-        hooks = *inner._forward_pre_hooks.values(), *inner._forward_hooks.values()
-        if not all(getattr(hook, "tokenwise", False) for hook in hooks):
-            return True
-    return False
+    return any(
+        not getattr(hook, "tokenwise", False)
+        for inner in module.modules()
+        if inner._forward_pre_hooks or inner._forward_hooks
+        for hook in (*inner._forward_pre_hooks.values(), *inner._forward_hooks.values())
+    )

@@ -1,6 +1,7 @@
 """An int8 weight that is a drop-in replacement for the float weight."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -15,7 +16,7 @@ from tzoo.ops.int8_planes import TINY
 
 _LARGEST = 127
 _FEW_ROWS = 4
-_VALUES_FOR_KERNELS = 2**18
+_VALUES_FOR_KERNEL, _WIDEST_FOR_KERNEL = 2**18, 2**13
 
 
 class Int8Weight(nn.Module):
@@ -98,23 +99,26 @@ class Int8Weight(nn.Module):
         if not (fits and x.is_cpu and values.is_cpu and values.dtype == torch.int8):
             return F.linear(x, self[:].to(x.dtype), bias)
         if is_exporting():
-            return self._in_integers(x, bias)
+            return self._in_integers(x, values, bias)
         if torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)):
             return _Product.apply(x, self, bias)
         if (is_lowering() and x.numel() == x.shape[-1]) or _reads_floats(x, values):
             return self._with_float_inputs(x, bias)
         if onednn.MULTIPLIES_INT8 and x.numel() and x.dtype != torch.float64:
-            return self._in_integers(x, bias)
+            return self._in_integers(x, values, bias)
         return F.linear(x, self[:].to(x.dtype), bias)
 
-    def _in_integers(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        values, spreads, planes = self.values, self.spreads, int8_planes
-        if _has_native_planes(x, values):
-            from tzoo.ops.native import planes  # type: ignore[no-redef]
-        rows = x.reshape(-1, x.shape[-1]).float()
-        inputs, steps = planes.split(rows if spreads is None else rows * spreads)
-        out = planes.join(onednn.int8_product(inputs, values, self.scales.float()), steps, bias)
-        return self._shifted(out, rows, None).view(*x.shape[:-1], -1).to(x.dtype)
+    def _in_integers(self, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        multiply = _native_product() if _suits_kernel(x, values) else int8_planes.product
+        scales, spreads, rows = self._buffers["scales"], self._buffers["spreads"], x.float()
+        assert scales is not None
+        if spreads is None:
+            out = multiply(rows, values, scales, bias)
+        else:
+            out = self._shifted(
+                multiply((rows * spreads).float(), values, scales, bias), rows, None
+            )
+        return out if rows is x else out.to(x.dtype)
 
     def _with_float_inputs(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """These kernels widen each weight as they read it, so the inputs need no rounding."""
@@ -155,10 +159,22 @@ def _reads_floats(x: Tensor, values: Tensor) -> bool:
     return all(it.is_contiguous() and it.data_ptr() % 32 == 0 for it in (x, values))
 
 
-def _has_native_planes(x: Tensor, values: Tensor) -> bool:
-    """Small models would not repay loading those kernels."""
-    traced = torch.compiler.is_compiling() or is_recording() or type(x) is not Tensor
-    return not traced and values.numel() >= _VALUES_FOR_KERNELS and native.available()
+def _suits_kernel(x: Tensor, values: Tensor) -> bool:
+    """Small models would not repay loading it. Its sums would overflow in wider rows."""
+    if torch.compiler.is_compiling() or is_recording() or type(x) is not Tensor:
+        return False
+    outputs, width = values.shape
+    fits = width % 32 == 0 and width <= _WIDEST_FOR_KERNEL and values.is_contiguous()
+    if not fits or (onednn.HAS_AMX and x.numel() > _FEW_ROWS * width):
+        return False
+    return outputs * width >= _VALUES_FOR_KERNEL and native.available()
+
+
+@cache
+def _native_product() -> Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]:
+    from tzoo.ops.native.int8_product import product
+
+    return product
 
 
 class _Product(torch.autograd.Function):

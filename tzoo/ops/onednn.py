@@ -29,6 +29,8 @@ MULTIPLIES_INT8 = bool(
     and torch.cpu.get_capabilities().get("avx512_vnni")
 )
 """Whether `int8_product` is fast and exact. Without these instructions its sums saturate."""
+HAS_AMX = bool(MULTIPLIES_INT8 and torch.cpu.get_capabilities().get("amx_int8"))
+"""Whether it has matrix units for that, which no kernel on vectors can match over many rows."""
 OUTRUNS_MKL = bool(
     _AVAILABLE
     and torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -27,7 +27,9 @@ _OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_m
 _SIGNATURE = types.void(types.CPointer(types.int64))
 
 inlined: Any = njit(forceinline=True, **_OPTIONS)
-_intrinsic: Any = intrinsic  # its callers pass no typing context, which its own type overlooks
+typeless_intrinsic: Any = (
+    intrinsic  # its callers pass no typing context, which its own type overlooks
+)
 
 
 def kernel(function: Callable[[Any], None], exact: bool = False) -> Any:
@@ -53,6 +55,7 @@ def _from_openmp(name: str, signature: Any) -> Any:
 
 _thread = _from_openmp("omp_get_thread_num", types.int32())
 _threads = _from_openmp("omp_get_num_threads", types.int32())
+barrier = _from_openmp("GOMP_barrier", types.void())
 _in_parallel = _from_openmp(
     "GOMP_parallel", types.void(types.voidptr, types.voidptr, types.uint32, types.uint32)
 )
@@ -64,7 +67,7 @@ def share(count: int) -> tuple[int, int]:
     return count * _thread() // _threads(), count * (_thread() + 1) // _threads()
 
 
-@_intrinsic
+@typeless_intrinsic
 def _pointer(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
@@ -72,7 +75,7 @@ def _pointer(_: Any, address: Any) -> Any:
     return types.voidptr(address), generate
 
 
-@_intrinsic
+@typeless_intrinsic
 def _call_alone(_: Any, kernel: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [values[1].type])
