@@ -22,6 +22,7 @@ def recordings(monkeypatch):
     """Sends the smallest model to the kernels, and lists the steps that are recorded so."""
     seen, lowering = [], static._lowering
     monkeypatch.setattr(static, "WEIGHTS_FOR_KERNELS", 0)
+    monkeypatch.setattr(static, "_BYTES_PER_LAYER", 0)
     monkeypatch.setattr(static, "RESERVED", 12)  # so that the buffers grow on the way
     monkeypatch.setattr(static, "_lowering", lambda: seen.append(1) or lowering())
     return seen

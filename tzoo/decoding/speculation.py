@@ -4,9 +4,10 @@ Each token is still chosen from the model's own logits, by the usual rules. A ri
 that the next logits are already there. So the text is the same, also when it is sampled.
 """
 
-import math
 from collections import deque
 from collections.abc import Callable
+from itertools import accumulate
+from operator import mul
 
 import torch
 from torch import Tensor
@@ -20,7 +21,8 @@ from tzoo.decoding.static import has_hooks
 from tzoo.models.base import Model
 
 MOST_GUESSES = 15
-_FIRST_RATE, _FORGETTING = 0.5, 0.15
+# The longer a quotation has gone on, the likelier its next token is.
+_FIRST_RATES, _FORGETTING = (0.4, 0.55, 0.65, 0.7, 0.8, 0.9), 0.2
 _MOST_REREAD = 32
 
 
@@ -56,8 +58,8 @@ class Speculation:
         )
         self.tensor = prompts.tensor
         self.most = options.prompt_lookup_num_tokens or MOST_GUESSES
-        self.rate = _FIRST_RATE
-        """A running mean of how often the guess at the next token was right."""
+        self.rates, self.streak = list(_FIRST_RATES), 0
+        """Running means of how often a guess was right, by the right ones in a row before it."""
         self.ahead: deque[tuple[int, Tensor]] = deque()
         """The guesses that the cache holds, each with the logits that follow it."""
         self.expected: list[int] = []
@@ -76,7 +78,9 @@ class Speculation:
         """
         self.guesser.append(token)
         if self.expected:
-            self.rate += _FORGETTING * ((self.expected[0] == token) - self.rate)
+            right = self.expected[0] == token
+            self.rates[self.streak] += _FORGETTING * (right - self.rates[self.streak])
+            self.streak = min(self.streak + 1, len(self.rates) - 1) if right else 0
         if self.ahead and self.ahead[0][0] == token:
             self.kept.append(token)
             logits = self.ahead.popleft()[1]
@@ -98,11 +102,12 @@ class Speculation:
             self.expected = self.guesser.guess(1) if self.guesser.is_free else []
 
     def _guess(self, room: int, cost: float) -> list[int]:
-        """A guess is kept only if all before it are, so its chance is a power of the rate."""
-        rate = min(max(self.rate, 0.001), 0.999)
-        count = max(int(math.log(self.guesser.worthwhile) / math.log(rate)), 1)
-        guesses = self.guesser.guess(min(count, self.most, room)) if room > 0 else []
-        repays = sum(rate**ahead for ahead in range(len(guesses) + 1)) >= cost
+        """A guess is kept only if all before it are, so its chance is the product of their rates."""
+        rates = self.rates[self.streak :] + self.rates[-1:] * self.most
+        chances = list(accumulate(rates[: min(self.most, room)], mul))
+        count = max(sum(chance >= self.guesser.worthwhile for chance in chances), 1)
+        guesses = self.guesser.guess(count) if room > 0 else []
+        repays = 1 + sum(chances[: len(guesses)]) >= cost
         # A draft's guesses are always checked, or its rate could never rise again.
         return guesses if repays or not self.guesser.is_free else []
 

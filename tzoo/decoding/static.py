@@ -30,6 +30,7 @@ STEPS_TO_COMPILE = 20_000
 # Loading the native kernels takes half a second, which they save in reading about this many.
 WEIGHTS_FOR_KERNELS = 2**31
 PASS_COST = 1.4  # a pass over several tokens is not replayed, and takes as long as this many steps
+_BYTES_PER_LAYER = 28e6  # memory delivers about this many while Python runs one layer
 _SHORTEST_BUCKET = 64
 
 
@@ -60,6 +61,13 @@ def repays_kernels(model: Model, steps: int) -> bool:
     floats = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
     suit = floats in ({torch.float32}, {torch.bfloat16})
     return suit and steps * weights >= WEIGHTS_FOR_KERNELS and native.available()
+
+
+def _native_pass_cost(model: Model) -> float:
+    """A native step only reads the weights. A pass also runs the Python of each layer."""
+    layers = sum(stack.depth for stack in model.options.stacks)
+    held = sum(weight.nbytes for weight in model.parameters())
+    return PASS_COST + layers * _BYTES_PER_LAYER / held
 
 
 def _lowering() -> cpu_graphs.Lowers:
@@ -138,9 +146,7 @@ class StaticStep:
                 module.share_storage()
         self.records = self.device.type == "cpu" and not options.compile
         self.native = self.records and count == 1 and repays_kernels(model, steps)
-        self.pass_cost = PASS_COST
-        if self.native:  # a step then takes as long as reading the weights
-            self.pass_cost = 2 + 4 / min(weight.itemsize for weight in model.parameters())
+        self.pass_cost = _native_pass_cost(model) if self.native else PASS_COST
         weights = (*model.parameters(), *model.buffers()) if self.native else ()
         self.storages = [weight.untyped_storage() for weight in weights]
         self.addresses: list[int] = []
