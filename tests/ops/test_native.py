@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
@@ -234,6 +235,20 @@ def test_a_tracer_sees_all_of_a_large_int8_product():
     weight, x = Int8Weight.of(torch.randn(512, 512)), torch.randn(3, 512)
     traced = make_fx(lambda x: weight.product(x))(torch.randn(3, 512))
     torch.testing.assert_close(traced(x), weight.product(x), atol=2e-3, rtol=0)
+
+
+def test_torchs_transforms_see_all_of_a_large_int8_product():
+    with torch.inference_mode(False), torch.no_grad():
+        weight, x = Int8Weight.of(torch.randn(512, 512)), torch.randn(6, 512)
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(weight.product(forward_ad.make_dual(x, x))).tangent
+        for found in (
+            tangent,
+            torch.func.functionalize(weight.product)(x),
+            torch.vmap(weight.product)(x),
+            weight.product(torch._neg_view(-x)),
+        ):
+            torch.testing.assert_close(found, F.linear(x, weight[:]), atol=1e-2, rtol=0)
 
 
 def test_without_numbas_compiler_torch_does_the_work(tmp_path):

@@ -141,7 +141,8 @@ class Rows:
         if not self.speculation:
             text = self.ids[0, self._first() : -1].tolist()
             self.speculation = Speculation(self.model, self.prompts, self.options, text)
-        cost = self.step.pass_cost if self.step else PASS_COST
+        # The first single step settles whether steps are native, and so what a pass costs.
+        cost = self.step.pass_cost if self.step else PASS_COST if self.single_steps else math.inf
         return self.speculation.after(token, self._room(), self.cache, self._read_alone, cost)
 
     def _keep_places(self, places: list[int]) -> None:

@@ -27,7 +27,7 @@ _MOST_REREAD = 32
 
 
 def speculates(model: Model, options: Generation, rows: int, trusts_cache: bool) -> bool:
-    """Whether a request with this many rows guesses ahead. If asked to, it must."""
+    """Whether a request with this many rows may guess ahead. If asked to, it must be able."""
     if not options.speculation and (rows > 1 or options.prompt_lookup_num_tokens == 0):
         return False
     obstacle = None
@@ -102,7 +102,7 @@ class Speculation:
             self.expected = self.guesser.guess(1) if self.guesser.is_free else []
 
     def _guess(self, room: int, cost: float) -> list[int]:
-        """A guess is kept only if all before it are, so its chance is the product of their rates."""
+        """A guess is kept only if all before it are, so their rates multiply."""
         rates = self.rates[self.streak :] + self.rates[-1:] * self.most
         chances = list(accumulate(rates[: min(self.most, room)], mul))
         count = max(sum(chance >= self.guesser.worthwhile for chance in chances), 1)

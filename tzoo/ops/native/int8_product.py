@@ -85,7 +85,7 @@ def _product(given: Any) -> None:
 
 def product(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear(x, values * scales[:, None], bias)` in float32."""
-    x, scales, bias = x.contiguous(), _floats(scales), None if bias is None else _floats(bias)
+    x, scales, bias = _floats(x), _floats(scales), None if bias is None else _floats(bias)
     outputs, width = values.shape
     count, padded = x.numel() // width, outputs + -outputs % SIDE
     out = x.new_empty((*x.shape[:-1], padded))
@@ -96,5 +96,5 @@ def product(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> T
     return out if padded == outputs else out[..., :outputs].contiguous()
 
 
-def _floats(vector: Tensor) -> Tensor:
-    return vector.float().contiguous()
+def _floats(tensor: Tensor) -> Tensor:
+    return tensor.float().contiguous().resolve_neg()
