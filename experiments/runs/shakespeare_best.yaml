@@ -21,7 +21,7 @@ task: causal_lm
 data: {type: shakespeare, tokenizer: char, length: 256}
 
 train:
-  steps: 560
+  steps: 720
   batch_size: 16
   # Weight decay keeps the model from learning so short a text by heart.
   optimizer: {type: muon, lr: 0.025, momentum: 0.9, weight_decay: 0.15, adamw: {lr: 0.01}}
