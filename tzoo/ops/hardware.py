@@ -18,8 +18,9 @@ from torch import Tensor
 from tzoo.core.process import environment
 
 # oneDNN keeps a kernel for each of its last 1,024 shapes: gigabytes, once lengths vary. They also
-# lie scattered over the heap, so freed tensors cannot merge. A step needs about 40 of them.
-_ONEDNN_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+# lie scattered over the heap, so freed tensors cannot merge.
+# A step needs 25 to 70 of them, and compiles them all again if even one does not fit.
+_ONEDNN_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96", "LRU_CACHE_CAPACITY": "64"}
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4  # from glibc's malloc.h
 _MALLOC_VARIABLES = {
     f"MALLOC_{name}_" for name in ("TRIM_THRESHOLD", "TOP_PAD", "MMAP_THRESHOLD", "MMAP_MAX")
